@@ -1,0 +1,102 @@
+"""What passes into and out of the engine: token ids and numbers, never text.
+
+These are msgspec structs, so they cross a process boundary as they are. The engine trusts them:
+requests are validated before they get here.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+MAX_LOGPROBS = 20
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How one token is drawn. Applied in order: bias, penalties, temperature, min-p, top-k, top-p."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off; at most the vocabulary's size
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None  # fits a signed 64-bit integer
+
+
+class TokenRules(Struct, frozen=True, omit_defaults=True):
+    """Limits on which token may come next. See `octavo.constraints`."""
+
+    min_tokens: int = 0
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[list[int]] | None = None
+    grammar: str | None = None  # in llguidance's format
+
+
+class EngineRequest(Struct, frozen=True, omit_defaults=True):
+    """One sequence to continue. `n` choices are `n` requests, which share the prompt's blocks."""
+
+    id: int  # unique among open requests
+    prompt: list[int]  # not empty; every id is in the vocabulary
+    max_tokens: int  # may be 0; prompt plus this is at most `max_model_len`
+    sampling: Sampling = Sampling()
+    stop_token_ids: frozenset[int] = frozenset()  # the model's end tokens too, unless ignored
+    rules: TokenRules | None = None
+    logprobs: int | None = None  # how many alternatives, 0 to MAX_LOGPROBS
+    prompt_logprobs: int | None = None
+    priority: int = 0  # lower goes first
+    cache_salt: str | None = None
+
+
+class TokenLogprobs(Struct, array_like=True, gc=False):
+    """One position's distribution, before bias, penalties and temperature."""
+
+    logprob: float  # of the token that stands there
+    rank: int  # of that token, from 1
+    top_ids: list[int]  # most likely first
+    top_logprobs: list[float]
+
+
+class Start(Struct, array_like=True, gc=False):
+    """What is known once a request's prompt has been computed."""
+
+    num_cached_tokens: int
+    queued_s: float  # from `Engine.add` to its first step
+    prompt_logprobs: list[TokenLogprobs] | None  # for prompt[1:]
+
+
+class Update(Struct, array_like=True, gc=False):
+    """One step's news for one request. An aborted request gets no more of them."""
+
+    request_id: int
+    token: int | None  # None with `max_tokens` 0 or an error; a stop token is delivered
+    finish_reason: FinishReason | None = None
+    logprobs: TokenLogprobs | None = None
+    start: Start | None = None  # on the first update, unless that is an error
+    error: str | None = None
+
+
+class EngineStats(Struct, array_like=True, gc=False):
+    """Three gauges, then totals since the start."""
+
+    num_running: int = 0
+    num_waiting: int = 0
+    kv_usage: float = 0.0  # 0 to 1
+    num_preemptions: int = 0
+    prefix_query_tokens: int = 0
+    prefix_hit_tokens: int = 0
+
+
+class EngineInfo(Struct, frozen=True):
+    """What the engine settled on at start-up."""
+
+    device: str
+    dtype: str
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    block_size: int
+    num_blocks: int

@@ -1,0 +1,67 @@
+"""What the user may choose about an engine. The names are vLLM's."""
+
+from dataclasses import dataclass
+
+from octavo.errors import StartupError
+
+DEVICES = ("auto", "cpu", "cuda")
+LOAD_FORMATS = ("auto", "safetensors", "dummy")
+BLOCK_SIZES = (16, 32, 64, 128, 256)
+DTYPES = {
+    "auto": "auto",
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "half": "float16",
+    "float32": "float32",
+    "float": "float32",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """None means that the engine chooses from the model and the device."""
+
+    model: str
+    revision: str | None = None
+    tokenizer: str | None = None
+    skip_tokenizer_init: bool = False
+    load_format: str = "auto"
+    device: str = "auto"
+    dtype: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float = 0.92
+    block_size: int = 64
+    num_gpu_blocks_override: int | None = None
+    enable_prefix_caching: bool = True
+    enforce_eager: bool = False
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in (
+            ("device", DEVICES),
+            ("load_format", LOAD_FORMATS),
+            ("dtype", DTYPES),
+            ("block_size", BLOCK_SIZES),
+        ):
+            if (value := getattr(self, name)) not in choices:
+                listed = ", ".join(map(str, choices))
+                raise StartupError(f"{_flag(name)} cannot be {value!r}: choose from {listed}.")
+        for name in (
+            "max_model_len",
+            "max_num_seqs",
+            "max_num_batched_tokens",
+            "num_gpu_blocks_override",
+        ):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise StartupError(f"{_flag(name)} must be at least 1, not {value}.")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise StartupError(
+                "--gpu-memory-utilization must be above 0 and at most 1, "
+                f"not {self.gpu_memory_utilization}."
+            )
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
