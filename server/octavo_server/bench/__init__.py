@@ -1,0 +1,1 @@
+"""`octavo bench`: measures servers and the engine."""

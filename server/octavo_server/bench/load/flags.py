@@ -1,0 +1,177 @@
+"""The flags of `octavo bench serve` and `plot`, named as in `vllm bench serve` where it has one."""
+
+import argparse
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from octavo_server.bench.workloads import WORKLOADS
+
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+DEFAULT_INPUT_LEN = 1024
+DEFAULT_OUTPUT_LEN = 128
+
+Value = TypeVar("Value")
+
+
+def add_serve_flags(parser: argparse.ArgumentParser) -> None:
+    _add_server_flags(parser.add_argument_group("server", "A key is read from OPENAI_API_KEY."))
+    _add_load_flags(
+        parser.add_argument_group(
+            "load", "Several values make a sweep. With no rate or cap, everything is sent at once."
+        )
+    )
+    _add_prompt_flags(parser.add_argument_group("prompts", "Random, unless a source is named."))
+    _add_sampling_flags(parser.add_argument_group("sampling"))
+    _add_result_flags(parser.add_argument_group("results"))
+
+
+def add_plot_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN.json", help="saved runs")
+    parser.add_argument(
+        "--output",
+        "-o",
+        type=Path,
+        default=Path("bench.png"),
+        metavar="FILE",
+        help="a .png, .svg or .pdf file (default: %(default)s)",
+    )
+
+
+def _add_server_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--base-url", default="http://127.0.0.1:8000", metavar="URL", help="default: %(default)s")
+    add(
+        "--endpoint",
+        choices=(COMPLETIONS, CHAT),
+        help="default: chat for a dataset or several turns, otherwise completions",
+    )
+    add("--model", metavar="NAME", help="default: the first that the server lists")
+    add(
+        "--request-timeout",
+        type=_seconds,
+        default=600.0,
+        metavar="SECONDS",
+        help="a request that takes longer fails (default: 600)",
+    )
+
+
+def _add_load_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--max-concurrency", type=_positive, nargs="+", metavar="N", help="requests in flight")
+    add("--request-rate", type=_rate, nargs="+", metavar="R", help="Poisson arrivals a second")
+    add(
+        "--num-prompts",
+        type=_positive,
+        metavar="N",
+        help="conversations at each load (default: 30 s of arrivals, 10 for each client, or 100)",
+    )
+    add(
+        "--num-warmups",
+        type=_count,
+        metavar="N",
+        help="short untimed requests that go first (default: 1, or a workload's size)",
+    )
+    add("--seed", type=int, default=0, help="fixes lengths, order and arrival times (default: 0)")
+
+
+def _add_prompt_flags(group: argparse._ArgumentGroup) -> None:
+    source = group.add_mutually_exclusive_group()
+    source.add_argument("--workload", choices=WORKLOADS, help="a fixed set of requests")
+    source.add_argument("--dataset-path", type=Path, metavar="FILE", help="JSONL or ShareGPT")
+    add = group.add_argument
+    add(
+        "--input-len",
+        "--random-input-len",
+        type=_positive,
+        metavar="N",
+        help=f"new prompt tokens in each turn (default: {DEFAULT_INPUT_LEN})",
+    )
+    add(
+        "--output-len",
+        "--random-output-len",
+        type=_positive,
+        metavar="N",
+        help=f"tokens in each reply (default: the dataset's, or {DEFAULT_OUTPUT_LEN})",
+    )
+    add("--random-range-ratio", type=_share, metavar="R", help="vary both by up to this share")
+    add("--random-prefix-len", type=_count, metavar="N", help="shared tokens before each prompt")
+    add("--num-prefixes", type=_positive, metavar="N", help="distinct prefixes (default: 1)")
+    add(
+        "--num-turns",
+        type=_positive,
+        metavar="N",
+        help="turns in each conversation (default: the dataset's, or 1)",
+    )
+    add(
+        "--vocab-size",
+        type=_positive,
+        default=32_000,
+        metavar="N",
+        help="random token ids stay below this (default: %(default)s)",
+    )
+
+
+def _add_sampling_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    add("--top-p", type=float, metavar="P", help="default: the server's")
+    add("--top-k", type=int, metavar="K", help="default: the server's")
+    add(
+        "--ignore-eos",
+        action=argparse.BooleanOptionalAction,
+        help="make every reply run to its full length (default: on, except for a dataset)",
+    )
+    add("--extra-body", type=_json_object, metavar="JSON", help="more fields for every request")
+
+
+def _add_result_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add(
+        "--goodput",
+        type=_limit,
+        nargs="+",
+        metavar="NAME:MS",
+        help="limits that a good request meets, on ttft, tpot or e2el",
+    )
+    add("--result-filename", type=Path, metavar="FILE", help="save the run as JSON")
+    add("--label", help="the run's name in plots (default: the file's name)")
+
+
+def _flag_type(
+    parse: Callable[[str], Value], is_valid: Callable[[Value], bool], expected: str
+) -> Callable[[str], Value]:
+    def convert(text: str) -> Value:
+        problem = argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+        try:
+            value = parse(text)
+        except ValueError:
+            raise problem from None
+        if not is_valid(value):
+            raise problem
+        return value
+
+    return convert
+
+
+def _parse_limit(text: str) -> tuple[str, float]:
+    name, limit_ms = text.split(":")
+    return name, float(limit_ms)
+
+
+_count = _flag_type(int, lambda value: value >= 0, "a whole number, 0 or more")
+_positive = _flag_type(int, lambda value: value > 0, "a whole number, 1 or more")
+_rate = _flag_type(float, lambda value: value > 0, "a number above 0, or inf")
+_seconds = _flag_type(float, lambda value: 0 < value < math.inf, "a number above 0")
+_share = _flag_type(float, lambda value: 0 <= value < 1, "a number from 0 to below 1")
+_json_object: Callable[[str], dict[str, Any]] = _flag_type(
+    json.loads, lambda value: isinstance(value, dict), "a JSON object"
+)
+_limit = _flag_type(
+    _parse_limit,
+    lambda limit: limit[0] in ("ttft", "tpot", "e2el") and 0 < limit[1] < math.inf,
+    "ttft, tpot or e2el with milliseconds, as in ttft:500",
+)
