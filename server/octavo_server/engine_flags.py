@@ -1,0 +1,65 @@
+"""The command-line form of `EngineOptions`, shared by every command that starts an engine."""
+
+import argparse
+import dataclasses
+import re
+
+from octavo.options import BLOCK_SIZES, DEVICES, DTYPES, LOAD_FORMATS, EngineOptions
+
+_MULTIPLIERS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds every option but the model, which the command supplies as `args.model`."""
+    add = parser.add_argument_group("engine").add_argument
+    add("--revision", help="branch, tag or commit on the hub")
+    add("--tokenizer", metavar="NAME", help="take the tokenizer from another folder or hub name")
+    add("--skip-tokenizer-init", action="store_true", help="work in token ids alone")
+    add("--load-format", choices=LOAD_FORMATS, help="dummy makes random weights")
+    add("--device", choices=DEVICES, help="default: the GPU if there is one")
+    add("--dtype", choices=list(DTYPES), help="of weights and activations")
+    add(
+        "--max-model-len",
+        type=_context_length,
+        metavar="N",
+        help="longest prompt plus answer, such as 8192 or 32K (default: the most that fits)",
+    )
+    add("--max-num-seqs", type=int, metavar="N", help="most sequences in one step")
+    add("--max-num-batched-tokens", type=_token_count, metavar="N", help="most tokens in one step")
+    add(
+        "--gpu-memory-utilization",
+        type=float,
+        metavar="SHARE",
+        help=f"share of the GPU's memory to use (default: {EngineOptions.gpu_memory_utilization})",
+    )
+    add(
+        "--block-size",
+        type=int,
+        choices=BLOCK_SIZES,
+        help=f"tokens in a block of the KV cache (default: {EngineOptions.block_size})",
+    )
+    add("--num-gpu-blocks-override", type=int, metavar="N", help="blocks in the KV cache")
+    add(
+        "--enable-prefix-caching",
+        action=argparse.BooleanOptionalAction,
+        help="reuse the KV cache of repeated prefixes (default: on)",
+    )
+    add("--enforce-eager", action=argparse.BooleanOptionalAction, help="run without CUDA graphs")
+    add("--seed", type=int, metavar="N", help="seeds the requests that bring no seed")
+
+
+def engine_options(args: argparse.Namespace) -> EngineOptions:
+    """Raises `StartupError` for a value that is out of range."""
+    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(EngineOptions)}
+    return EngineOptions(**{name: value for name, value in values.items() if value is not None})
+
+
+def _token_count(text: str) -> int:
+    match = re.fullmatch(r"(\d+)|(\d+(?:\.\d+)?)([kKmM])", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count such as 8192, 32k or 32K")
+    return int(match[1]) if match[1] else round(float(match[2]) * _MULTIPLIERS[match[3]])
+
+
+def _context_length(text: str) -> int | None:
+    return None if text in ("auto", "-1") else _token_count(text)
