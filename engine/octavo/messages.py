@@ -33,7 +33,12 @@ class TokenRules(Struct, frozen=True, omit_defaults=True):
     min_tokens: int = 0
     allowed_token_ids: list[int] | None = None
     bad_words: list[list[int]] | None = None
-    grammar: str | None = None  # in llguidance's format
+    grammar: str | None = None  # in llguidance's Lark
+    # With `think_end` the model may think first, and the grammar binds only what follows.
+    think_start: int | None = None  # may come first; None if the prompt has opened the block
+    think_end: list[int] | None = None
+    think_gap: list[int] | None = None  # one of these may stand between `think_end` and the grammar
+    thinking_token_budget: int | None = None  # then `think_end` is forced
 
 
 class EngineRequest(Struct, frozen=True, omit_defaults=True):

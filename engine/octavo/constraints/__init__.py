@@ -1,0 +1,17 @@
+"""Limits on which token may come next: grammars, banned tokens and a budget for thinking.
+
+The front end turns a user's `StructuredOutputsParams` into `TokenRules.grammar` with
+`build_grammar`. That can take seconds for a huge schema and releases the GIL, so a server calls it
+from a worker thread. `octavo.constraints.lark` has the pieces for writing other grammars.
+
+The engine owns one `ConstraintFactory`. It prepares a `Constraint` for each request that has rules,
+asks for the masks of the active ones once a step, and advances each by the token that was drawn.
+
+Nothing here imports torch, and llguidance is imported only when a grammar is met.
+"""
+
+from octavo.constraints.constraint import Constraint
+from octavo.constraints.factory import ConstraintFactory
+from octavo.constraints.structured_outputs import StructuredOutputsParams, build_grammar
+
+__all__ = ["Constraint", "ConstraintFactory", "StructuredOutputsParams", "build_grammar"]

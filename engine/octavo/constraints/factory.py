@@ -1,0 +1,84 @@
+"""Makes constraints, and computes a step's masks for all of them at once."""
+
+from concurrent.futures import Future
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.constraints.bitmask import Mask, num_words
+from octavo.constraints.compiler import CompiledGrammar, GrammarCompiler
+from octavo.constraints.constraint import Constraint
+from octavo.messages import EngineRequest
+from octavo.options import EngineOptions
+
+if TYPE_CHECKING:
+    from llguidance import LLExecutor, LLMatcher
+
+# Where a grammar fixes the text, llguidance allows only the tokenizer's own spelling of it.
+# That is best for the model, but a dead end if another rule bans that token.
+_ANY_SPELLING = '\n%llguidance {"no_forcing": true}'
+
+
+class ConstraintFactory:
+    """Used from one thread. Nothing is loaded until a request has a grammar."""
+
+    def __init__(self, options: EngineOptions, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self._compiler = GrammarCompiler(options, vocab_size)
+        self._grammar_words = 0  # the width of llguidance's masks, known once a grammar compiles
+
+    def prepare(self, request: EngineRequest) -> Future[Constraint]:
+        """Returns at once. The future is already finished unless a grammar has to be compiled."""
+        rules, stop_tokens = request.rules, request.stop_token_ids
+        assert rules is not None
+        prepared: Future[Constraint] = Future()
+        prepared.set_running_or_notify_cancel()
+        if rules.grammar is None:
+            prepared.set_result(Constraint(rules, stop_tokens, self._vocab_size))
+            return prepared
+
+        def finish(compiled: Future[CompiledGrammar]) -> None:
+            try:
+                grammar = compiled.result()
+                self._grammar_words = num_words(grammar.tokenizer.vocab_size)
+                prepared.set_result(Constraint(rules, stop_tokens, self._vocab_size, grammar))
+            except Exception as error:
+                prepared.set_exception(error)
+
+        bans_tokens = rules.allowed_token_ids is not None or rules.bad_words
+        grammar = rules.grammar + _ANY_SPELLING if bans_tokens else rules.grammar
+        self._compiler.compile(grammar).add_done_callback(finish)
+        return prepared
+
+    def masks(self, constraints: list[Constraint]) -> NDArray[np.int32]:
+        """[constraints, ceil(vocab_size / 32)]; bit t % 32 of word t // 32 allows token t.
+
+        No row is empty, not even that of a constraint whose `error` this call sets.
+        """
+        masks = self._grammar_masks([constraint.matcher for constraint in constraints])
+        if num_spare_bits := -self._vocab_size % 32:
+            masks[:, -1] &= 0xFFFFFFFF >> num_spare_bits
+        for constraint, mask in zip(constraints, masks, strict=True):
+            constraint.narrow(mask)
+        for row in np.flatnonzero(masks.max(axis=1) == 0):
+            constraints[row].leave_dead_end(masks[row])
+        return masks.view(np.int32)
+
+    def _grammar_masks(self, matchers: list["LLMatcher | None"]) -> Mask:
+        width = num_words(self._vocab_size)
+        # A tokenizer may have more tokens than the model, which are cut off again below.
+        masks = np.empty((len(matchers), max(width, self._grammar_words)), np.int32)
+        masks[[row for row, matcher in enumerate(matchers) if matcher is None]] = -1
+        if work := [(matcher, row) for row, matcher in enumerate(matchers) if matcher]:
+            from llguidance.numpy import fill_next_token_bitmask_par
+
+            fill_next_token_bitmask_par(self._executor, work, masks)
+        return np.ascontiguousarray(masks[:, :width]).view(np.uint32)
+
+    @cached_property
+    def _executor(self) -> "LLExecutor":
+        from llguidance import LLExecutor
+
+        return LLExecutor()

@@ -1,0 +1,62 @@
+"""Pieces of llguidance's Lark dialect, and the check that every grammar passes before use."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from octavo.errors import InvalidRequest
+
+MAX_GRAMMAR_CHARS = 1_000_000
+_MAX_MESSAGE_CHARS = 500
+
+# One optional space after each separator and none elsewhere, so a model cannot loop on whitespace.
+# `whitespace_pattern` would not do: llguidance 1.7 lets it repeat.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+def json_value(schema: Mapping[str, Any]) -> str:
+    """An expression for JSON that fits `schema`."""
+    # The schema's own `x-guidance` is replaced, as it could switch the checking of keywords off.
+    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
+
+
+def literal(text: str, added_tokens: Mapping[str, int] | None = None) -> str:
+    """An expression for `text`, in which any of `added_tokens` stands as that one token."""
+    present = sorted((token for token in added_tokens or () if token in text), key=len)
+    if not added_tokens or not present:
+        return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    pieces = re.split(f"({'|'.join(map(re.escape, reversed(present)))})", text)
+    return " ".join(
+        f"<[{added_tokens[piece]}]>" if piece in added_tokens else literal(piece)
+        for piece in pieces
+        if piece
+    )
+
+
+def check_size(text: str, param: str) -> None:
+    if len(text) > MAX_GRAMMAR_CHARS:
+        raise InvalidRequest(
+            f"{param} is too large: {len(text):,} characters, and the limit is "
+            f"{MAX_GRAMMAR_CHARS:,}.",
+            param,
+        )
+
+
+def check(grammar: str, param: str) -> None:
+    """Refuses a grammar that is too large, malformed or beyond what llguidance can enforce."""
+    from llguidance import LLMatcher
+
+    check_size(grammar, param)
+    try:
+        grammar.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{param} holds an unpaired surrogate.", param) from None
+    if problem := LLMatcher.validate_grammar(grammar):
+        raise InvalidRequest(f"{param} cannot be enforced: {summarize(problem)}", param)
+
+
+def summarize(problem: str) -> str:
+    """llguidance's message, without the listing of the grammar or parser state that follows it."""
+    head = re.split(r"\n\s*\d+ \| |\n<", problem, maxsplit=1)[0]
+    return " ".join(head[:_MAX_MESSAGE_CHARS].split())
