@@ -1,0 +1,35 @@
+"""Splits a model's text into reasoning, content and tool calls, as it arrives.
+
+Once for a model:
+
+    chat_format = ChatFormat.recognize(template, tokenizer, tool_parser, reasoning_parser)
+
+For a request, where `prompt` is the rendered text and `tools` is empty under `tool_choice: none`:
+
+    grammar = chat_format.tool_grammar(tools, parallel)  # `required`; one tool if it is named
+    rules = chat_format.with_thinking(rules, prompt, thinking_token_budget)
+    parser = chat_format.parser(prompt, tools, parallel)
+
+Detokenize with special tokens kept if `parser.needs_special_tokens`, and leave the stop token out.
+Pass each piece of text to `parser.feed`, then call `parser.finish`; both return events. Joined, the
+events are the same however the text was split, so a whole answer is one `feed`. The finish reason
+is `length` if `parser.is_cut_short`, and `tool_calls` if the model stopped after `num_calls` > 0.
+"""
+
+from octavo_server.parsing.chat_format import REASONING_PARSERS, TOOL_PARSERS, ChatFormat
+from octavo_server.parsing.events import Arguments, CallStart, Content, Event, Reasoning
+from octavo_server.parsing.parser import AnswerParser
+from octavo_server.parsing.tools import Tool
+
+__all__ = [
+    "REASONING_PARSERS",
+    "TOOL_PARSERS",
+    "AnswerParser",
+    "Arguments",
+    "CallStart",
+    "ChatFormat",
+    "Content",
+    "Event",
+    "Reasoning",
+    "Tool",
+]

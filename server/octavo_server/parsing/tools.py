@@ -1,0 +1,82 @@
+"""A function that the model may call, and what its schema says about its arguments."""
+
+from dataclasses import dataclass
+from typing import Any
+
+# Keywords that describe a value without limiting it.
+ANNOTATIONS = frozenset({"title", "description", "default", "examples", "$schema", "$comment"})
+DEFINITIONS = frozenset({"$defs", "definitions"})
+_PLAIN_OBJECT = frozenset({"type", "properties", "required", "additionalProperties"})
+_JSON_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+
+
+@dataclass(frozen=True)
+class Tool:
+    """`parameters` is a JSON Schema as the client sent it, so any part of it may be malformed."""
+
+    name: str
+    parameters: dict[str, Any] | None = None
+
+    @property
+    def listed_parameters(self) -> dict[str, Any] | None:
+        """Each parameter's schema, if the tool's schema is no more than a list of them."""
+        schema = self.parameters or {"properties": {}}
+        properties, required = schema.get("properties"), schema.get("required", [])
+        is_plain = (
+            schema.keys() <= _PLAIN_OBJECT | ANNOTATIONS | DEFINITIONS
+            and schema.get("type", "object") == "object"
+            and schema.get("additionalProperties", False) is False
+            and isinstance(properties, dict)
+            and isinstance(required, list)
+            and all(isinstance(name, str) and name in properties for name in required)
+        )
+        return properties if is_plain else None
+
+    @property
+    def arguments_schema(self) -> dict[str, Any]:
+        """What a forced call must fit. Parameters that the tool does not list are of no use."""
+        schema = {"type": "object", **(self.parameters or {})}
+        if self.listed_parameters is not None:
+            schema["additionalProperties"] = False
+        return schema
+
+    def types_of(self, parameter: str) -> set[str]:
+        """The JSON types that a parameter may have; empty if the schema does not say."""
+        properties = (self.parameters or {}).get("properties")
+        pending = [properties.get(parameter)] if isinstance(properties, dict) else []
+        types: set[str] = set()
+        followed: set[str] = set()
+        while pending:
+            match pending.pop():
+                case {"type": str(name)}:
+                    types.add(name)
+                case {"type": list(names)}:
+                    types.update(map(str, names))
+                case {"enum": list(values)}:
+                    types.update(map(json_type, values))
+                case {"const": value}:
+                    types.add(json_type(value))
+                case {"anyOf": list(parts)} | {"oneOf": list(parts)} | {"allOf": list(parts)}:
+                    pending += parts
+                case {"$ref": str(reference)} if reference not in followed:
+                    followed.add(reference)
+                    pending.append(self._resolve(reference))
+        return types
+
+    def _resolve(self, reference: str) -> Any:
+        target: Any = self.parameters
+        for key in reference.split("/")[1:]:
+            target = target.get(key) if isinstance(target, dict) else None
+        return target
+
+
+def json_type(value: object) -> str:
+    return _JSON_TYPES[type(value)]
