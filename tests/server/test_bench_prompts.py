@@ -130,6 +130,7 @@ def test_sharegpt_has_a_turn_for_each_reply(read):
         ('{"text": "a"}', 'line 1: expected "prompt", "messages" or "conversations"'),
         ('[{"prompt": "a"}, {"prompt": "b", "max_tokens": 0}]', "item 2: .*max_tokens"),
         ('[{"prompt": "a"}', "truncated"),
+        ('{"conversations": [{"from": "me", "value": "a"}]}', "human, gpt or system, not 'me'"),
         ('{"prompt": "a"}'.encode("utf-16"), "save it as UTF-8"),
     ],
 )

@@ -105,7 +105,7 @@ class Client:
         try:
             await self._stream(self._body(history, turn), stream)
             outcome = stream.outcome(planned_at, time.perf_counter())
-        except (RequestFailed, aiohttp.ClientError, TimeoutError) as error:
+        except (RequestFailed, aiohttp.ClientError, OSError) as error:
             return Outcome(planned_at, time.perf_counter(), failure=_describe(error)), ""
         if self.common_fields.get("ignore_eos"):
             outcome.cut_short = outcome.output_tokens < turn.output_len

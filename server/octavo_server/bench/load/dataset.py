@@ -11,7 +11,11 @@ from octavo_server.bench.load.conversation import Conversation, Message, Turn
 from octavo_server.bench.load.flags import DEFAULT_OUTPUT_LEN
 
 _CHARS_PER_TOKEN = 4  # in English; sizes a recorded reply without a tokenizer
-_SHAREGPT_ROLES = {"human": "user", "user": "user", "system": "system"}  # the rest are models
+_SHAREGPT_ROLES = {
+    "system": "system",
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bard", "bing"), "assistant"),
+}
 
 _Length = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -113,10 +117,15 @@ def _sharegpt_turns(items: list[_ShareGptMessage], output_len: int | None) -> Co
             unanswered.clear()
 
     for item in items:
-        if role := _SHAREGPT_ROLES.get(item.speaker.strip().lower()):
-            unanswered.append(Message(role=role, content=item.value))
-        else:
+        role = _SHAREGPT_ROLES.get(item.speaker.strip().lower())
+        if role is None:
+            raise msgspec.ValidationError(
+                f'"from" should be human, gpt or system, not {item.speaker!r}'
+            )
+        if role == "assistant":
             end_turn(item.value)
+        else:
+            unanswered.append(Message(role=role, content=item.value))
     end_turn("")
     return turns
 

@@ -9,7 +9,7 @@ from octavo_server.bench.errors import BenchError
 from octavo_server.bench.load.results import Point, Run, load_run
 
 try:
-    from matplotlib import rc_context, ticker
+    from matplotlib import patheffects, rc_context, ticker
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
@@ -30,6 +30,8 @@ _STYLE: dict[Any, Any] = {
     "grid.color": "#e8e8e8",
     "axes.titlelocation": "left",
     "legend.frameon": False,
+    "figure.constrained_layout.h_pad": 0.1,
+    "figure.constrained_layout.w_pad": 0.12,
 }
 
 
@@ -91,6 +93,7 @@ def _draw_run(axes: Axes, points: list[Point], metric: str, color: str) -> None:
                 textcoords="offset points",
                 color=color,
                 fontsize=8,
+                path_effects=[patheffects.withStroke(linewidth=2, foreground="white")],
             )
 
 
@@ -114,14 +117,14 @@ def _short_name(point: Point) -> str:
 
 
 def _finish_panel(axes: Axes, title: str) -> None:
-    axes.set(title=f"{title} (ms)", xlabel="Output tokens a second")
+    axes.set(title=title, xlabel="output tokens a second", ylabel="ms")
     axes.margins(x=0.08, y=0.08)
     axes.set_xlim(left=0)
     plain_numbers = ticker.StrMethodFormatter("{x:,.10g}")
     lowest, highest = axes.dataLim.intervaly
     # An overloaded point is often a hundred times slower, and would flatten the others.
     if lowest > 0 and highest / lowest > 10:
-        axes.set_yscale("log")
+        axes.set(yscale="log", ylabel="ms, log scale")
         steps = (1, 2, 5) if highest / lowest < 1000 else (1,)
         axes.yaxis.set_major_locator(ticker.LogLocator(subs=steps))
         axes.yaxis.set_minor_locator(ticker.NullLocator())
@@ -138,7 +141,7 @@ def _add_legend(figure: Figure, series: Sequence[Series], has_failures: bool) ->
         for index, (label, _) in enumerate(series)
     ]
     entries += [
-        (Line2D([], [], color=_GREY, marker="o", linewidth=2), "p50, with clients or rate"),
+        (Line2D([], [], color=_GREY, marker="o", linewidth=2), "p50 (labels: clients or rate)"),
         (Line2D([], [], color=_GREY, marker="^", linestyle="--", linewidth=1), "p99"),
     ]
     if has_failures:
