@@ -1,7 +1,7 @@
 """Limits on which token may come next: grammars, banned tokens and a budget for thinking.
 
 The front end turns a user's `StructuredOutputsParams` into `TokenRules.grammar` with
-`build_grammar`. That can take seconds for a huge schema and releases the GIL, so a server calls it
+`build_grammar`. That waits for a trial compilation in a child process, so a server calls it
 from a worker thread. `octavo.constraints.lark` has the pieces for writing other grammars.
 
 The engine owns one `ConstraintFactory`. It prepares a `Constraint` for each request that has rules,

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 _NUM_THREADS = 16  # enough that a few slow grammars leave threads for the quick ones
 _MAX_CACHED = 64
+# Where a grammar fixes the text, llguidance would allow only the tokenizer's own spelling of it:
+# a dead end if another rule bans that token, or if the text looks like a special token.
+_ANY_SPELLING = '\n%llguidance {"no_forcing": true}'
 
 
 @dataclass
@@ -73,7 +76,7 @@ class GrammarCompiler:
 
         # The default limits end a mask after about 15 ms of lexing or 3 ms of parsing.
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+        matcher = LLMatcher(tokenizer, grammar + _ANY_SPELLING, log_level=0, limits=limits)
         # The first mask is often the dearest, and it shows up a grammar that cannot even start.
         trial = matcher.deep_copy()
         trial.compute_bitmask()

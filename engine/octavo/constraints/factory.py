@@ -16,10 +16,6 @@ from octavo.options import EngineOptions
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
 
-# Where a grammar fixes the text, llguidance allows only the tokenizer's own spelling of it.
-# That is best for the model, but a dead end if another rule bans that token.
-_ANY_SPELLING = '\n%llguidance {"no_forcing": true}'
-
 
 class ConstraintFactory:
     """Used from one thread. Nothing is loaded until a request has a grammar."""
@@ -47,9 +43,7 @@ class ConstraintFactory:
             except Exception as error:
                 prepared.set_exception(error)
 
-        bans_tokens = rules.allowed_token_ids is not None or rules.bad_words
-        grammar = rules.grammar + _ANY_SPELLING if bans_tokens else rules.grammar
-        self._compiler.compile(grammar).add_done_callback(finish)
+        self._compiler.compile(rules.grammar).add_done_callback(finish)
         return prepared
 
     def masks(self, constraints: list[Constraint]) -> NDArray[np.int32]:

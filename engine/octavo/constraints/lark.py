@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from octavo.constraints.trial import try_grammar
 from octavo.errors import InvalidRequest
 
 MAX_GRAMMAR_CHARS = 1_000_000
@@ -43,20 +44,21 @@ def check_size(text: str, param: str) -> None:
         )
 
 
-def check(grammar: str, param: str) -> None:
-    """Refuses a grammar that is too large, malformed or beyond what llguidance can enforce."""
-    from llguidance import LLMatcher
-
-    check_size(grammar, param)
+def checked(source: str, param: str, may_be_gbnf: bool = False) -> str:
+    """`source` as Lark, unless it is too large, malformed or beyond what llguidance can enforce."""
+    check_size(source, param)
     try:
-        grammar.encode()
+        source.encode()
     except UnicodeEncodeError:
         raise InvalidRequest(f"{param} holds an unpaired surrogate.", param) from None
-    if problem := LLMatcher.validate_grammar(grammar):
+    grammar, problem = try_grammar(source, may_be_gbnf)
+    if problem:
         raise InvalidRequest(f"{param} cannot be enforced: {summarize(problem)}", param)
+    return grammar
 
 
 def summarize(problem: str) -> str:
-    """llguidance's message, without the listing of the grammar or parser state that follows it."""
+    """llguidance's message, without listings and positions of text that the user never wrote."""
     head = re.split(r"\n\s*\d+ \| |\n<", problem, maxsplit=1)[0]
+    head = re.sub(r"^at \d+\(\d+\): (?=failed to compile JSON|invalid regex)", "", head)
     return " ".join(head[:_MAX_MESSAGE_CHARS].split())

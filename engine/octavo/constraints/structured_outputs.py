@@ -50,12 +50,11 @@ def build_grammar(
         raise InvalidRequest(f"{param} is nested too deeply.", param) from None
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"{param} is malformed: {lark.summarize(str(error))}", param) from None
-    lark.check(grammar, param)
-    return grammar
+    return lark.checked(grammar, param, may_be_gbnf=params.grammar is not None)
 
 
 def _translate(params: StructuredOutputsParams, added_tokens: Mapping[str, int], param: str) -> str:
-    from llguidance import grammar_from, regex_to_lark
+    from llguidance import regex_to_lark
 
     if params.json is not None:
         return f"start: {lark.json_value(_as_object(params.json, param))}"
@@ -69,8 +68,7 @@ def _translate(params: StructuredOutputsParams, added_tokens: Mapping[str, int],
         # One terminal, because a parser row holds only 2,000 alternatives.
         return f"start: CHOICE\nCHOICE: {' | '.join(map(lark.literal, choices))}"
     if params.grammar is not None:
-        lark.check_size(params.grammar, param)
-        return grammar_from("grammar", params.grammar)
+        return params.grammar
     if params.structural_tag is not None:
         return structural_tag_grammar(_as_object(params.structural_tag, param), added_tokens)
     return f"start: {lark.json_value({'type': 'object'})}"

@@ -1,0 +1,185 @@
+"""What each kind of structured output lets through, judged by other libraries."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+from transformers import AutoTokenizer
+
+from grammar_walks import Walker, make_tokenizer
+from octavo.constraints import StructuredOutputsParams, build_grammar
+from octavo.constraints.lark import MAX_GRAMMAR_CHARS
+from octavo.errors import InvalidRequest
+from octavo.messages import TokenRules
+
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "minLength": 1, "maxLength": 8},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "tags": {"type": "array", "items": {"enum": ["a", "é", 3, None]}, "maxItems": 3},
+    },
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+TREE = {
+    "type": "object",
+    "properties": {
+        "code": {"type": "string", "pattern": "^[A-Z]{2}-[0-9]+$"},
+        "child": {"anyOf": [{"$ref": "#"}, {"type": "null"}]},
+    },
+    "required": ["code", "child"],
+    "additionalProperties": False,
+}
+NUMBERS = {
+    "$defs": {"step": {"type": "integer", "multipleOf": 5, "exclusiveMinimum": -20}},
+    "type": "array",
+    "prefixItems": [{"type": "number", "minimum": 0.5, "maximum": 2}],
+    "items": {"$ref": "#/$defs/step"},
+    "minItems": 2,
+}
+
+
+@pytest.fixture(scope="module")
+def walker(tmp_path_factory):
+    return Walker(make_tokenizer(), tmp_path_factory.mktemp("model"))
+
+
+def grammar_of(**fields):
+    return build_grammar(StructuredOutputsParams(**fields))
+
+
+def outputs(walker, count=20, **fields):
+    rules = TokenRules(grammar=grammar_of(**fields))
+    return [walker.walk(rules, seed) for seed in range(count)]
+
+
+@pytest.mark.parametrize("schema", [PERSON, TREE, NUMBERS])
+def test_json_fits_its_schema(walker, schema):
+    texts = outputs(walker, json=schema)
+    assert len(set(texts)) > 10
+    for text in texts:
+        jsonschema.validate(json.loads(text), schema)
+
+
+@pytest.mark.hub
+def test_json_fits_its_schema_with_a_published_tokenizer(tmp_path):
+    walker = Walker(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path)
+    for text in outputs(walker, count=4, json=PERSON):
+        jsonschema.validate(json.loads(text), PERSON)
+
+
+def test_schema_may_be_a_string():
+    assert grammar_of(json=json.dumps(PERSON)) == grammar_of(json=PERSON)
+
+
+def test_json_object_is_an_object(walker):
+    assert {type(json.loads(text)) for text in outputs(walker, json_object=True)} == {dict}
+
+
+def test_whitespace_is_bounded_whatever_the_schema_asks(walker):
+    grammar = grammar_of(json={"type": "object", "x-guidance": {"whitespace_flexible": True}})
+    assert walker.accepts(grammar, '{"a": 1, "b":[2,3]}')
+    for text in ['{"a":  1}', '{"a": 1,  "b": 2}', "{\n}", " {}", '{"a": 1 }']:
+        assert not walker.accepts(grammar, text)
+
+
+@pytest.mark.parametrize(
+    "regex", [r"\d{3}-\w+\s?", r"^(yes|no)$", r"a/b\/[/\\]", "[à-ü]{2}\n\"'", r"(?i)ab.", ""]
+)
+def test_regex_matches_in_full(walker, regex):
+    for text in outputs(walker, regex=regex):
+        assert re.fullmatch(regex, text, re.ASCII)
+
+
+def test_every_choice_and_nothing_else_comes_out(walker):
+    choices = ["yes", "yes or no", 'a"\\\n', "😀", ".*", "\x7f\x01"]
+    assert set(outputs(walker, count=80, choice=choices)) == set(choices)
+
+
+def test_thousands_of_choices(walker):
+    choices = [f"item {number}" for number in range(5_000)]
+    assert set(outputs(walker, count=5, choice=choices)) <= set(choices)
+
+
+def test_fixed_text_may_spell_an_added_token(walker):
+    assert set(outputs(walker, choice=["a</think>b"])) == {"a</think>b"}
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'root ::= term ("+" term)*\nterm ::= [1-9] | "(" root ")"',
+        'start: term ("+" term)*\nterm: /[1-9]/ | "(" start ")"',
+    ],
+)
+def test_gbnf_and_lark(walker, grammar):
+    rules = TokenRules(grammar=grammar_of(grammar=grammar))
+    for seed in range(20):
+        text = walker.walk(rules, seed, favorites=[")"])
+        assert re.fullmatch(r"[1-9+()]+", text)
+        assert eval(text) == sum(map(int, re.findall(r"\d", text)))
+
+
+@pytest.mark.parametrize(
+    ("trigger", "begin", "end"),
+    [("<function=", "<function=f>", "</function>"), ("<tool_call>", "<tool_call>", "</tool_call>")],
+)
+def test_structural_tag_binds_after_its_trigger(walker, trigger, begin, end):
+    structure = {"begin": begin, "schema": PERSON, "end": end}
+    spec = {"type": "structural_tag", "structures": [structure], "triggers": [trigger]}
+    params = StructuredOutputsParams(structural_tag=json.dumps(spec))
+    grammar = build_grammar(params, walker.tokenizer.get_added_vocab())
+    tagged = begin + '{"name": "Al", "age": 3}' + end
+    assert walker.accepts(grammar, "plain text")
+    assert walker.accepts(grammar, f"one {tagged} two {tagged}")
+    assert not walker.accepts(grammar, f"one {begin}{{}}{end}")
+    assert not walker.accepts(grammar, f"one {trigger}")
+
+
+def nested(depth):
+    schema = {"type": "integer"}
+    for _ in range(depth):
+        schema = {"type": "array", "items": schema}
+    return schema
+
+
+def chain_of_references(length):
+    links = {f"d{index}": {"$ref": f"#/$defs/d{index + 1}"} for index in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({}, "exactly one"),
+        ({"regex": "a", "choice": ["a"]}, "regex and choice"),
+        ({"json": "{"}, "malformed"),
+        ({"json": "[]"}, "JSON object"),
+        ({"json": {"type": "thing"}}, "thing"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"not": {}, "x-guidance": {"lenient": True}}}, '"not"'),
+        ({"json": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
+        ({"json": {"$ref": "#/$defs/missing"}}, "missing"),
+        ({"json": {"const": "\ud800"}}, "surrogate"),
+        ({"json": {"const": float("nan")}}, "cannot be enforced"),
+        ({"json": {"description": "x" * MAX_GRAMMAR_CHARS}}, "too large"),
+        ({"json": nested(200)}, "recursion"),
+        ({"json": nested(100_000)}, "too deeply"),
+        ({"json": chain_of_references(20_000)}, "too deep"),
+        ({"regex": "(a"}, "invalid regex"),
+        ({"regex": "(?=a)b"}, "invalid regex"),
+        ({"choice": []}, "one or more strings"),
+        ({"choice": ["a", 1]}, "one or more strings"),
+        ({"grammar": "root ::= missing"}, "missing"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"structural_tag": {"type": "structural_tag", "format": {}}}, "format"),
+        ({"structural_tag": {"structures": [{}], "triggers": ["<"]}}, "begin"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused(fields, reason):
+    with pytest.raises(InvalidRequest, match=reason) as refusal:
+        grammar_of(**fields)
+    assert refusal.value.param == "structured_outputs"
+    assert len(str(refusal.value)) < 1_000

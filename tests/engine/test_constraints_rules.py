@@ -1,0 +1,256 @@
+"""The rules as the engine meets them: alone, combined, in a batch and when they fail."""
+
+import random
+import subprocess
+import sys
+import threading
+from functools import partial
+
+import llguidance
+import numpy as np
+import pytest
+
+from grammar_walks import END, TURN, Walker, make_tokenizer, tokens_of
+from octavo.constraints import ConstraintFactory
+from octavo.errors import InvalidRequest, StartupError
+from octavo.messages import EngineRequest, TokenRules
+from octavo.options import EngineOptions
+
+DIGITS = "start: /[0-9]+/"
+
+
+@pytest.fixture(scope="module")
+def walker(tmp_path_factory):
+    return Walker(make_tokenizer(), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def everything(walker):
+    return set(range(walker.vocab_size))
+
+
+def test_importing_loads_no_heavy_library():
+    code = "import sys, octavo.constraints; print({'torch', 'llguidance'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_only_a_grammar_needs_the_tokenizer(tmp_path):
+    (tmp_path / "file").touch()
+    factory = ConstraintFactory(EngineOptions(model=str(tmp_path / "file")), 64)
+    plain = factory.prepare(EngineRequest(0, [0], 9, rules=TokenRules(allowed_token_ids=[31, 63])))
+    assert plain.done()
+    assert factory.masks([plain.result()]).tolist() == [[-(2**31), -(2**31)]]
+    failed = factory.prepare(EngineRequest(1, [0], 9, rules=TokenRules(grammar=DIGITS)))
+    assert isinstance(failed.exception(), StartupError)
+
+
+def test_min_tokens_bans_the_stop_tokens_for_a_while(walker, everything):
+    constraint = walker.start(TokenRules(min_tokens=2), stop=[END, 63])
+    for _ in range(2):
+        assert constraint.is_active
+        assert walker.allowed(constraint) == everything - {END, 63}
+        constraint.advance(40)
+    assert not constraint.is_active
+    assert walker.allowed(constraint) == everything
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rules_without_a_grammar_agree_with_their_definition(walker, seed):
+    rng = random.Random(seed)
+    pool = [END, 31, 32, 63, 100, walker.vocab_size - 1]
+    words = [rng.choices(pool[:4], k=rng.randint(1, 3)) for _ in range(5)]
+    min_tokens = rng.randint(0, 5)
+    constraint = walker.start(TokenRules(min_tokens, pool, words))
+    output = []
+    for _ in range(30):
+        expected = {
+            token
+            for token in pool
+            if not any([*output, token][-len(word) :] == word for word in words)
+            and (token != END or len(output) >= min_tokens)
+        }
+        assert walker.allowed(constraint) == expected
+        output.append(rng.choice(sorted(expected)))
+        constraint.advance(output[-1])
+
+
+def test_a_bad_word_needs_a_mask_only_before_its_last_token(walker):
+    constraint = walker.start(TokenRules(bad_words=[[40, 41]]))
+    assert not constraint.is_active
+    constraint.advance(40)
+    assert constraint.is_active
+
+
+def test_the_requests_own_stop_tokens_end_a_grammar_where_it_accepts(walker):
+    seven = walker.token("7")
+    constraint = walker.start(TokenRules(grammar=DIGITS), stop=[TURN, seven])
+    assert not walker.allowed(constraint) & {END, TURN, seven}
+    constraint.advance(walker.token("1"))
+    assert walker.allowed(constraint) & {END, TURN, seven} == {TURN, seven}
+    assert not constraint.is_complete
+    constraint.advance(TURN)
+    assert constraint.is_complete and constraint.error is None
+
+
+def test_a_stop_token_in_fixed_text_is_spelled_around(walker):
+    hello = walker.token("hello")
+    constraint = walker.start(TokenRules(grammar='start: "hello world"'), stop=[hello])
+    output = []
+    while not constraint.is_complete:
+        output.append(max(walker.allowed(constraint)))
+        assert constraint.error is None
+        constraint.advance(output[-1])
+    assert hello not in output
+    assert walker.tokenizer.decode(output) == "hello world"
+
+
+def test_a_grammar_completes_without_stop_tokens(walker):
+    constraint = walker.start(TokenRules(grammar="start: /[0-9]{1,2}/"), stop=[])
+    constraint.advance(walker.token("1"))
+    assert END not in walker.allowed(constraint)
+    constraint.advance(walker.token("1"))
+    assert constraint.is_complete and constraint.error is None
+
+
+def test_min_tokens_lengthens_a_grammars_output_only_where_it_can(walker):
+    only_ones = [END, walker.token("1")]
+    lengths = {len(walker.walk(TokenRules(4, only_ones, None, DIGITS), seed)) for seed in range(20)}
+    assert min(lengths) == 4
+    assert walker.walk(TokenRules(min_tokens=4, grammar='start: ""'), 0) == ""
+
+
+def test_fixed_text_is_spelled_with_the_tokens_that_are_allowed(walker):
+    letters = [walker.token(letter) for letter in "helo wrd"]
+    rules = TokenRules(allowed_token_ids=letters, grammar='start: "hello world"')
+    assert walker.walk(rules, 0) == "hello world"
+
+
+def test_a_grammar_allows_no_token_that_has_no_text(walker):
+    allowed = walker.allowed(walker.start(TokenRules(grammar="start: /(?s:.+)/")))
+    assert len(allowed) > 200
+    assert max(allowed) < len(walker.tokenizer)
+    assert not allowed & {END, TURN}
+
+
+def test_a_tokenizer_may_be_larger_than_the_model(tmp_path):
+    walker = Walker(make_tokenizer(), tmp_path, vocab_size=270)
+    masks = walker.factory.masks([walker.start(TokenRules(grammar="start: /(?s:.+)/"))])
+    assert masks.shape == (1, 9)
+    assert max(tokens_of(masks[0])) == 269
+
+
+def test_a_batch_gets_each_requests_own_mask(walker):
+    kinds = [TokenRules(grammar='start: /[0-9]+/ "x"+'), TokenRules(min_tokens=9)]
+    constraints = [walker.start(kinds[index % 2]) for index in range(80)]
+    for index, constraint in enumerate(constraints):
+        for character in "1x"[: index % 3]:
+            constraint.advance(walker.token(character))
+    masks = walker.factory.masks(constraints)
+    assert masks.dtype == np.int32 and masks.shape == (80, -(-walker.vocab_size // 32))
+    assert [tokens_of(mask) for mask in masks] == list(map(walker.allowed, constraints))
+    assert len({mask.tobytes() for mask in masks}) == 4
+    assert walker.factory.masks([]).shape == (0, masks.shape[1])
+
+
+def test_a_failure_belongs_to_one_request(walker):
+    healthy, strayed = (walker.start(TokenRules(grammar=DIGITS)) for _ in range(2))
+    impossible = walker.start(TokenRules(allowed_token_ids=[walker.token("a")], grammar=DIGITS))
+    strayed.advance(walker.token("a"))
+    masks = walker.factory.masks([healthy, strayed, impossible])
+    assert healthy.error is None
+    assert "grammar failed" in strayed.error
+    assert "no next token" in impossible.error
+    assert masks.any(axis=1).all()
+
+
+def test_a_grammar_that_explodes_fails_without_poisoning_the_cache(walker, monkeypatch):
+    low_limits = partial(llguidance.LLParserLimits, max_lexer_states=200)
+    monkeypatch.setattr(llguidance, "LLParserLimits", low_limits)
+    rules = TokenRules(grammar='start: "b" | "a" /[ab]*a[ab]{20}c/')
+    exploding = walker.start(rules)
+    rng = random.Random(0)
+    exploding.advance(walker.token("a"))
+    while exploding.error is None:
+        walker.factory.masks([exploding])
+        exploding.advance(walker.token(rng.choice("ab")))
+    assert "grammar failed" in exploding.error
+    later = walker.start(rules)
+    assert walker.token("b") in walker.allowed(later)
+    assert later.error is None
+
+
+def test_a_grammar_that_does_not_fit_the_tokenizer_fails_its_future(walker):
+    with pytest.raises(InvalidRequest, match="absent"):
+        walker.start(TokenRules(grammar="start: <|absent|>"))
+
+
+def test_a_slow_grammar_is_compiled_once_and_delays_no_other(walker, monkeypatch):
+    slow, release, compiled = 'start: "slow"', threading.Event(), []
+    compile_grammar = llguidance.LLMatcher
+
+    def compile_when_released(tokenizer, grammar, **options):
+        if grammar.startswith(slow):
+            compiled.append(grammar)
+            release.wait(60)
+        return compile_grammar(tokenizer, grammar, **options)
+
+    monkeypatch.setattr(llguidance, "LLMatcher", compile_when_released)
+    waiting = [walker.factory.prepare(walker.request(TokenRules(grammar=slow))) for _ in range(8)]
+    assert walker.walk(TokenRules(grammar='start: "quick"'), 0) == "quick"
+    assert not any(future.done() for future in waiting)
+    release.set()
+    assert len({future.result() for future in waiting}) == 8
+    assert len(compiled) == 1
+
+
+def thinking_rules(walker, is_open=False, **fields):
+    return TokenRules(
+        think_start=None if is_open else walker.token("<think>"),
+        think_end=walker.encode("</think>"),
+        think_gap=[walker.token("\n")],
+        **fields,
+    )
+
+
+def test_a_grammar_waits_for_the_end_of_thinking(walker, everything):
+    digits = walker.allowed(walker.start(TokenRules(grammar=DIGITS)))
+    constraint = walker.start(thinking_rules(walker, grammar=DIGITS))
+    for text, expected in [
+        ("<think>", digits | {walker.token("<think>")}),
+        ("hello", everything - {END}),
+        ("</think>", everything - {END}),
+        ("\n", digits | {walker.token("\n")}),
+        ("1", digits),
+    ]:
+        assert walker.allowed(constraint) == expected
+        constraint.advance(walker.token(text))
+    assert walker.allowed(constraint) == digits | {END}
+
+
+def test_a_model_may_answer_without_thinking(walker):
+    constraint = walker.start(thinking_rules(walker, grammar=DIGITS))
+    constraint.advance(walker.token("1"))
+    assert walker.token("<think>") not in walker.allowed(constraint)
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize("budget", [0, 3])
+def test_the_budget_forces_the_end_of_thinking(walker, budget, is_open):
+    constraint = walker.start(thinking_rules(walker, is_open, thinking_token_budget=budget))
+    for token in walker.encode("" if is_open else "<think>") + [40] * budget:
+        assert not constraint.is_active
+        constraint.advance(token)
+    assert constraint.is_active
+    assert walker.allowed(constraint) == {walker.token("</think>")}
+    constraint.advance(walker.token("</think>"))
+    assert not constraint.is_active
+
+
+def test_the_budget_finishes_an_end_marker_that_was_begun(walker):
+    constraint = walker.start(TokenRules(think_end=[40, 41, 42], thinking_token_budget=2))
+    constraint.advance(50)
+    constraint.advance(40)
+    for token in (41, 42):
+        assert walker.allowed(constraint) == {token}
+        constraint.advance(token)
+    assert not constraint.is_active
