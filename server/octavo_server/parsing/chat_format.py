@@ -108,8 +108,7 @@ class ChatFormat:
             grammar = self._tool_format.grammar(tools, parallel)
         except RecursionError:
             raise InvalidRequest("tools is nested too deeply.", "tools") from None
-        lark.check(grammar, "tools")
-        return grammar
+        return lark.checked(grammar, "tools")
 
     def with_thinking(
         self, rules: TokenRules | None, prompt: str, budget: int | None = None

@@ -3,6 +3,7 @@
 Strings stand bare, so only the tool's schema can tell the number 1 from the string "1".
 """
 
+import ast
 import json
 import re
 from collections.abc import Sequence
@@ -18,8 +19,6 @@ from octavo_server.parsing.tools import ANNOTATIONS, DEFINITIONS, Tool, json_typ
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 _NAME = re.compile(r"[^<>\n]*")
-# Some templates print scalars as Python does, and their models answer in kind.
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 class QwenXml(Hermes):
@@ -103,14 +102,15 @@ def _read_bare(scanner: Scanner, sink: Sink) -> Reading[bool]:
 
 def _typed(text: str, types: set[str]) -> str:
     """`text` as JSON. It stays a string if it can be read as nothing else that fits."""
-    source = _PYTHON_WORDS.get(text.strip(), text.strip())
-    with suppress(ValueError, RecursionError):
-        value = json.loads(source)
-        json.dumps(value, allow_nan=False)  # Python reads NaN and Infinity, but they are not JSON
-        kind = json_type(value)
-        fits = kind in types or (kind == "integer" and "number" in types)
-        if kind != "string" and (fits or "string" not in types):
-            return source
+    # Some templates print values as Python does, and their models answer in kind.
+    for load in (json.loads, ast.literal_eval):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            source = json.dumps(load(text.strip()), ensure_ascii=False, allow_nan=False)
+            source.encode()  # an unpaired surrogate could not be sent to the client
+            kind = json_type(json.loads(source))
+            fits = kind in types or (kind == "integer" and "number" in types)
+            if kind != "string" and (fits or "string" not in types):
+                return source
     return _dump(text)
 
 

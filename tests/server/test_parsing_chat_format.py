@@ -1,0 +1,175 @@
+"""Recognizing a model's format, and forcing calls that the parser then reads."""
+
+import json
+
+import jsonschema
+import pytest
+
+from grammar_walks import ADDED, SPECIAL, Walker, make_tokenizer
+from octavo.errors import InvalidRequest, StartupError
+from octavo.messages import TokenRules
+from octavo_server.parsing import Arguments, CallStart, ChatFormat, Content, Reasoning, Tool
+
+TOKENIZER = make_tokenizer()
+TOKENIZERS = {
+    "with markers": TOKENIZER,
+    "before [ARGS]": make_tokenizer(SPECIAL[:-1], ADDED),
+    "without markers": make_tokenizer(SPECIAL[:1], []),
+}
+TOOLS = [
+    Tool("now"),
+    Tool(
+        "weather",
+        {
+            "type": "object",
+            "$defs": {"day": {"type": "integer", "minimum": 1, "maximum": 7}},
+            "properties": {
+                "city": {"type": "string", "description": "Where"},
+                "unit": {"type": "string", "enum": ["C", "1"]},
+                "days": {"type": "array", "items": {"$ref": "#/$defs/day"}, "maxItems": 2},
+                "hour": {"type": ["integer", "null"]},
+                "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+            },
+            "required": ["city", "days"],
+        },
+    ),
+    Tool("dial", {"properties": {"code": {"type": "string", "pattern": "^[0-9]{3}$"}}}),
+]
+FAVORITES = ["\n</parameter>", "</think>"]
+
+
+def calls_in(parser, text):
+    calls = []
+    for event in parser.feed(text) + parser.finish():
+        assert not isinstance(event, Content), text
+        if isinstance(event, CallStart):
+            calls.append([event.name, ""])
+        elif isinstance(event, Arguments):
+            calls[-1][1] += event.text
+    assert not parser.is_cut_short
+    return [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        ("'<tool_call>' + call | tojson", '<tool_call>{"name": "now"}</tool_call>'),
+        ("<tool_call><function=f><parameter=p>", "<tool_call><function=now></function>"),
+        ("<|start_header_id|>ipython<|end_header_id|>", '{"name": "now", "parameters": {}}'),
+        ("[AVAILABLE_TOOLS] [TOOL_CALLS]", "[TOOL_CALLS]now[ARGS]{}"),
+        ("{{ messages }}", '<tool_call>{"name": "now"}</tool_call>'),
+    ],
+)
+def test_the_template_tells_the_format(template, text):
+    parser = ChatFormat.recognize(template, TOKENIZER).parser("", TOOLS)
+    assert calls_in(parser, text) == [("now", {})]
+
+
+@pytest.mark.parametrize(
+    ("template", "name", "text", "expected"),
+    [
+        ("split('</think>')", None, "<think>a</think>b", [Reasoning("a"), Content("b")]),
+        ("[THINK]", None, "[THINK]a[/THINK]b", [Reasoning("a"), Content("b")]),
+        ("[THINK]", "deepseek_r1", "<think>a</think>b", [Reasoning("a"), Content("b")]),
+        ("", None, "<think>a</think>b", [Content("<think>a</think>b")]),
+    ],
+)
+def test_the_template_or_a_name_tells_the_think_tags(template, name, text, expected):
+    assert ChatFormat.recognize(template, TOKENIZER, None, name).parser("").feed(text) == expected
+
+
+def test_a_parsers_name_overrides_the_template_and_must_be_known():
+    parser = ChatFormat.recognize("<tool_call>", TOKENIZER, "mistral").parser("", TOOLS)
+    assert calls_in(parser, "[TOOL_CALLS]now{}") == [("now", {})]
+    with pytest.raises(StartupError, match=r"--tool-call-parser.*hermes"):
+        ChatFormat.recognize("", TOKENIZER, "unknown")
+
+
+def test_special_tokens_are_kept_only_when_a_marker_is_one():
+    mistral = ChatFormat.recognize("[TOOL_CALLS]", TOKENIZER)
+    qwen = ChatFormat.recognize("<tool_call><think>", TOKENIZER)
+    assert mistral.parser("", TOOLS).needs_special_tokens
+    assert not mistral.parser("").needs_special_tokens
+    assert not qwen.parser("", TOOLS).needs_special_tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "vocabulary"),
+    [
+        ("hermes", "with markers"),
+        (None, "without markers"),
+        ("qwen3_xml", "with markers"),
+        ("llama3_json", "with markers"),
+        ("mistral", "with markers"),
+        ("mistral", "before [ARGS]"),
+        ("mistral", "without markers"),
+    ],
+)
+@pytest.mark.parametrize("parallel", [False, True])
+def test_forced_calls_fit_their_tools(tmp_path, name, vocabulary, parallel):
+    walker = Walker(TOKENIZERS[vocabulary], tmp_path)
+    chat_format = ChatFormat.recognize(None, walker.tokenizer, name)
+    rules = TokenRules(grammar=chat_format.tool_grammar(TOOLS, parallel))
+    texts = [walker.walk(rules, seed, FAVORITES) for seed in range(25)]
+    answers = [calls_in(chat_format.parser("", TOOLS), text) for text in texts]
+    schemas = {tool.name: tool.parameters or {"maxProperties": 0} for tool in TOOLS}
+    for calls in answers:
+        for function, arguments in calls:
+            jsonschema.validate(arguments, schemas[function])
+    assert {function for calls in answers for function, _ in calls} == schemas.keys()
+    assert all(answers)
+    assert (max(map(len, answers)) > 1) == (parallel and name != "llama3_json")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'),
+        ("llama3_json", '{"name": "now", "parameters": {}}'),
+        ("mistral", "[TOOL_CALLS]now[ARGS]{}"),
+        (
+            "qwen3_xml",
+            "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n"
+            "<parameter=days>\n[1, 2]\n</parameter>\n</function>\n</tool_call>",
+        ),
+    ],
+)
+def test_a_forced_call_is_written_as_the_model_would_write_it(tmp_path, name, text):
+    grammar = ChatFormat.recognize(None, TOKENIZER, name).tool_grammar(TOOLS)
+    assert Walker(TOKENIZER, tmp_path).accepts(grammar, text)
+
+
+@pytest.mark.parametrize("prompt", ["assistant\n", "assistant\n<think>\n"])
+def test_a_model_thinks_within_its_budget_before_a_named_call(tmp_path, prompt):
+    walker = Walker(TOKENIZER, tmp_path)
+    chat_format = ChatFormat.recognize("<tool_call><think>", TOKENIZER)
+    rules = TokenRules(grammar=chat_format.tool_grammar(TOOLS[:1], parallel=False))
+    rules = chat_format.with_thinking(rules, prompt, budget=5)
+    texts = [walker.walk(rules, seed) for seed in range(10)]
+    assert any("</think>" in text for text in texts)
+    for text in texts:
+        assert calls_in(chat_format.parser(prompt, TOOLS), text) == [("now", {})]
+
+
+def test_thinking_adds_no_rules_where_none_are_needed():
+    chat_format = ChatFormat.recognize("<think>", TOKENIZER)
+    rules = TokenRules(grammar='start: "a"')
+    assert chat_format.with_thinking(None, "<think>") is None
+    assert chat_format.with_thinking(rules, "<think>\n\n</think>\n\n", budget=5) == rules
+
+
+@pytest.mark.parametrize(
+    "tools",
+    [
+        [],
+        [Tool("")],
+        [Tool("f", {"type": "string"})],
+        [Tool("f", {"properties": {"a": {"type": "array", "uniqueItems": True}}})],
+        [Tool("f", {"properties": {"a": 3}})],
+        [Tool("f", {"properties": [], "required": 3})],
+    ],
+)
+def test_tools_that_cannot_be_forced_are_refused(tools):
+    with pytest.raises(InvalidRequest) as refusal:
+        ChatFormat.recognize(None, TOKENIZER, "qwen3_xml").tool_grammar(tools)
+    assert refusal.value.param == "tools"

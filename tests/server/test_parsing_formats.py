@@ -1,0 +1,266 @@
+"""Each format's text is parsed to the same answer wherever it is split."""
+
+import json
+import random
+import re
+from dataclasses import dataclass, field
+
+import pytest
+
+from grammar_walks import make_tokenizer
+from octavo_server.parsing import Arguments, CallStart, ChatFormat, Content, Reasoning, Tool
+
+TOKENIZER = make_tokenizer()
+PROPERTIES = {
+    "city": {"type": "string"},
+    "days": {"type": "integer"},
+    "ratio": {"type": "number"},
+    "exact": {"type": "boolean"},
+    "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "zip": {"$ref": "#/$defs/zip"},
+    "extra": {"type": ["object", "array"]},
+}
+TOOLS = [
+    Tool("weather", {"properties": PROPERTIES, "$defs": {"zip": {"enum": ["10115"]}}}),
+    Tool("now"),
+]
+OSLO = ("weather", '{"city": "Oslo"}')
+NOW = ("now", "{}")
+OSLO_JSON = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+NOW_JSON = '{"name": "now", "arguments": {}}'
+
+
+@dataclass
+class Parsed:
+    content: str = ""
+    calls: list[tuple[str, str]] = field(default_factory=list)
+    reasoning: str = ""
+    is_cut_short: bool = False
+
+
+def new_parser(name, prompt="", tools=TOOLS, parallel=True):
+    return ChatFormat.recognize(None, TOKENIZER, name, "qwen3").parser(prompt, tools, parallel)
+
+
+def parse(name, pieces, **options):
+    parser = new_parser(name, **options)
+    events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish()
+    parsed = Parsed(is_cut_short=parser.is_cut_short)
+    for event in events:
+        match event:
+            case CallStart(index, call_id, function):
+                assert index == len(parsed.calls) and re.fullmatch("[a-zA-Z0-9]{9}", call_id)
+                parsed.calls.append((function, ""))
+            case Arguments(index, text) if text:
+                assert index == len(parsed.calls) - 1
+                parsed.calls[index] = (parsed.calls[index][0], parsed.calls[index][1] + text)
+            case Content(text) if text:
+                parsed.content += text
+            case Reasoning(text) if text:
+                parsed.reasoning += text
+            case _:
+                pytest.fail(f"{event} is empty")
+    assert parser.num_calls == len(parsed.calls)
+    return parsed
+
+
+def check(name, text, expected, **options):
+    assert parse(name, text, **options) == expected
+    for split in range(len(text) + 1):
+        assert parse(name, [text[:split], text[split:]], **options) == expected
+
+
+def tagged(body):
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+def xml(name, **values):
+    body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return tagged(f"<function={name}>\n{body}</function>")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "expected"),
+    [
+        ("", "<think>\nHm.\n\nSo.\n</think>\n\nYes.\n", Parsed("Yes.\n", reasoning="Hm.\n\nSo.")),
+        ("", "<think>\n\n</think>\n\n  Yes", Parsed("  Yes")),
+        ("", "<think>a </thin", Parsed(reasoning="a </thin")),
+        ("", "\n<thing> <think>a</think>", Parsed("\n<thing> <think>a</think>")),
+        ("", "<thi", Parsed("<thi")),
+        ("user: <think>?\nassistant:", "Yes", Parsed("Yes")),
+        ("assistant\n<think>\n", "Hm.</think>Yes</think>", Parsed("Yes</think>", reasoning="Hm.")),
+        ("assistant\n<think>\n", "<think>Hm.", Parsed(reasoning="Hm.")),
+        ("<think>\n\n</think>\n\n", "<think>a", Parsed("<think>a")),
+    ],
+)
+@pytest.mark.parametrize("tools", [[], TOOLS])
+def test_thinking(prompt, text, expected, tools):
+    check("hermes", text, expected, prompt=prompt, tools=tools)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"On it.\n\n{tagged(OSLO_JSON)}\n{tagged(NOW_JSON)}\n", Parsed("On it.", [OSLO, NOW])),
+        (f"{tagged(NOW_JSON)}\nDone.", Parsed("Done.", [NOW])),
+        (f"<think>{tagged('x')}</think>{tagged(NOW_JSON)}", Parsed("", [NOW], tagged("x"))),
+        (tagged('{"arguments": {"city": "Oslo"}, "id": 1, "name": "weather"}'), Parsed("", [OSLO])),
+        (tagged('{\n  "name": "now",\n  "arguments": {},\n  "id": [1]\n}'), Parsed("", [NOW])),
+        (tagged(json.dumps({"name": "weather", "arguments": OSLO[1]})), Parsed("", [OSLO])),
+        (tagged('{"name": "now", "arguments": null}'), Parsed("", [NOW])),
+        (tagged('{"name": "other" }'), Parsed("", [("other", "{}")])),
+        (tagged(f"{OSLO_JSON}\n{NOW_JSON}"), Parsed("", [OSLO, NOW])),
+        (f"<tool_call>{OSLO_JSON}<tool_call>{NOW_JSON}", Parsed("", [OSLO, NOW])),
+        (f"Use <tool_call> so: {tagged(NOW_JSON)}", Parsed("Use <tool_call> so:", [NOW])),
+        (
+            tagged('{"name": "now", "arguments": {"a": [1}'),
+            Parsed("", [("now", '{"a": [1}\n')], is_cut_short=True),
+        ),
+    ],
+)
+def test_hermes(text, expected):
+    check("hermes", text, expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('{"name": "weather", "parameters": {"city": "Oslo"}}', Parsed("", [OSLO])),
+        ('\n{"type": "function", "name": "now", "parameters": {}}', Parsed("", [NOW])),
+        (f"<|python_tag|>{OSLO_JSON}; {NOW_JSON}", Parsed("", [OSLO, NOW])),
+        (f"Wait. <|python_tag|>{NOW_JSON}", Parsed("Wait.", [NOW])),
+    ],
+)
+def test_llama(text, expected):
+    check("llama3_json", text, expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"[TOOL_CALLS] [{OSLO_JSON}, {NOW_JSON}]", Parsed("", [OSLO, NOW])),
+        ('Ok[TOOL_CALLS][{"name": "now", "arguments": {}, "id": "a"}]', Parsed("Ok", [NOW])),
+        (f"[TOOL_CALLS]weather[ARGS]{OSLO[1]}[TOOL_CALLS]now[ARGS]{{}}", Parsed("", [OSLO, NOW])),
+        ("[TOOL_CALLS]now[CALL_ID]a1b2c3d4e[ARGS]{}", Parsed("", [NOW])),
+        ("[TOOL_CALLS]now{}", Parsed("", [NOW])),
+    ],
+)
+def test_mistral(text, expected):
+    check("mistral", text, expected)
+
+
+@pytest.mark.parametrize(
+    ("parameter", "text", "value"),
+    [
+        ("city", "12", "12"),
+        ("city", '\n  a "b"\\\n</param\n', '\n  a "b"\\\n</param\n'),
+        ("city", "", ""),
+        ("days", "12", 12),
+        ("days", "soon", "soon"),
+        ("ratio", "2", 2),
+        ("ratio", "NaN", "NaN"),
+        ("exact", "True", True),
+        ("note", "null", None),
+        ("note", "7", "7"),
+        ("note", '"a"', '"a"'),
+        ("zip", "10115", "10115"),
+        ("extra", '{"a": [1, false]}', {"a": [1, False]}),
+        ("extra", "{'a': [1, False]}", {"a": [1, False]}),
+        ("extra", "{1, 2}", "{1, 2}"),
+        ("unlisted", "[1]", [1]),
+    ],
+)
+def test_qwen_xml_types_values_by_the_schema(parameter, text, value):
+    arguments = json.dumps({parameter: value})
+    expected = Parsed("Ok.", [("weather", arguments), NOW])
+    check("qwen3_xml", f"Ok.\n{xml('weather', **{parameter: text})}\n{xml('now')}", expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", "a < b <tool <tool_call"),
+        ("hermes", " text and space \n"),
+        ("hermes", tagged("not json")),
+        ("hermes", tagged('{"city": "Oslo"}')),
+        ("hermes", tagged('{"name": 3}')),
+        ("hermes", '<tool_call>{"name": "wea'),
+        ("qwen3_xml", "<tool_call>\n<function=a\nb"),
+        ("llama3_json", '{"name": "Ada", "parameters": {}}'),
+        ("llama3_json", '{"name": "now", "age": 3}'),
+        ("llama3_json", f"Write {OSLO_JSON}"),
+        ("llama3_json", "<|python_tag|>print(1)"),
+        ("mistral", "[TOOL] [TOOL_CALLS] is a token [TOOL_CALLS][1]"),
+    ],
+)
+def test_text_that_only_looks_like_a_call_is_kept(name, text):
+    check(name, text, Parsed(text))
+
+
+def test_calls_are_text_without_tools():
+    check("hermes", tagged(NOW_JSON), Parsed(tagged(NOW_JSON)), tools=[])
+
+
+def test_only_the_first_call_is_kept_unless_parallel():
+    text = tagged(OSLO_JSON) + tagged(NOW_JSON) + '<tool_call>{"name": "now", "arguments": {'
+    check("hermes", text, Parsed("", [OSLO]), parallel=False)
+
+
+WRITERS = {
+    "hermes": lambda values: tagged(json.dumps({"name": "weather", "arguments": values})),
+    "llama3_json": lambda values: json.dumps({"name": "weather", "parameters": values}),
+    "mistral": lambda values: f"[TOOL_CALLS]weather[ARGS]{json.dumps(values)}",
+    "qwen3_xml": lambda values: xml("weather", **values),
+}
+FRAGMENTS = [
+    *'{}[]",:;\\<> \né😀',
+    *["<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>", "[TOOL_CALLS]"],
+    *["[ARGS]", "<function=now>", "</function>", "<parameter=city>", "<parameter=days>", "null"],
+    *['{"name": "now"', '"arguments":', NOW_JSON, "now", "1"],
+]
+
+
+def shatter(text, rng):
+    cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(1, 20)))
+    return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_arguments_survive_whatever_they_hold(name):
+    rng = random.Random(0)
+    for _ in range(200):
+        values = {"city": "".join(rng.choices(FRAGMENTS, k=6)), "days": rng.randint(-9, 99)}
+        parsed = parse(name, shatter(WRITERS[name](values), rng))
+        assert [json.loads(arguments) for _, arguments in parsed.calls] == [values]
+        assert not parsed.content and not parsed.is_cut_short
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_any_text_parses_the_same_in_pieces(name):
+    rng = random.Random(0)
+    for _ in range(1_500):
+        text = "".join(rng.choices([*FRAGMENTS, "</parameter>"], k=rng.randint(0, 12)))
+        whole = parse(name, [text])
+        assert parse(name, shatter(text, rng)) == whole
+        if not whole.calls and "<think>" not in text:
+            assert whole.content == text
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_call_is_cut_short_exactly_while_its_arguments_are_not_whole(name):
+    values = {"city": "Oslo", "days": 12}
+    text = WRITERS[name](values)
+    for length in range(len(text) + 1):
+        parsed = parse(name, [text[:length]])
+        if parsed.calls:
+            assert parsed.is_cut_short == (parsed.calls[0][1] != json.dumps(values))
+        else:
+            assert parsed == Parsed(text[:length])
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_text_and_string_arguments_are_passed_on_as_they_arrive(name):
+    assert new_parser(name).feed("Hello") == [Content("Hello")]
+    parser = new_parser(name)
+    parser.feed(WRITERS[name]({"city": "Oslo"}).partition("slo")[0])
+    assert parser.feed("sl") == [Arguments(0, "sl")]
