@@ -1,0 +1,67 @@
+"""Joins the parts of each token whose keys were split between programs."""
+
+from __future__ import annotations
+
+from octavo_kernels.attention.plan import MERGE_FIELDS
+from octavo_kernels.attention.softmax import NO_LOGIT
+from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
+
+HEADS_PER_PROGRAM = 4
+MAX_TOKEN_PROGRAMS = 256
+_PARTS_PER_PASS = tl.constexpr(16)
+
+
+@triton.jit(do_not_specialize=["num_seqs"])
+def merge_kernel(
+    out: tl.tensor, parts: tl.tensor, part_lse: tl.tensor,
+    lengths: tl.tensor, split_seqs: tl.tensor, num_seqs: tl.tensor,
+    counts: tl.tensor, merges: tl.tensor,
+    SHAPE: tl.constexpr, HEADS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """A token's parts are two runs: the decode kernel's (`split_seqs`) and the plan's (`merges`)."""
+    let_next_kernel_start(OVERLAP)
+    heads = tl.minimum(tl.program_id(1) * HEADS + tl.arange(0, HEADS), SHAPE.heads - 1)[:, None]
+    channels = tl.arange(0, SHAPE.value_block)
+    inside = channels < SHAPE.value_dim
+    num_tokens = num_seqs
+    if merges is not None:
+        num_tokens = tl.maximum(num_seqs, tl.load(counts + 1))
+    wait_for_previous_kernel(OVERLAP)
+
+    for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
+        decode_first, decode_count, plan_first, plan_count = 0, 0, 0, 0
+        decodes = False
+        if lengths is not None:
+            in_batch = token < num_seqs
+            decodes = tl.load(lengths + token, in_batch, 0) > 0
+            decode_first = tl.load(split_seqs + 2 * token, in_batch, 0)
+            decode_count = tl.where(decodes, tl.load(split_seqs + 2 * token + 1, in_batch, 0), 0)
+        if merges is not None:
+            plan_first = tl.load(merges + token * MERGE_FIELDS)
+            plan_count = tl.load(merges + token * MERGE_FIELDS + 1)
+        count = decode_count + plan_count
+        unwritten = count > 0
+        if merges is None:
+            unwritten |= decodes == 0  # an empty sequence gets zeros
+
+        if unwritten:
+            weighted = tl.zeros((HEADS, SHAPE.value_block), tl.float32)
+            total = tl.zeros((HEADS, 1), tl.float32)
+            largest = tl.full((HEADS, 1), NO_LOGIT, tl.float32)
+            for start in range(0, count, _PARTS_PER_PASS):
+                index = start + tl.arange(0, _PARTS_PER_PASS)[None, :]
+                part = index + tl.where(index < plan_count, plan_first, decode_first - plan_count)
+                head_rows = part * SHAPE.heads + heads
+                lse = tl.load(part_lse + head_rows, index < count, float("-inf"))
+                values = tl.load(
+                    parts + head_rows[:, :, None] * SHAPE.value_dim + channels[None, None, :],
+                    (index < count)[:, :, None] & inside[None, None, :],
+                    0.0,
+                )
+                new_largest = tl.maximum(largest, tl.max(lse, 1, keep_dims=True))
+                weights, decay = tl.exp2(lse - new_largest), tl.exp2(largest - new_largest)
+                weighted = weighted * decay + tl.sum(weights[:, :, None] * values, 1)
+                total = total * decay + tl.sum(weights, 1, keep_dims=True)
+                largest = new_largest
+            target = out + (token * SHAPE.heads + heads) * SHAPE.value_dim + channels[None, :]
+            tl.store(target, weighted / tl.maximum(total, 1e-30), inside[None, :])

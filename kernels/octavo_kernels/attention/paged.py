@@ -1,0 +1,223 @@
+"""Causal attention over a paged KV cache, for decode, prefill, or both in one call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from octavo_kernels import launching
+from octavo_kernels.attention import decode, merge, prefill, twin
+from octavo_kernels.attention.geometry import PagedGeometry, padded_width
+from octavo_kernels.attention.plan import Chunk, Planner, PlanViews, SharedPrefix
+from octavo_kernels.attention.softmax import KernelShape
+from octavo_kernels.checks import check_tensor
+
+_TWIN_TILE_TOKENS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class PagedBatch:
+    """Where one step's queries find their keys. All int32; one batch serves every layer.
+
+    Query `b` of the first `len(lengths)` decodes: it is the last of `lengths[b]` tokens, in the
+    pages of `table[rows[b]]`. Length 0 marks padding, or a query that the plan covers. Without
+    a plan, padding gets zeros. Under a CUDA graph the contents may change between replays;
+    otherwise make a new batch.
+    """
+
+    table: Tensor  # [any, max_pages]
+    lengths: Tensor | None = None
+    rows: Tensor | None = None  # by default 0, 1, 2...
+    plan: Tensor | None = None  # from `PagedAttention.plan`
+    _gathers: dict[int, list[twin.Gather]] = field(default_factory=dict, init=False, repr=False)
+
+
+class PagedAttention:
+    """Owns the scratch memory for one geometry, so that a call allocates nothing."""
+
+    def __init__(self, geometry: PagedGeometry, device: torch.device | str) -> None:
+        self.geometry = geometry
+        self.device = torch.empty(0, device=device).device
+        self._gpu = launching.describe(self.device)
+        if self._gpu is None:
+            self._planner = Planner(_TWIN_TILE_TOKENS, 1, geometry.max_batch, 0)
+            return
+        self._decode_tile = decode.choose_tile(geometry, self._gpu)
+        self._prefill_tile = prefill.choose_tile(geometry)
+        self._planner = Planner(
+            tile_tokens=self._prefill_tile.rows // geometry.group,
+            num_workers=max(2 * self._gpu.num_sms // geometry.num_kv_heads, 1),
+            max_batch=geometry.max_batch,
+            first_part=geometry.max_batch + self._decode_tile.num_workers,
+        )
+        heads = (self._planner.end_part, geometry.num_heads)
+        self._parts = torch.empty(*heads, geometry.value_dim, dtype=torch.float32, device=device)
+        self._part_lse = torch.empty(heads, dtype=torch.float32, device=device)
+        self._split_seqs = torch.zeros(geometry.max_batch, 2, dtype=torch.int32, device=device)
+
+    def allocate_pools(self, num_pages: int) -> tuple[Tensor, Tensor]:
+        """Unfilled K and V pools, [pages, page_size, KV heads, width], in the fastest layout."""
+        sizes = self.geometry
+
+        def allocate(width: int) -> Tensor:
+            shape = (num_pages, sizes.num_kv_heads, sizes.page_size, width)
+            pool = torch.empty(shape, dtype=sizes.dtype, device=self.device).transpose(1, 2)
+            return (
+                pool if self._gpu else torch.empty_like(pool, memory_format=torch.contiguous_format)
+            )
+
+        return allocate(sizes.head_dim), allocate(sizes.value_dim)
+
+    def plan(self, spans: Sequence[Chunk | SharedPrefix], num_tokens: int) -> np.ndarray:
+        """The host array for `PagedBatch.plan`, for a call with `num_tokens` queries."""
+        sizes = self.geometry
+        if len(spans) > sizes.max_batch:
+            raise ValueError(f"spans must number at most max_batch ({sizes.max_batch})")
+        end_token = 0
+        for span in sorted(spans):
+            if span.first_token < end_token or span.num_tokens < 1 or span.row < 0:
+                raise ValueError(f"spans must be apart, not empty and in a table row: {span}")
+            end_token = span.first_token + span.num_tokens
+            shared = isinstance(span, SharedPrefix)
+            if end_token > (min(num_tokens, sizes.max_batch) if shared else num_tokens):
+                raise ValueError(f"spans must lie within the call's queries: {span}")
+            shortest = 1 if shared else span.num_tokens
+            if not shortest <= span.length <= sizes.max_pages * sizes.page_size:
+                raise ValueError(f"spans must have a length from {shortest} to max_pages: {span}")
+        if self._gpu is None:  # the twin gains nothing from sharing
+            spans = [span for span in spans if isinstance(span, Chunk)]
+        return self._planner.plan(spans, num_tokens)
+
+    def max_plan_size(self, num_tokens: int) -> int:
+        """The length of a buffer that holds any plan for `num_tokens` queries, at its start."""
+        return self._planner.max_size(num_tokens)
+
+    def __call__(
+        self,
+        q: Tensor,
+        k_pool: Tensor,
+        v_pool: Tensor,
+        batch: PagedBatch,
+        out: Tensor,
+        *,
+        scale: float | None = None,
+        window: int = 0,
+    ) -> Tensor:
+        """Attend `q` [tokens, heads, head_dim] into `out` [tokens, heads, value_dim].
+
+        The queries' own keys are already in the pools. A query sees `window` keys, itself
+        included, or all if that is 0. Slots and table entries that no query sees are never read.
+        """
+        scale = self.geometry.head_dim**-0.5 if scale is None else scale
+        self._check(q, k_pool, v_pool, batch, out, scale, window)
+        plan = None if batch.plan is None else PlanViews.of(batch.plan, len(q))
+        if not len(q):
+            return out
+        if self._gpu is not None:
+            shape = KernelShape.of(self.geometry, k_pool, v_pool, window)
+            operands = (
+                q,
+                k_pool,
+                v_pool,
+                out,
+                scale * math.log2(math.e),
+                batch.table,
+                batch.table.stride(0),
+            )
+            self._launch(self._gpu, operands, out, batch, plan, shape)
+            return out
+        if window not in batch._gathers:
+            batch._gathers[window] = twin.plan_gathers(
+                batch.table,
+                batch.lengths,
+                batch.rows,
+                plan,
+                self.geometry.page_size,
+                len(k_pool),
+                window,
+            )
+        twin.attend(q, k_pool, v_pool, batch._gathers[window], out.zero_(), scale)
+        return out
+
+    def _launch(
+        self,
+        gpu: launching.Gpu,
+        operands: tuple[object, ...],
+        out: Tensor,
+        batch: PagedBatch,
+        plan: PlanViews | None,
+        shape: KernelShape,
+    ) -> None:
+        sizes = self.geometry
+        counts, merges, tiles = plan or (None, None, None)
+        num_seqs = 0 if batch.lengths is None else len(batch.lengths)
+        if tiles is not None and len(tiles):
+            tile = self._prefill_tile
+            usual_tiles = len(out) // self._planner.tile_tokens + self._planner.num_workers
+            launching.launch(
+                prefill.prefill_kernel, gpu, (sizes.num_kv_heads, min(len(tiles), usual_tiles)),
+                *operands, counts, tiles, self._parts, self._part_lse,
+                SHAPE=shape, ROWS=tile.rows, KEYS=tile.keys,
+                num_warps=tile.num_warps, num_stages=tile.num_stages,
+            )  # fmt: skip
+        if num_seqs:
+            keys, num_warps, num_stages, num_workers = self._decode_tile
+            launching.launch(
+                decode.decode_kernel, gpu, (sizes.num_kv_heads, num_workers),
+                *operands, batch.rows, batch.lengths, num_seqs, merges,
+                self._parts, self._part_lse, self._split_seqs,
+                SHAPE=shape, SEQS=launching.power_of_two(sizes.max_batch),
+                ROWS=padded_width(sizes.group), KEYS=keys,
+                num_warps=num_warps, num_stages=num_stages,
+            )  # fmt: skip
+        head_programs = launching.ceil_div(sizes.num_heads, merge.HEADS_PER_PROGRAM)
+        launching.launch(
+            merge.merge_kernel, gpu, (min(len(out), merge.MAX_TOKEN_PROGRAMS), head_programs),
+            out, self._parts, self._part_lse, batch.lengths, self._split_seqs, num_seqs,
+            counts, merges, SHAPE=shape, HEADS=merge.HEADS_PER_PROGRAM, num_stages=1,
+        )  # fmt: skip
+
+    def _check(
+        self,
+        q: Tensor,
+        k_pool: Tensor,
+        v_pool: Tensor,
+        batch: PagedBatch,
+        out: Tensor,
+        scale: float,
+        window: int,
+    ) -> None:
+        sizes, device = self.geometry, self.device
+        check_tensor("q", q, (len(q), sizes.num_heads, sizes.head_dim), sizes.dtype, device)
+        check_tensor("out", out, (len(q), sizes.num_heads, sizes.value_dim), sizes.dtype, device)
+        pages = (len(k_pool), sizes.page_size, sizes.num_kv_heads)
+        check_tensor(
+            "k_pool", k_pool, (*pages, sizes.head_dim), sizes.dtype, device, strided_dims=3
+        )
+        check_tensor(
+            "v_pool", v_pool, (*pages, sizes.value_dim), sizes.dtype, device, strided_dims=3
+        )
+        table_shape = (len(batch.table), sizes.max_pages)
+        check_tensor("batch.table", batch.table, table_shape, torch.int32, device, strided_dims=1)
+        if batch.plan is not None:
+            check_tensor("batch.plan", batch.plan, (batch.plan.numel(),), torch.int32, device)
+        elif batch.lengths is None or len(batch.lengths) != len(q):
+            raise ValueError("batch.lengths must have an entry for each query, as there is no plan")
+        if batch.lengths is not None:
+            num_seqs = len(batch.lengths)
+            check_tensor("batch.lengths", batch.lengths, (num_seqs,), torch.int32, device)
+            if num_seqs > min(sizes.max_batch, len(q)):
+                raise ValueError(f"batch.lengths has {num_seqs} entries: over max_batch or len(q)")
+            if batch.rows is not None:
+                check_tensor("batch.rows", batch.rows, (num_seqs,), torch.int32, device)
+            elif len(batch.table) < num_seqs:
+                raise ValueError(f"batch.table must have {num_seqs} rows, not {len(batch.table)}")
+        if not 0 < scale < math.inf:
+            raise ValueError(f"scale must be positive and finite, not {scale}")
+        if window < 0:
+            raise ValueError(f"window must be 0 or more, not {window}")

@@ -1,0 +1,99 @@
+"""Prefill attention: each program takes tiles of a plan, with a KV head's query heads packed."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from octavo_kernels.attention.geometry import PagedGeometry
+from octavo_kernels.attention.plan import TILE_FIELDS
+from octavo_kernels.attention.softmax import (
+    attend_keys,
+    empty_state,
+    load_queries,
+    store_output,
+    store_part,
+)
+from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
+from octavo_kernels.launching import power_of_two
+
+
+class PrefillTile(NamedTuple):
+    rows: int  # tokens times the query heads of one KV head
+    keys: int
+    num_warps: int
+    num_stages: int
+
+
+def choose_tile(sizes: PagedGeometry) -> PrefillTile:
+    """The largest tiles that leave Ada's 99 KiB of shared memory enough, and Hopper two programs."""
+    if sizes.dtype.itemsize == 4:
+        rows, keys = 32, 16 if sizes.padded_row_bytes > 512 else 32
+    else:
+        rows, keys = (64, 32) if sizes.padded_row_bytes > 256 else (128, 64)
+    return PrefillTile(max(rows, power_of_two(sizes.group)), keys, 4, 2)
+
+
+@triton.jit
+def load_tile(tiles: tl.tensor, index: tl.tensor, SHAPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The fields of a `plan.Tile`, with the keys behind its first query's window left out."""
+    tile = tiles + index * TILE_FIELDS
+    position, first_key = tl.load(tile + 3), tl.load(tile + 4)
+    if SHAPE.window:
+        first_key = tl.maximum(first_key, position - SHAPE.window + 1)
+    return (
+        tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), position,
+        first_key, tl.load(tile + 5), tl.load(tile + 6), tl.load(tile + 7),
+    )  # fmt: skip
+
+
+@triton.jit
+def prefill_kernel(
+    q: tl.tensor, k_pool: tl.tensor, v_pool: tl.tensor, out: tl.tensor, scale: tl.tensor,
+    table: tl.tensor, table_stride: tl.int64, counts: tl.tensor, tiles: tl.tensor,
+    parts: tl.tensor, part_lse: tl.tensor,
+    SHAPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_kernel_start(OVERLAP)
+    kv_head = tl.program_id(0)
+    tokens = tl.arange(0, ROWS) // SHAPE.group
+    heads = kv_head * SHAPE.group + tl.arange(0, ROWS) % SHAPE.group
+    num_tiles = tl.load(counts)
+    wait_for_previous_kernel(OVERLAP)
+
+    for index in range(tl.program_id(1), num_tiles, tl.num_programs(1)):
+        first_token, num_tokens, row, position, first_key, end_key, part, part_stride = load_tile(
+            tiles, index, SHAPE
+        )
+        live = tokens < num_tokens
+        head_rows = (first_token + tokens).to(tl.int64) * SHAPE.heads + heads
+        queries = load_queries(q, head_rows, live, SHAPE)
+        pages = table + row * table_stride
+        state = empty_state(ROWS, SHAPE)
+
+        # Whole key tiles that every query sees need no mask: they lie in [open_start, open_end).
+        open_start = first_key
+        if SHAPE.window:
+            last_hidden = tl.maximum(position + num_tokens - SHAPE.window, first_key)
+            open_start = tl.minimum(tl.cdiv(last_hidden, KEYS) * KEYS, end_key)
+            if first_key < open_start:
+                state = attend_keys(
+                    state, queries, position + tokens, scale, k_pool, v_pool, pages, kv_head,
+                    first_key, open_start, SHAPE, KEYS, MASKED=True,
+                )  # fmt: skip
+        open_end = tl.maximum(tl.minimum(position + 1, end_key) // KEYS * KEYS, open_start)
+        if open_start < open_end:
+            state = attend_keys(
+                state, queries, position + tokens, scale, k_pool, v_pool, pages, kv_head,
+                open_start, open_end, SHAPE, KEYS, MASKED=False,
+            )  # fmt: skip
+        if open_end < end_key:
+            state = attend_keys(
+                state, queries, position + tokens, scale, k_pool, v_pool, pages, kv_head,
+                open_end, end_key, SHAPE, KEYS, MASKED=True,
+            )  # fmt: skip
+
+        if part < 0:
+            store_output(state, out, head_rows, live, SHAPE)
+        else:
+            part_rows = (part + tokens * part_stride) * SHAPE.heads + heads
+            store_part(state, parts, part_lse, part_rows, live, SHAPE)

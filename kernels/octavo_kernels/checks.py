@@ -1,0 +1,42 @@
+"""Refusals that every op shares. They name the argument and never read a GPU's memory."""
+
+import torch
+from torch import Tensor
+
+FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor,
+    shape: tuple[int | None, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    strided_dims: int = 0,
+) -> None:
+    """None in `shape` is any size. All but the first `strided_dims` dimensions must be dense."""
+    if tensor.shape != shape and (
+        tensor.ndim != len(shape)
+        or any(want not in (None, got) for want, got in zip(shape, tensor.shape, strict=True))
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} must have shape [{wanted}], not {list(tensor.shape)}")
+    if tensor.dtype != dtype:
+        raise ValueError(f"{name} must have dtype {dtype}, not {tensor.dtype}")
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, not {tensor.device}")
+    if not tensor.is_contiguous():
+        dense_stride = 1
+        for dim in reversed(range(strided_dims, tensor.ndim)):
+            if tensor.size(dim) > 1 and tensor.stride(dim) != dense_stride:
+                raise ValueError(f"{name} must be contiguous from dimension {strided_dims} on")
+            dense_stride *= tensor.size(dim)
+
+
+def check_activations(name: str, x: Tensor) -> None:
+    """`x` is [tokens, width] in a supported type; its rows may be apart."""
+    if x.dtype not in FLOAT_TYPES:
+        raise ValueError(f"{name} must be bfloat16, float16 or float32, not {x.dtype}")
+    if x.ndim != 2 or x.size(1) == 0 or (x.size(1) > 1 and x.stride(1) != 1):
+        raise ValueError(f"{name} must be [tokens, width] with dense rows, not {list(x.shape)}")

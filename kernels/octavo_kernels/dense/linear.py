@@ -1,0 +1,76 @@
+"""A projection with the norm before it, and the activation or residual sum after it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from octavo_kernels import launching
+from octavo_kernels.checks import check_activations, check_tensor
+from octavo_kernels.dense import few_rows, tiles
+from octavo_kernels.dense.activation import activate, activated_width
+from octavo_kernels.dense.norm import Norm, normalize
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    norm: Norm | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Return `activation(norm(x) @ weight.T + bias)` for `x` [tokens, in] and `weight` [out, in].
+
+    If `gated`, the weight's rows are [gate | up], as for `activate`. With `residual`, the result
+    is added into it in place and it is returned; it must not overlap `x`. `out_dtype` may be
+    float32, for logits.
+
+    Few rows are bound by reading the weight, so one kernel does everything. Many go to cuBLAS.
+    """
+    check_activations("x", x)
+    num_tokens, in_width = x.shape
+    check_tensor("weight", weight, (None, in_width), x.dtype, x.device)
+    out_width = activated_width("weight", len(weight), activation, gated)
+    if bias is not None:
+        check_tensor("bias", bias, (len(weight),), x.dtype, x.device)
+    if norm is not None:
+        norm.check("norm", in_width, x)
+    if residual is not None:
+        check_tensor("residual", residual, (num_tokens, out_width), x.dtype, x.device)
+    if out_dtype not in (None, x.dtype) and (out_dtype != torch.float32 or residual is not None):
+        raise ValueError(f"out_dtype must be x's, or float32 without a residual, not {out_dtype}")
+
+    gpu = launching.describe(x.device)
+    tile = gpu and tiles.choose(num_tokens, len(weight), in_width, x.element_size(), gpu)
+    if norm is not None and not (tile and tile.rows == 1):
+        x, norm = normalize(x, norm), None
+    if not (gpu and tile):
+        return _with_torch(x, weight, bias, activation, gated, residual, out_dtype or x.dtype)
+    out = residual if residual is not None else x.new_empty(num_tokens, out_width, dtype=out_dtype)
+    few_rows.project(x, weight, bias, norm, activation, gated, residual is not None, out, tile, gpu)
+    return out
+
+
+def _with_torch(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    gated: bool,
+    residual: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    """The twin, and on a GPU the path for many rows."""
+    if x.is_cuda and bias is None and activation is None:
+        if residual is not None:
+            return residual.addmm_(x, weight.t())
+        if out_dtype != x.dtype:
+            return torch.mm(x, weight.t(), out_dtype=out_dtype)
+    out = torch.nn.functional.linear(x, weight, bias)
+    if activation is not None:
+        out = activate(out, activation, gated=gated)
+    return out.to(out_dtype) if residual is None else residual.add_(out)

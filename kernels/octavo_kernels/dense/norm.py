@@ -1,0 +1,93 @@
+"""RMS norm and layer norm, with an optional residual sum in the same pass."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from octavo_kernels import launching
+from octavo_kernels.checks import check_activations, check_tensor
+from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
+
+
+class Norm(NamedTuple):
+    """RMS norm, or layer norm if `centered`. `weight` and `bias` are [width]."""
+
+    weight: Tensor
+    eps: float
+    bias: Tensor | None = None
+    centered: bool = False
+
+    def check(self, name: str, width: int, like: Tensor) -> None:
+        check_tensor(f"{name}.weight", self.weight, (width,), like.dtype, like.device)
+        if self.bias is not None:
+            check_tensor(f"{name}.bias", self.bias, (width,), like.dtype, like.device)
+
+
+def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    """Return the norm of each row of `x` [tokens, width].
+
+    With `residual`, add `x` into it in place and return the norm of that sum.
+    """
+    check_activations("x", x)
+    num_tokens, width = x.shape
+    norm.check("norm", width, x)
+    if residual is not None:
+        check_tensor("residual", residual, x.shape, x.dtype, x.device)
+    gpu = launching.describe(x.device)
+    if gpu is None or not num_tokens:
+        return normalize_twin(x, norm, residual)
+    out = x.new_empty(x.shape)
+    block = launching.power_of_two(width)
+    launching.launch(
+        _normalize_kernel, gpu, (num_tokens,),
+        x, x.stride(0), residual, norm.weight, norm.bias, norm.eps, out,
+        WIDTH=width, BLOCK=block, CENTERED=norm.centered, num_warps=min(max(block // 512, 1), 16),
+    )  # fmt: skip
+    return out
+
+
+def normalize_twin(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    if residual is not None:
+        x = residual.add_(x)
+    if norm.centered:
+        return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+    out = F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    return out if norm.bias is None else out.add_(norm.bias)
+
+
+@triton.jit
+def standardized(
+    row: tl.tensor, inside: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, CENTERED: tl.constexpr
+) -> tl.tensor:
+    """The norm of an fp32 row before its weight. `row` is zero where it is not `inside`."""
+    if CENTERED:
+        row = tl.where(inside, row - tl.sum(row, -1, keep_dims=True) / WIDTH, 0.0)
+    return row * tl.rsqrt(tl.sum(row * row, -1, keep_dims=True) / WIDTH + eps)
+
+
+@triton.jit
+def _normalize_kernel(
+    x: tl.tensor, x_stride: tl.tensor, residual: tl.tensor,
+    weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, out: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CENTERED: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_kernel_start(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    channels = tl.arange(0, BLOCK)
+    inside = channels < WIDTH
+    gain = tl.load(weight + channels, inside, 0.0)
+    wait_for_previous_kernel(OVERLAP)
+
+    row = tl.load(x + token * x_stride + channels, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        stream = residual + token * WIDTH + channels
+        total = (row + tl.load(stream, inside, 0.0)).to(residual.dtype.element_ty)
+        tl.store(stream, total, inside)
+        row = total.to(tl.float32)
+    row = standardized(row, inside, eps, WIDTH, CENTERED) * gain
+    if bias is not None:
+        row += tl.load(bias + channels, inside, 0.0)
+    tl.store(out + token * WIDTH + channels, row, inside)

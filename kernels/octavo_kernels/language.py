@@ -1,0 +1,34 @@
+"""Triton, and the subroutines that every kernel uses.
+
+Triton exists on Linux only. Elsewhere the kernels are defined but never called.
+"""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+
+try:
+    import triton
+    import triton.language as tl
+    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+except ModuleNotFoundError:
+    triton = SimpleNamespace(
+        jit=lambda function=None, **_: function or (lambda decorated: decorated),
+        knobs=SimpleNamespace(runtime=SimpleNamespace(interpret=False)),
+    )
+    tl = SimpleNamespace(constexpr=lambda value: value)
+
+__all__ = ["let_next_kernel_start", "tl", "triton", "wait_for_previous_kernel"]
+
+
+@triton.jit
+def let_next_kernel_start(OVERLAP: tl.constexpr) -> None:
+    if OVERLAP:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_previous_kernel(OVERLAP: tl.constexpr) -> None:
+    """Call once, on every path and outside loops. Before it, read constants and write nothing."""
+    if OVERLAP:
+        gdc_wait()

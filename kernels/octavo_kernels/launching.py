@@ -1,0 +1,92 @@
+"""Decides between a kernel and its twin, and launches or compiles the kernel."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from octavo_kernels.language import triton
+
+
+class Gpu(NamedTuple):
+    architecture: int  # 90 is Hopper
+    num_sms: int
+    shared_bytes: int  # the most that one program may use
+
+
+_INTERPRETER = Gpu(architecture=80, num_sms=8, shared_bytes=99 << 10)
+_overlapping: ContextVar[bool] = ContextVar("overlapping", default=False)
+_compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
+
+
+@cache
+def describe(device: torch.device) -> Gpu | None:
+    """What the kernels would run on, or None where the twins run instead."""
+    if device.type != "cuda":
+        return _INTERPRETER if triton.knobs.runtime.interpret else None
+    card = torch.cuda.get_device_properties(device)
+    return Gpu(
+        card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin
+    )
+
+
+def launch(kernel: Any, gpu: Gpu, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    overlap = gpu.architecture >= 90 and _overlapping.get()
+    if (compiled := _compiling.get()) is not None:
+        compiled.append(
+            kernel.warmup(*args, grid=grid, OVERLAP=overlap, launch_pdl=overlap, **constants)
+        )
+    else:
+        kernel[grid](*args, OVERLAP=overlap, launch_pdl=overlap, **constants)
+
+
+@contextmanager
+def overlapped_launches() -> Iterator[None]:
+    """Let each kernel start, and fetch its weights, while the one before it still runs.
+
+    The caller promises that no kernel in flight writes weights, biases, angle tables, positions,
+    slots, or a batch's lengths, rows or plan. Copies from the host are safe. Needs Hopper or later;
+    elsewhere it changes nothing.
+    """
+    token = _overlapping.set(True)
+    try:
+        yield
+    finally:
+        _overlapping.reset(token)
+
+
+@contextmanager
+def compile_only() -> Iterator[None]:
+    """Ops called inside compile their kernels in background threads, and compute nothing.
+
+    On leaving, every kernel is loaded and ready to launch.
+    """
+    compiled: list[Any] = []
+    token = _compiling.set(compiled)
+    device = torch.cuda.current_device()
+    try:
+        with ThreadPoolExecutor(os.cpu_count(), "compile", torch.cuda.set_device, [device]) as pool:
+            with triton.AsyncCompileMode(pool):
+                yield
+            kernels = {
+                k if isinstance(k, triton.compiler.CompiledKernel) else k.result() for k in compiled
+            }
+            # Reading `run` builds the launcher with the C compiler, which is worth the threads.
+            list(pool.map(lambda kernel: kernel.run, kernels))
+    finally:
+        _compiling.reset(token)
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
