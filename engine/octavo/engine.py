@@ -1,0 +1,164 @@
+"""The engine: token ids in, token ids out. One call of `step` is one forward pass."""
+
+from __future__ import annotations
+
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+
+from octavo.constraints import Constraint, ConstraintFactory
+from octavo.messages import EngineRequest, EngineStats, FinishReason, Start, TokenLogprobs, Update
+from octavo.options import EngineOptions
+from octavo.running.sampler import Draws, Masks
+from octavo.running.startup import start_runner
+from octavo.scheduling.block_tables import BlockTables
+from octavo.scheduling.request import Request, Step
+from octavo.scheduling.scheduler import Scheduler
+
+_IDLE_WAIT_S = 0.002
+_BAD_LOGITS = "The model's logits were NaN or infinite, or no token was allowed."
+
+
+@dataclass(slots=True)
+class _Open:
+    """What is kept about a request beside its scheduling."""
+
+    request: Request
+    added_at: float
+    constraint: Constraint | None = None
+    queued_s: float | None = None
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+
+
+class Engine:
+    def __init__(self, options: EngineOptions) -> None:
+        self._runner, self.info = start_runner(options)
+        tables = BlockTables(
+            self.info.num_blocks, options.block_size, options.enable_prefix_caching
+        )
+        self._scheduler = Scheduler(tables, self.info.max_num_seqs, self._runner.max_num_tokens)
+        self._constraints = ConstraintFactory(options, self.info.vocab_size)
+        self._preparing: dict[int, tuple[EngineRequest, float, Future[Constraint]]] = {}
+        self._open: dict[int, _Open] = {}
+        self._in_flight: tuple[Draws, dict[int, _Open]] | None = None
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._open or self._preparing or self._in_flight)
+
+    def add(self, spec: EngineRequest) -> None:
+        if spec.rules is None:
+            self._open[spec.id] = _Open(self._scheduler.add(spec), time.monotonic())
+        else:
+            self._preparing[spec.id] = spec, time.monotonic(), self._constraints.prepare(spec)
+
+    def abort(self, request_id: int) -> None:
+        if preparing := self._preparing.pop(request_id, None):
+            preparing[2].cancel()
+        if entry := self._open.pop(request_id, None):
+            self._scheduler.remove(entry.request)
+
+    def stats(self) -> EngineStats:
+        stats = self._scheduler.stats()
+        stats.num_waiting += len(self._preparing)
+        return stats
+
+    def step(self) -> list[Update]:
+        """Launch the next step, and return the tokens of the one before it.
+
+        The forward pass goes first, to keep the GPU busy while the host commits. Sampling goes
+        last, because a constraint's mask depends on the token just committed.
+        """
+        updates = self._add_prepared() if self._preparing else []
+        step = self._scheduler.schedule()
+        if not step.pieces:
+            return updates + self._commit()
+        self._note_admissions(step)
+        hidden = self._runner.forward(step)
+        updates += self._commit()
+        members = {
+            piece.spec.id: entry
+            for piece in step.pieces
+            if (entry := self._open.get(piece.spec.id))
+        }
+        self._in_flight = self._runner.sampler.draw(hidden, self._masks(step, members)), members
+        if not self._runner.runs_ahead:
+            updates += self._commit()
+        return updates
+
+    def _add_prepared(self) -> list[Update]:
+        if not self._open:
+            wait([future for *_, future in self._preparing.values()], _IDLE_WAIT_S, FIRST_COMPLETED)
+        failures = []
+        for spec, added_at, future in [
+            entry for entry in self._preparing.values() if entry[2].done()
+        ]:
+            del self._preparing[spec.id]
+            if error := future.exception():
+                failures.append(Update(spec.id, None, "error", error=str(error)))
+            else:
+                self._open[spec.id] = _Open(self._scheduler.add(spec), added_at, future.result())
+        return failures
+
+    def _note_admissions(self, step: Step) -> None:
+        for admission in step.admissions:
+            if (entry := self._open[admission.spec.id]).queued_s is None:
+                entry.queued_s = time.monotonic() - entry.added_at
+
+    def _masks(self, step: Step, members: dict[int, _Open]) -> Masks | None:
+        constraints = {
+            piece.row: entry.constraint
+            for piece in step.pieces
+            if piece.spec.rules is not None
+            and piece.samples
+            and (entry := members.get(piece.spec.id))
+            and entry.constraint is not None
+            and entry.constraint.is_active
+        }
+        if not constraints:
+            return None
+        return Masks(list(constraints), self._constraints.masks(list(constraints.values())))
+
+    def _commit(self) -> list[Update]:
+        if self._in_flight is None:
+            return []
+        (draws, members), self._in_flight = self._in_flight, None
+        result = draws.wait()
+        for request_id, start, entries in result.prompt_logprobs:
+            if entry := members.get(request_id):
+                entry.prompt_logprobs[start:] = entries  # again, after a preemption
+        return [
+            self._advance(entry, token, result.logprobs.get(request_id))
+            for request_id, token in result.tokens
+            # An aborted request's token is dropped, even if its id is already in use again.
+            if (entry := members.get(request_id)) and self._open.get(request_id) is entry
+        ]
+
+    def _advance(self, entry: _Open, token: int | None, logprobs: TokenLogprobs | None) -> Update:
+        request, spec, constraint = entry.request, entry.request.spec, entry.constraint
+        if constraint is not None and token is not None:
+            constraint.advance(token)
+        if (constraint is not None and constraint.error) or token is None:
+            del self._open[spec.id]
+            self._scheduler.remove(request, failed=token is None)
+            error = (constraint and constraint.error) or _BAD_LOGITS
+            return Update(spec.id, None, "error", error=error)
+
+        self._scheduler.commit(request, token)
+        num_outputs = request.num_outputs
+        update = Update(spec.id, token, logprobs=logprobs)
+        if num_outputs == 1:
+            scored = None if spec.prompt_logprobs is None else entry.prompt_logprobs
+            update.start = Start(request.num_cached or 0, entry.queued_s or 0.0, scored)
+        reason: FinishReason | None = None
+        if spec.max_tokens == 0:
+            update.token, update.logprobs, reason = None, None, "length"
+        elif token in spec.stop_token_ids or (constraint is not None and constraint.is_complete):
+            reason = "stop"
+        elif num_outputs == spec.max_tokens:
+            reason = "length"
+        if reason is not None:
+            update.finish_reason = reason
+            del self._open[spec.id]
+            self._scheduler.remove(request)
+        return update

@@ -1,0 +1,57 @@
+"""GPT-NeoX and Pythia: layer norms, partly rotated heads, attention beside the MLP."""
+
+from torch import Tensor
+
+from octavo.layers.attention import Attention
+from octavo.layers.batch import Batch
+from octavo.layers.kv_cache import KVCache
+from octavo.layers.linear import Linear, activation_named
+from octavo.layers.norms import layer_norm
+from octavo.layers.rotary import angle_table
+from octavo.loading.config import Config
+from octavo.loading.weights import Weights
+from octavo.models.base import CausalModel, vocabulary
+
+
+class Layer:
+    def __init__(
+        self, config: Config, weights: Weights, cache: KVCache, angles: Tensor, index: int
+    ) -> None:
+        name, width, eps = f"gpt_neox.layers.{index}", config.hidden_size, config.layer_norm_eps
+        heads, inner, bias = (
+            config.num_attention_heads,
+            config.intermediate_size,
+            config.attention_bias,
+        )
+        self.parallel = config.use_parallel_residual
+        self.input_norm = layer_norm(weights, f"{name}.input_layernorm", width, eps)
+        self.qkv = Linear.qkv_by_head(
+            weights, f"{name}.attention.query_key_value", width, heads, bias
+        )
+        self.attention = Attention(cache, heads, heads, width // heads, angles)
+        self.dense = Linear.named(weights, f"{name}.attention.dense", width, width, bias)
+        self.mlp_norm = layer_norm(weights, f"{name}.post_attention_layernorm", width, eps)
+        self.up = Linear.named(weights, f"{name}.mlp.dense_h_to_4h", width, inner, True)
+        self.activation = activation_named(config.hidden_act)
+        self.down = Linear.named(weights, f"{name}.mlp.dense_4h_to_h", inner, width, True)
+
+    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+        attended = self.attention(self.qkv(hidden, norm=self.input_norm), batch)
+        if not self.parallel:
+            hidden = self.dense(attended, residual=hidden)
+        inner = self.up(hidden, norm=self.mlp_norm, activation=self.activation)
+        if self.parallel:
+            hidden = self.dense(attended, residual=hidden)
+        return self.down(inner, residual=hidden)
+
+
+def gpt_neox(config: Config, weights: Weights, cache: KVCache) -> CausalModel:
+    embedding, head = vocabulary(config, weights, "gpt_neox.embed_in", "embed_out")
+    rope, head_dim = config.rope_parameters, config.hidden_size // config.num_attention_heads
+    rotated_dim = int(head_dim * rope.get("partial_rotary_factor", 1.0))
+    angles = angle_table(rope, rotated_dim, cache.max_length, cache.device)
+    layers = [Layer(config, weights, cache, angles, i) for i in range(config.num_hidden_layers)]
+    final_norm = layer_norm(
+        weights, "gpt_neox.final_layer_norm", config.hidden_size, config.layer_norm_eps
+    )
+    return CausalModel(embedding, layers, final_norm, head)

@@ -1,0 +1,44 @@
+"""What the engine chooses where the user does not."""
+
+import torch
+
+from octavo.errors import StartupError
+from octavo.options import DTYPES, EngineOptions
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise StartupError("PyTorch sees no CUDA GPU: check the driver, or pass --device cpu.")
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise StartupError(
+            f"{torch.cuda.get_device_name()} is older than Ampere, which the kernels need: "
+            "pass --device cpu."
+        )
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def choose_dtype(name: str, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, DTYPES[name])
+        return dtype
+    if device.type == "cuda":
+        return torch.float16 if stored == torch.float16 else torch.bfloat16
+    # Without instructions for it, bfloat16 is several times slower than float32.
+    if stored == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
+        return torch.bfloat16
+    return torch.float32
+
+
+def choose_batch_limits(options: EngineOptions, device: torch.device) -> tuple[int, int]:
+    """The most sequences and the most tokens in one step."""
+    if device.type == "cpu":
+        num_seqs, num_tokens = 64, 512
+    elif torch.cuda.get_device_properties(device).total_memory >= 70 << 30:
+        num_seqs, num_tokens = 1024, 8192
+    else:
+        num_seqs, num_tokens = 256, 2048
+    num_seqs = options.max_num_seqs or num_seqs
+    num_tokens = options.max_num_batched_tokens or max(num_tokens, num_seqs)
+    return min(num_seqs, num_tokens), num_tokens

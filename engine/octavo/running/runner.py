@@ -1,0 +1,45 @@
+"""Runs steps on the device. Nothing here waits for it."""
+
+import torch
+from torch import Tensor
+
+from octavo.layers.kv_cache import KVCache
+from octavo.models.base import CausalModel
+from octavo.running.graphs import Graphs
+from octavo.running.inputs import BatchShape, Inputs
+from octavo.running.sampler import Hidden, Sampler
+from octavo.scheduling.request import Step
+from octavo_kernels import overlapped_launches
+
+
+class Runner:
+    def __init__(
+        self, model: CausalModel, cache: KVCache, max_num_tokens: int, seed: int | None
+    ) -> None:
+        self.max_num_tokens = max_num_tokens
+        self.runs_ahead = cache.attention.device.type == "cuda"
+        self._model = model
+        self._inputs = Inputs(cache, max_num_tokens)
+        self._graphs = Graphs()
+        self.sampler = Sampler(model, self._inputs.drawn, seed)
+
+    def forward(self, step: Step) -> Hidden:
+        if step.table_writes:
+            self._inputs.write_tables(step.table_writes)
+        arrangement = self._inputs.arrange(step.pieces)
+        shape = BatchShape(arrangement.num_tokens, bool(arrangement.spans))
+        padded = self._graphs.pad(shape)
+        self._inputs.write_step(arrangement, padded or shape)
+        states = self._graphs.replay(padded) if padded else self._run_model(shape)
+        for admission in step.admissions:
+            self.sampler.admit(admission)
+        return Hidden(states, arrangement.decodes, arrangement.prefills)
+
+    def capture_graphs(self, shapes: list[BatchShape]) -> None:
+        """From here on the pools must stay where they are."""
+        self._graphs.capture(shapes, self._run_model)
+
+    @torch.inference_mode()
+    def _run_model(self, shape: BatchShape) -> Tensor:
+        with overlapped_launches():
+            return self._model.forward(self._inputs.batch(shape))

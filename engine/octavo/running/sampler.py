@@ -1,0 +1,197 @@
+"""From hidden states to drawn tokens and logprobs."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from octavo.messages import TokenLogprobs
+from octavo.models.base import CausalModel
+from octavo.running.transfer import download, upload, upload_into
+from octavo.scheduling.request import Admission, Piece
+from octavo_kernels import MAX_SEEN, SETTINGS, overlapped_launches, sample, top_logprobs
+
+_MIN_TEMPERATURE = 1e-5  # anything lower is greedy
+_TINY = float(np.finfo(np.float32).tiny)
+_PROMPT_ROWS_AT_ONCE = 256  # bounds the logits of a long prompt
+
+
+class Hidden(NamedTuple):
+    """A forward pass's output: a row for each of `decodes`, then the rows of `prefills`."""
+
+    states: Tensor
+    decodes: list[Piece]
+    prefills: list[Piece]
+
+
+class Masks(NamedTuple):
+    rows: list[int]
+    bits: np.ndarray
+
+
+class StepResult(NamedTuple):
+    tokens: list[tuple[int, int | None]]  # request id and token, None if the draw failed
+    logprobs: dict[int, TokenLogprobs]
+    prompt_logprobs: list[tuple[int, int, list[TokenLogprobs]]]  # request id, first index, entries
+
+
+class _Scores:
+    """Logprobs on their way to the host; `counts` are the alternatives that each row asked for."""
+
+    def __init__(self, logits: Tensor, tokens: Tensor, counts: list[int]) -> None:
+        self._counts = counts
+        most = min(max(counts), logits.size(1))
+        self._tensors = [download(tensor) for tensor in top_logprobs(logits, tokens, most)]
+
+    def read(self) -> list[TokenLogprobs]:
+        columns = (tensor.tolist() for tensor in self._tensors)
+        return [
+            TokenLogprobs(logprobs[0], rank, top_ids[:count], logprobs[1 : count + 1])
+            for count, logprobs, rank, top_ids in zip(self._counts, *columns, strict=True)
+        ]
+
+
+@dataclass
+class Draws:
+    """A step's results on their way to the host."""
+
+    pieces: list[Piece]
+    drawn: Tensor | None = None
+    scores: tuple[list[int], _Scores] | None = None
+    prompt_scores: list[tuple[int, int, _Scores]] = field(default_factory=list)
+    done: torch.cuda.Event | None = None
+
+    def wait(self) -> StepResult:
+        if self.done is not None:
+            self.done.synchronize()
+        rows = [piece.row for piece in self.pieces]
+        drawn = [] if self.drawn is None else self.drawn.numpy()[rows].tolist()
+        return StepResult(
+            [
+                (piece.spec.id, None if failed else token)
+                for piece, (token, failed) in zip(self.pieces, drawn, strict=True)
+            ],
+            dict(zip(self.scores[0], self.scores[1].read(), strict=True)) if self.scores else {},
+            [
+                (request_id, start, scores.read())
+                for request_id, start, scores in self.prompt_scores
+            ],
+        )
+
+
+class Sampler:
+    def __init__(self, model: CausalModel, drawn: Tensor, seed: int | None) -> None:
+        self._model, self._drawn, self._device = model, drawn, drawn.device
+        self._settings = np.zeros(len(drawn), SETTINGS)
+        self._biases: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # by row: tokens and amounts
+        self._seen = drawn.new_empty(len(drawn), model.vocab_size, dtype=torch.int16)
+        self._no_masks = drawn.new_zeros(1, -(-model.vocab_size // 32))
+        self._seeds = random.Random(seed)
+
+    def admit(self, admission: Admission) -> None:
+        spec, row, outputs = admission
+        sampling = spec.sampling
+        penalties = (
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+            sampling.repetition_penalty,
+        )
+        self._settings[row] = (
+            sampling.temperature if sampling.temperature >= _MIN_TEMPERATURE else 0.0,
+            max(sampling.top_p, _TINY),
+            sampling.min_p,
+            *penalties,
+            self._seeds.getrandbits(63) if sampling.seed is None else sampling.seed,
+            *(sampling.top_k, 0, row, -1),
+        )
+        self._biases.pop(row, None)
+        if bias := sampling.logit_bias:
+            self._biases[row] = np.array(list(bias)), np.array(list(bias.values()), np.float32)
+        if penalties != (0, 0, 1):
+            seen = np.zeros(self._model.vocab_size, np.int16)
+            seen[spec.prompt] = 1
+            tokens, counts = np.unique(np.array(outputs, np.int64), return_counts=True)
+            seen[tokens] += np.minimum(2 * counts, MAX_SEEN).astype(np.int16)
+            upload_into(self._seen[row], seen)
+
+    @torch.inference_mode()
+    def draw(self, hidden: Hidden, masks: Masks | None) -> Draws:
+        draws, places = Draws([]), []
+        end = 0
+        for piece in hidden.decodes + hidden.prefills:
+            start, end = end, end + piece.num_tokens
+            if piece.samples:
+                draws.pieces.append(piece)
+                places.append(end - 1)
+            if piece.spec.prompt_logprobs is not None:
+                self._score_prompt(piece, hidden.states[start:end], draws)
+        if places:
+            if places[-1] == len(places) - 1:
+                states = hidden.states[: len(places)]
+            else:
+                states = hidden.states.index_select(0, upload(np.array(places), self._device))
+            self._sample(states, masks, draws)
+        if self._device.type == "cuda":
+            draws.done = torch.cuda.Event()
+            draws.done.record()
+        return draws
+
+    def _sample(self, states: Tensor, masks: Masks | None, draws: Draws) -> None:
+        pieces = draws.pieces
+        rows = [piece.row for piece in pieces]
+        bits = self._no_masks
+        if masks is not None:
+            self._settings["mask_row"][masks.rows] = range(len(masks.rows))
+            bits = upload(masks.bits, self._device)
+        settings = self._settings.take(rows)
+        settings["position"] = [piece.start + piece.num_tokens for piece in pieces]
+        if masks is not None:
+            self._settings["mask_row"] = -1
+        records = upload(settings.view(np.int32).reshape(len(rows), -1), self._device)
+        scored = [index for index, piece in enumerate(pieces) if piece.spec.logprobs is not None]
+
+        with overlapped_launches():
+            logits = self._model.logits(states)
+            if scored:  # logprobs are of the model's own distribution, and sampling alters it
+                indexes, scored_rows = upload(
+                    np.array([scored, [rows[i] for i in scored]]), self._device
+                )
+                raw_logits = logits.index_select(0, indexes)
+            if self._biases:
+                self._add_biases(logits, rows)
+            sample(logits, records, self._seen, bits, self._drawn)
+        draws.drawn = download(self._drawn)
+        if scored:
+            specs = [pieces[index].spec for index in scored]
+            tokens = self._drawn[:, 0].index_select(0, scored_rows)
+            scores = _Scores(raw_logits, tokens, [spec.logprobs or 0 for spec in specs])
+            draws.scores = [spec.id for spec in specs], scores
+
+    def _add_biases(self, logits: Tensor, rows: list[int]) -> None:
+        biases = [
+            (index, *self._biases[row]) for index, row in enumerate(rows) if row in self._biases
+        ]
+        if biases:
+            places = np.concatenate(
+                [index * logits.size(1) + tokens for index, tokens, _ in biases]
+            )
+            amounts = np.concatenate([amounts for *_, amounts in biases])
+            logits.view(-1).index_add_(
+                0, upload(places, self._device), upload(amounts, self._device)
+            )
+
+    def _score_prompt(self, piece: Piece, states: Tensor, draws: Draws) -> None:
+        spec = piece.spec
+        following = spec.prompt[piece.start + 1 : piece.start + 1 + len(states)]
+        for offset in range(0, len(following), _PROMPT_ROWS_AT_ONCE):
+            tokens = np.array(following[offset : offset + _PROMPT_ROWS_AT_ONCE], np.int32)
+            with overlapped_launches():
+                logits = self._model.logits(states[offset : offset + len(tokens)])
+            counts = [spec.prompt_logprobs or 0] * len(tokens)
+            scores = _Scores(logits, upload(tokens, self._device), counts)
+            draws.prompt_scores.append((spec.id, piece.start + offset, scores))

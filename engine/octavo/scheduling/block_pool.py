@@ -1,0 +1,57 @@
+"""Reference-counted KV blocks. A full block can be found by its hash until it is reused."""
+
+from collections import OrderedDict
+
+
+class BlockPool:
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._references = [0] * num_blocks
+        self._empty = list(reversed(range(num_blocks)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._empty) + len(self._evictable)
+
+    def is_free(self, block: int) -> bool:
+        return not self._references[block]
+
+    def find(self, block_hash: bytes) -> int | None:
+        return self._block_of.get(block_hash)
+
+    def allocate(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self._block_of[self._hash_of.pop(block)]
+        self._references[block] = 1
+        return block
+
+    def share(self, block: int) -> None:
+        if self.is_free(block):
+            del self._evictable[block]
+        self._references[block] += 1
+
+    def release(self, block: int) -> None:
+        assert self._references[block] > 0
+        self._references[block] -= 1
+        if self.is_free(block):
+            if block in self._hash_of:
+                self._evictable[block] = None
+            else:
+                self._empty.append(block)
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        if block_hash not in self._block_of:
+            self._block_of[block_hash], self._hash_of[block] = block, block_hash
+
+    def withdraw(self, block_hash: bytes) -> None:
+        if (block := self._block_of.pop(block_hash, None)) is not None:
+            del self._hash_of[block]
+            if self.is_free(block):
+                del self._evictable[block]
+                self._empty.append(block)

@@ -1,0 +1,95 @@
+"""Every family against transformers, however the engine comes to compute a token."""
+
+import random
+from functools import cache
+
+import pytest
+import torch
+from driving import run, start_engine
+from tiny_models import TINY_CONFIGS, save_tiny_model
+from transformers import AutoModelForCausalLM
+
+from octavo.messages import EngineRequest, Sampling
+
+NEW_TOKENS = 12
+VARIANTS = {name: (name, {}) for name in TINY_CONFIGS} | {
+    "llama-biased": (
+        "llama",
+        {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0},
+        },
+    ),
+    "gpt_neox-sequential": ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_new"}),
+}
+TRAINED = ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[*VARIANTS, *(pytest.param(name, marks=pytest.mark.hub) for name in TRAINED)],
+)
+def model(request, tmp_path_factory):
+    if request.param in TRAINED:
+        return request.param
+    model_type, changes = VARIANTS[request.param]
+    return str(save_tiny_model(model_type, tmp_path_factory.mktemp("model"), **changes))
+
+
+@cache
+def oracle(model):
+    # Pythia's logits are near 1000, where fp32's own rounding would use up the tolerance.
+    dtype = torch.float64 if "pythia" in model else torch.float32
+    implementation = "sdpa" if "pythia" in model else "eager"
+    return AutoModelForCausalLM.from_pretrained(
+        model, dtype=dtype, attn_implementation=implementation
+    ).eval()
+
+
+def requests(lengths, prefix=(), seed=0, **fields):
+    rng = random.Random(seed)
+    prompts = [[*prefix, *rng.choices(range(3, 512), k=length)] for length in lengths]
+    return [
+        EngineRequest(index, prompt, NEW_TOKENS, Sampling(temperature=0), logprobs=3, **fields)
+        for index, prompt in enumerate(prompts)
+    ]
+
+
+def check_against_transformers(model, specs, answers):
+    for spec in specs:
+        answer = answers[spec.id]
+        tokens = torch.tensor(spec.prompt + answer.tokens)
+        with torch.no_grad():
+            expected = oracle(model)(tokens[None]).logits[0, :-1].log_softmax(-1).float()
+        entries = (answer.start.prompt_logprobs or []) + answer.logprobs
+        scored_prompt = 0 if spec.prompt_logprobs is None else len(spec.prompt) - 1
+        assert len(entries) == NEW_TOKENS + scored_prompt
+        rows, tokens = expected[-len(entries) :], tokens[-len(entries) :]
+        ours = torch.tensor([[entry.logprob, *entry.top_logprobs] for entry in entries])
+        theirs = torch.cat([rows.gather(1, tokens[:, None]), rows.topk(3).values], 1)
+        torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+        assert answer.tokens == [entry.top_ids[0] for entry in answer.logprobs]
+
+
+def test_alone_batched_and_after_a_prefix_hit(model):
+    engine = start_engine(model)
+    alone = requests([70], prompt_logprobs=3)
+    check_against_transformers(model, alone, run(engine, alone))
+
+    batched = requests([1, 5, 64, 130], seed=1)
+    check_against_transformers(model, batched, run(engine, batched))
+
+    again = requests([1, 9], prefix=batched[-1].prompt, seed=2)
+    answers = run(engine, again)
+    check_against_transformers(model, again, answers)
+    assert [answer.start.num_cached_tokens for answer in answers.values()] == [128, 128]
+
+
+def test_chunked_and_preempted(model):
+    engine = start_engine(
+        model, max_num_batched_tokens=29, block_size=16, num_gpu_blocks_override=9
+    )
+    specs = requests([45, 30, 62]) + requests([1, 1, 1, 40], prompt_logprobs=3)[3:]
+    check_against_transformers(model, specs, run(engine, specs))
+    assert engine.stats().num_preemptions > 0
