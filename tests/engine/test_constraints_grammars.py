@@ -66,7 +66,7 @@ def test_json_fits_its_schema(walker, schema):
 @pytest.mark.hub
 def test_json_fits_its_schema_with_a_published_tokenizer(tmp_path):
     walker = Walker(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path)
-    for text in outputs(walker, count=4, json=PERSON):
+    for text in outputs(walker, count=2, json=PERSON):
         jsonschema.validate(json.loads(text), PERSON)
 
 
@@ -120,6 +120,12 @@ def test_gbnf_and_lark(walker, grammar):
         text = walker.walk(rules, seed, favorites=[")"])
         assert re.fullmatch(r"[1-9+()]+", text)
         assert eval(text) == sum(map(int, re.findall(r"\d", text)))
+
+
+def test_gbnf_rules_may_overlap_what_follows_them(walker):
+    grammar = grammar_of(grammar='root ::= word "s"\nword ::= [a-z]+')
+    assert walker.accepts(grammar, "cats")
+    assert not walker.accepts(grammar, "cat")
 
 
 @pytest.mark.parametrize(

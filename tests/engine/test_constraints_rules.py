@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from grammar_walks import END, TURN, Walker, make_tokenizer, tokens_of
-from octavo.constraints import ConstraintFactory
+from octavo.constraints import ConstraintFactory, mask_filler
 from octavo.errors import InvalidRequest, StartupError
 from octavo.messages import EngineRequest, TokenRules
 from octavo.options import EngineOptions
@@ -74,11 +74,8 @@ def test_rules_without_a_grammar_agree_with_their_definition(walker, seed):
         constraint.advance(output[-1])
 
 
-def test_a_bad_word_needs_a_mask_only_before_its_last_token(walker):
-    constraint = walker.start(TokenRules(bad_words=[[40, 41]]))
-    assert not constraint.is_active
-    constraint.advance(40)
-    assert constraint.is_active
+def test_a_rule_that_may_bind_later_is_active_now(walker):
+    assert walker.start(TokenRules(bad_words=[[40, 41]])).is_active
 
 
 def test_the_requests_own_stop_tokens_end_a_grammar_where_it_accepts(walker):
@@ -179,6 +176,17 @@ def test_a_grammar_that_explodes_fails_without_poisoning_the_cache(walker, monke
     assert later.error is None
 
 
+def test_a_grammar_that_holds_up_the_batch_fails_alone(walker, monkeypatch):
+    constraints = [walker.start(TokenRules(grammar=DIGITS)) for _ in range(3)]
+    expected = walker.factory.masks(constraints)
+    monkeypatch.setattr(walker.factory, "_filler", mask_filler.MaskFiller())
+    monkeypatch.setattr(mask_filler, "perf_counter", iter([0, 1]).__next__)
+    monkeypatch.setattr(mask_filler, "thread_time", iter([0, 0, 0, 1, 1, 1]).__next__)
+    for _ in range(2):
+        assert (walker.factory.masks(constraints) == expected).all()
+    assert [constraint.error is None for constraint in constraints] == [True, False, True]
+
+
 def test_a_grammar_that_does_not_fit_the_tokenizer_fails_its_future(walker):
     with pytest.raises(InvalidRequest, match="absent"):
         walker.start(TokenRules(grammar="start: <|absent|>"))
@@ -235,12 +243,12 @@ def test_a_model_may_answer_without_thinking(walker):
 
 @pytest.mark.parametrize("is_open", [False, True])
 @pytest.mark.parametrize("budget", [0, 3])
-def test_the_budget_forces_the_end_of_thinking(walker, budget, is_open):
+def test_the_budget_forces_the_end_of_thinking(walker, everything, budget, is_open):
     constraint = walker.start(thinking_rules(walker, is_open, thinking_token_budget=budget))
     for token in walker.encode("" if is_open else "<think>") + [40] * budget:
-        assert not constraint.is_active
+        assert constraint.is_active
+        assert walker.allowed(constraint) == everything
         constraint.advance(token)
-    assert constraint.is_active
     assert walker.allowed(constraint) == {walker.token("</think>")}
     constraint.advance(walker.token("</think>"))
     assert not constraint.is_active

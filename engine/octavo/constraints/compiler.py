@@ -74,7 +74,6 @@ class GrammarCompiler:
             tokenizer = self._tokenizer
         from llguidance import LLMatcher, LLParserLimits
 
-        # The default limits end a mask after about 15 ms of lexing or 3 ms of parsing.
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(tokenizer, grammar + _ANY_SPELLING, log_level=0, limits=limits)
         # The first mask is often the dearest, and it shows up a grammar that cannot even start.

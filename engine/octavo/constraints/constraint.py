@@ -41,13 +41,13 @@ class Constraint:
 
     @property
     def is_active(self) -> bool:
-        """Whether the next token needs a mask. False now does not mean False later."""
+        """Whether masks are still needed. Once False it stays so, and the engine may run ahead."""
         return (
             self._matcher is not None
             or self._allowed is not None
             or self._num_tokens_owed > 0
-            or self._thinking.forced_token is not None
-            or (self._bad_words is not None and bool(self._bad_words.banned_tokens()))
+            or self._bad_words is not None
+            or self._thinking.may_be_cut_off
         )
 
     def advance(self, token: int) -> None:

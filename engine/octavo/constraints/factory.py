@@ -14,7 +14,7 @@ from octavo.messages import EngineRequest
 from octavo.options import EngineOptions
 
 if TYPE_CHECKING:
-    from llguidance import LLExecutor, LLMatcher
+    from octavo.constraints.mask_filler import MaskFiller
 
 
 class ConstraintFactory:
@@ -51,7 +51,7 @@ class ConstraintFactory:
 
         No row is empty, not even that of a constraint whose `error` this call sets.
         """
-        masks = self._grammar_masks([constraint.matcher for constraint in constraints])
+        masks = self._grammar_masks(constraints)
         if num_spare_bits := -self._vocab_size % 32:
             masks[:, -1] &= 0xFFFFFFFF >> num_spare_bits
         for constraint, mask in zip(constraints, masks, strict=True):
@@ -60,19 +60,19 @@ class ConstraintFactory:
             constraints[row].leave_dead_end(masks[row])
         return masks.view(np.int32)
 
-    def _grammar_masks(self, matchers: list["LLMatcher | None"]) -> Mask:
+    def _grammar_masks(self, constraints: list[Constraint]) -> Mask:
         width = num_words(self._vocab_size)
+        matchers = [constraint.matcher for constraint in constraints]
         # A tokenizer may have more tokens than the model, which are cut off again below.
         masks = np.empty((len(matchers), max(width, self._grammar_words)), np.int32)
         masks[[row for row, matcher in enumerate(matchers) if matcher is None]] = -1
         if work := [(matcher, row) for row, matcher in enumerate(matchers) if matcher]:
-            from llguidance.numpy import fill_next_token_bitmask_par
-
-            fill_next_token_bitmask_par(self._executor, work, masks)
+            for row in self._filler.fill(work, masks):
+                constraints[row].error = "The grammar is too slow to follow: make it unambiguous."
         return np.ascontiguousarray(masks[:, :width]).view(np.uint32)
 
     @cached_property
-    def _executor(self) -> "LLExecutor":
-        from llguidance import LLExecutor
+    def _filler(self) -> "MaskFiller":
+        from octavo.constraints.mask_filler import MaskFiller
 
-        return LLExecutor()
+        return MaskFiller()

@@ -27,9 +27,13 @@ class Thinking:
             self.phase = Phase.THINKING if self._start is None else Phase.BEFORE
 
     @property
+    def may_be_cut_off(self) -> bool:
+        return self._budget is not None and self.phase in (Phase.BEFORE, Phase.THINKING)
+
+    @property
     def forced_token(self) -> int | None:
         """The end marker's next token, once the budget is spent."""
-        if self.phase is not Phase.THINKING or self._budget is None:
+        if self._budget is None or self.phase is not Phase.THINKING:
             return None
         return self._end[self._num_end_tokens_seen()] if self._num_tokens >= self._budget else None
 

@@ -37,9 +37,15 @@ def _compile(source: str, may_be_gbnf: bool) -> tuple[str, str]:
 
     try:
         grammar = grammar_from("grammar" if may_be_gbnf else "lark", source)
-        return grammar, LLMatcher.validate_grammar(grammar)
     except ValueError as error:
         return source, str(error)
+    if grammar != source:
+        # GBNF without recursion fits in one terminal. As a rule, `[^.]*` would be parsed character
+        # by character, which is too slow for a large vocabulary.
+        terminal = grammar.replace("\nstart:", "\nstart: WHOLE_OUTPUT\nWHOLE_OUTPUT:", 1)
+        if not LLMatcher.validate_grammar(terminal):
+            return terminal, ""
+    return grammar, LLMatcher.validate_grammar(grammar)
 
 
 def _main() -> None:
