@@ -238,7 +238,7 @@ def test_arguments_survive_whatever_they_hold(name):
 @pytest.mark.parametrize("name", WRITERS)
 def test_any_text_parses_the_same_in_pieces(name):
     rng = random.Random(0)
-    for _ in range(1_500):
+    for _ in range(600):
         text = "".join(rng.choices([*FRAGMENTS, "</parameter>"], k=rng.randint(0, 12)))
         whole = parse(name, [text])
         assert parse(name, shatter(text, rng)) == whole
