@@ -1,0 +1,37 @@
+"""Octavo's Python API: `from octavo import LLM, SamplingParams`.
+
+Names load on first use, so that the server's front end can import this package without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from octavo.errors import InvalidRequest as InvalidRequest
+    from octavo.errors import StartupError as StartupError
+    from octavo.llm import LLM as LLM
+    from octavo.outputs import CompletionOutput as CompletionOutput
+    from octavo.outputs import Logprob as Logprob
+    from octavo.outputs import RequestOutput as RequestOutput
+    from octavo.sampling_params import SamplingParams as SamplingParams
+    from octavo.sampling_params import StructuredOutputsParams as StructuredOutputsParams
+
+_MODULES = {
+    "LLM": "llm",
+    "SamplingParams": "sampling_params",
+    "StructuredOutputsParams": "sampling_params",
+    "RequestOutput": "outputs",
+    "CompletionOutput": "outputs",
+    "Logprob": "outputs",
+    "InvalidRequest": "errors",
+    "StartupError": "errors",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("octavo")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'octavo' has no attribute {name!r}")
+    return getattr(import_module(f"octavo.{_MODULES[name]}"), name)

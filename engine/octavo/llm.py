@@ -1,0 +1,219 @@
+"""Batch generation inside the caller's process, in the shape of vLLM's `LLM`."""
+
+import dataclasses
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from octavo.errors import InvalidRequest
+from octavo.loading.checkpoint import Checkpoint
+from octavo.logs import log_to_stderr
+from octavo.messages import EngineRequest
+from octavo.options import EngineOptions
+from octavo.outputs import OutputCollector, RequestOutput
+from octavo.sampling_params import SamplingParams
+from octavo.text.chat import Conversation, render_chat
+from octavo.text.defaults import sampling_defaults
+from octavo.text.prompts import RequestBuilder
+from octavo.text.tokenizer import Tokenizer
+from octavo.vllm_options import VLLM_OPTIONS, review_vllm_option
+
+Prompt = str | Mapping[str, Any] | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """Loads a model. `options` are the fields of `EngineOptions`, which are vLLM's names."""
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        generation_config: str = "auto",
+        override_generation_config: Mapping[str, Any] | None = None,
+        disable_log_stats: bool = True,  # for vLLM's scripts; only the server logs statistics
+        **options: Any,
+    ) -> None:
+        log_to_stderr()
+        for name in [name for name in options if name in VLLM_OPTIONS]:
+            value = options.pop(name)
+            review_vllm_option(name, value, f"{name}={value!r}")
+        if options.get("max_model_len") in (-1, "auto"):
+            del options["max_model_len"]
+        chosen = EngineOptions(model=str(model), **options)
+        checkpoint = Checkpoint.open(chosen.model, chosen.revision)
+        self._defaults = sampling_defaults(
+            checkpoint, generation_config, override_generation_config
+        )
+        tokenizer = None if chosen.skip_tokenizer_init else Tokenizer.load(chosen)
+
+        from octavo.engine import Engine
+
+        self._engine = Engine(chosen)
+        self._builder = RequestBuilder(self._engine.info, tokenizer, checkpoint.end_token_ids())
+        self._lock = threading.Lock()
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer, as transformers loads it."""
+        return self._builder.need_tokenizer("get_tokenizer").pretrained
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without `sampling_params` uses: the model's `generation_config.json`."""
+        return SamplingParams(**self._defaults)
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """One output for each prompt, in order. If any request is invalid, none runs.
+
+        A prompt is a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`.
+        """
+        batch: list[Any] = [prompts] if isinstance(prompts, (str, Mapping)) else list(prompts)
+        if batch and isinstance(batch[0], int):
+            batch = [batch]
+        return self._run(batch, sampling_params, use_tqdm, priority, add_special_tokens=True)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each in a list of them."""
+        tokenizer = self._builder.need_tokenizer("messages")
+        is_batch = bool(messages) and isinstance(messages[0], (list, tuple))
+        batch: Sequence[Any] = messages if is_batch else [messages]
+        shared = Conversation(
+            messages=(),
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            template_kwargs=chat_template_kwargs or {},
+        )
+        prompts = [
+            render_chat(tokenizer, dataclasses.replace(shared, messages=each), chat_template)
+            for each in batch
+        ]
+        return self._run(prompts, sampling_params, use_tqdm, None, add_special_tokens=False)
+
+    def _run(
+        self,
+        prompts: Sequence[Prompt],
+        sampling_params: Params,
+        show_progress: bool,
+        priorities: Sequence[int] | None,
+        add_special_tokens: bool,
+    ) -> list[RequestOutput]:
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+        if isinstance(sampling_params, SamplingParams):
+            sampling_params = [sampling_params] * len(prompts)
+        priorities = priorities or [0] * len(prompts)
+        for name, values in (("sampling_params", sampling_params), ("priority", priorities)):
+            if len(values) != len(prompts):
+                raise InvalidRequest(
+                    f"{name} has {len(values)} entries for {len(prompts)} prompts.", name
+                )
+
+        tokenizer = self._builder.tokenizer
+        outputs: list[RequestOutput] = []
+        requests: list[EngineRequest] = []
+        collectors: dict[int, OutputCollector] = {}
+        for prompt, params, priority in zip(prompts, sampling_params, priorities, strict=True):
+            content, cache_salt = _unpack(prompt)
+            choices = self._builder.build(
+                [content],
+                params,
+                add_special_tokens=add_special_tokens,
+                shorten_to_fit=True,
+                priority=priority,
+                cache_salt=cache_salt,
+            )
+            text = content if isinstance(content, str) else None
+            output = RequestOutput(str(choices[0].id), text, choices[0].prompt, None, [])
+            for choice in choices:
+                collectors[choice.id] = OutputCollector(output, choice, params, tokenizer)
+            outputs.append(output)
+            requests += choices
+
+        with self._lock, _progress_bar(len(requests), show_progress) as advance:
+            self._drive(requests, collectors, advance)
+        return outputs
+
+    def _drive(
+        self,
+        requests: list[EngineRequest],
+        collectors: dict[int, OutputCollector],
+        advance: Callable[[], None],
+    ) -> None:
+        engine = self._engine
+        with _interrupt_held() as interrupts:
+            try:
+                for request in requests:
+                    engine.add(request)
+                while engine.has_work and not interrupts:
+                    for update in engine.step():
+                        request_id = update.request_id
+                        if collectors[request_id].push(update):
+                            del collectors[request_id]
+                            if update.finish_reason is None:
+                                engine.abort(request_id)
+                            advance()
+            finally:
+                for request_id in collectors:
+                    engine.abort(request_id)
+
+
+def _unpack(prompt: Prompt) -> tuple[str | Iterable[int], str | None]:
+    """The text or the token ids, and the cache salt."""
+    if not isinstance(prompt, Mapping):
+        return prompt, None
+    if unknown := set(prompt) - {"prompt", "prompt_token_ids", "cache_salt"}:
+        raise InvalidRequest(f"A prompt cannot have {unknown.pop()!r}.", "prompt")
+    return prompt.get("prompt_token_ids", prompt.get("prompt", ())), prompt.get("cache_salt")
+
+
+@contextmanager
+def _interrupt_held() -> Iterator[list[int]]:
+    """Puts Ctrl-C off until the block ends: in the middle of a step it would break the engine."""
+    interrupts: list[int] = []
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield interrupts
+        return
+    signal.signal(signal.SIGINT, lambda number, _frame: interrupts.append(number))
+    try:
+        yield interrupts
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if interrupts:
+        raise KeyboardInterrupt
+
+
+@contextmanager
+def _progress_bar(total: int, show: bool) -> Iterator[Callable[[], None]]:
+    if not show:
+        yield lambda: None
+        return
+
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as progress:
+        task = progress.add_task("Generating", total=total)
+        yield lambda: progress.advance(task)

@@ -1,0 +1,12 @@
+"""From text to the engine's requests, and from its tokens back to text.
+
+`LLM` and the server both go through here. Nothing in this package imports torch.
+
+    chat        messages -> prompt text
+    tokenizer   text <-> token ids
+    defaults    the model's own sampling settings
+    validation  the ranges of `SamplingParams`
+    prompts     prompt + `SamplingParams` -> `EngineRequest`s
+    detokenizer token ids -> text, as they arrive
+    answer      updates -> text that ends at the right place
+"""

@@ -1,0 +1,104 @@
+"""A model's tokenizer: transformers loads it, and its Rust core does the work without the GIL."""
+
+import re
+from typing import Any
+
+from octavo.errors import InvalidRequest, StartupError
+from octavo.loading.checkpoint import Checkpoint
+from octavo.options import EngineOptions
+
+REPLACEMENT = "\ufffd"  # what a part of a character decodes to
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_CHARS_PER_TOKEN = 8  # well above what prose has
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself and the others as U+0100 onwards."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    alphabet = {chr(byte): byte for byte in printable}
+    return alphabet | {chr(0x100 + index): byte for index, byte in enumerate(others)}
+
+
+_BYTE_LEVEL = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained  # transformers' tokenizer
+        self.core = pretrained.backend_tokenizer
+        self.core.no_truncation()
+        self.core.no_padding()
+        added = self.core.get_added_tokens_decoder()
+        self.added_tokens = {entry.content: token for token, entry in added.items()}
+        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self._bytes: dict[int, bytes] = {}
+
+    @classmethod
+    def load(cls, options: EngineOptions) -> "Tokenizer":
+        if options.tokenizer in (None, options.model):
+            source = Checkpoint.open(options.model, options.revision)
+        else:
+            source = Checkpoint.open(str(options.tokenizer))
+        remedy = "name another with --tokenizer, or pass --skip-tokenizer-init to use token ids"
+        # Without its files, transformers would make an empty tokenizer and say nothing.
+        if not any((source.folder / name).exists() for name in _VOCABULARY_FILES):
+            raise StartupError(f"{source.name} has no tokenizer.json: {remedy}.")
+
+        from transformers import AutoTokenizer
+
+        try:
+            return cls(AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False))
+        except Exception as error:  # tokenizers raises plain exceptions
+            cause = " ".join(str(error).split())[:200]
+            raise StartupError(
+                f"The tokenizer of {source.name} cannot be loaded ({cause}): {remedy}."
+            ) from None
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            batch = self.core.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        except TypeError:
+            raise InvalidRequest("Text must be a string of valid Unicode.", "prompt") from None
+        return batch[0].ids
+
+    def encode_end(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int]:
+        """All of the text's tokens, or else just its last ones, and then more than `limit`.
+
+        So a huge text costs little more than the longest that could be used.
+        """
+        num_chars = _CHARS_PER_TOKEN * limit + 1024
+        while True:
+            tokens = self.encode(text[-num_chars:], add_special_tokens=add_special_tokens)
+            # The cut may have split a word, so the first tokens do not count.
+            if num_chars >= len(text) or len(tokens) > limit + 64:
+                return tokens
+            num_chars *= 2
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.core.decode(tokens, skip_special_tokens=False)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        if (content := self._bytes.get(token)) is None:
+            content = self._bytes[token] = self._find_bytes(token)
+        return content
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="replace")
+
+    def _find_bytes(self, token: int) -> bytes:
+        alone = self.decode([token])
+        if REPLACEMENT not in alone:
+            # Some decoders drop a text's first space; the second copy keeps its own.
+            return self.decode([token, token])[len(alone) :].encode()
+        piece = self.core.id_to_token(token)
+        if match := _BYTE_FALLBACK.fullmatch(piece):
+            return bytes.fromhex(match[1])
+        if all(char in _BYTE_LEVEL for char in piece):
+            return bytes(_BYTE_LEVEL[char] for char in piece)
+        return alone.encode()
