@@ -14,7 +14,11 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
     add("--revision", help="branch, tag or commit on the hub")
     add("--tokenizer", metavar="NAME", help="take the tokenizer from another folder or hub name")
-    add("--skip-tokenizer-init", action="store_true", help="work in token ids alone")
+    add(
+        "--skip-tokenizer-init",
+        action=argparse.BooleanOptionalAction,
+        help="work in token ids alone",
+    )
     add("--load-format", choices=LOAD_FORMATS, help="dummy makes random weights")
     add("--device", choices=DEVICES, help="default: the GPU if there is one")
     add("--dtype", choices=list(DTYPES), help="of weights and activations")

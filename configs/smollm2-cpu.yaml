@@ -1,0 +1,5 @@
+# A first try on any machine: octavo serve --config configs/smollm2-cpu.yaml
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+served-model-name: smollm2
+device: cpu
+max-model-len: 4K

@@ -1,0 +1,3 @@
+from octavo_server.cli import main
+
+main()

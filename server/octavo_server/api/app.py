@@ -1,0 +1,56 @@
+"""Puts the routes, the guards and the error handlers together."""
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+import octavo
+from octavo.errors import InvalidRequest
+from octavo_server.api import operations, tokens
+from octavo_server.api.auth import RequireApiKey
+from octavo_server.api.openai import chat, completions, models
+from octavo_server.api.openai.shapes import error_body
+from octavo_server.api.responses import json_response
+from octavo_server.errors import ApiError
+from octavo_server.generation.service import Service
+from octavo_server.settings import Settings
+
+_HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
+
+
+def build_app(service: Service, settings: Settings) -> FastAPI:
+    app = FastAPI(title="Octavo", version=octavo.__version__, redoc_url=None)
+    app.state.service = service
+    for routes in (completions, chat, models, tokens, operations):
+        app.include_router(routes.router)
+    for kind in (ApiError, InvalidRequest, HTTPException, Exception):
+        app.add_exception_handler(kind, _handle)
+    if settings.api_key:
+        app.add_middleware(RequireApiKey, keys=settings.api_key, refuse=_error_response)
+    if settings.allowed_origins:
+        # Added last, so that it is outermost: a browser's preflight carries no key.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+        )
+    return app
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    match error:
+        case ApiError():
+            failure = error
+        case InvalidRequest():
+            failure = ApiError.from_invalid(error)
+        case HTTPException():
+            failure = ApiError(error.status_code, f"{error.detail}: {request.method} {path:.200}")
+        case _:
+            failure = ApiError(500, "The server failed. Its log has the cause.")
+    return _error_response(failure)
+
+
+def _error_response(error: ApiError) -> Response:
+    return json_response(error_body(error), error.status, _HEADERS_BY_STATUS.get(error.status))

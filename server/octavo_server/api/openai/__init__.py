@@ -1,0 +1,1 @@
+"""OpenAI's protocol, with the fields that vLLM adds to it."""

@@ -1,0 +1,184 @@
+"""`/v1/chat/completions`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct
+
+from octavo.errors import InvalidRequest
+from octavo.text.chat import Conversation, content_text
+from octavo_server.api.bodies import read_body, takes
+from octavo_server.api.openai import shapes
+from octavo_server.api.openai.conversation import to_conversation
+from octavo_server.api.openai.fields import GenerationFields
+from octavo_server.api.openai.logprobs import LogprobWriter, prompt_logprobs
+from octavo_server.api.responses import collect, json_response, service_of
+from octavo_server.generation.choice import Delta, Message
+from octavo_server.generation.generation import Generation
+from octavo_server.generation.job import Job
+from octavo_server.parsing import Arguments, CallStart, Content
+
+router = APIRouter()
+
+
+class FunctionName(Struct):
+    name: str
+
+
+class NamedToolChoice(Struct):
+    function: FunctionName
+    type: Literal["function"] | None = None
+
+
+class ChatRequest(GenerationFields, kw_only=True):
+    messages: list[dict[str, Any]]
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    include_reasoning: bool | None = None
+
+    documents: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    # Known only so that they can be refused.
+    modalities: list[Literal["text"]] | None = None
+    audio: dict[str, Any] | None = None
+    functions: list[Any] | None = None
+    web_search_options: None = None
+    chat_template: str | None = None
+
+
+@router.post("/v1/chat/completions", openapi_extra=takes(ChatRequest))
+async def create_chat_completion(request: Request) -> Response:
+    """Answers a conversation."""
+    body = await read_body(request, ChatRequest)
+    generation = await service_of(request).start(_job(body))
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    head = shapes.envelope(request, body, generation, "chatcmpl", kind)
+    writer = _ChoiceWriter(body, generation)
+    if body.stream:
+        return shapes.stream(
+            generation, head, body.stream_options, writer.for_delta, writer.about_prompt
+        )
+    choices = await collect(request, generation)
+    return json_response(
+        {
+            **head,
+            "choices": [writer.for_deltas(deltas) for deltas in choices],
+            "usage": shapes.usage(generation),
+            **writer.about_prompt(choices[0][0]),
+        }
+    )
+
+
+def _job(body: ChatRequest) -> Job:
+    body.refuse("audio", "functions", "chat_template")
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+    sampling = {"logprobs": (body.top_logprobs or 0) if body.logprobs else None}
+    field_names = {"prompt": "messages", "logprobs": "top_logprobs"}
+    if body.max_completion_tokens is not None:
+        sampling["max_tokens"] = body.max_completion_tokens
+        field_names["max_tokens"] = "max_completion_tokens"
+    choice = body.tool_choice or "auto"
+    return body.job(
+        sampling,
+        field_names,
+        source=_conversation(body),
+        tool_choice=choice if isinstance(choice, str) else "required",
+        forced_tool=None if isinstance(choice, str) else choice.function.name,
+        parallel_tool_calls=body.parallel_tool_calls is not False,
+    )
+
+
+def _conversation(body: ChatRequest) -> Conversation:
+    conversation = to_conversation(body.messages, body)
+    kwargs = dict(conversation.template_kwargs)
+    if effort := body.reasoning_effort:
+        kwargs = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | kwargs
+    return dataclasses.replace(conversation, documents=body.documents, template_kwargs=kwargs)
+
+
+class _ChoiceWriter:
+    def __init__(self, body: ChatRequest, generation: Generation) -> None:
+        self._body = body
+        self._generation = generation
+        self._shows_reasoning = body.include_reasoning is not False
+        self._logprobs = None
+        if body.logprobs:
+            self._logprobs = LogprobWriter(generation, bool(body.return_tokens_as_token_ids))
+        self._echo = ""
+        if body.echo and body.messages[-1]["role"] == "assistant":
+            self._echo = content_text(body.messages[-1].get("content"), "messages")
+
+    def for_delta(self, delta: Delta) -> shapes.Json:
+        change: shapes.Json = {"role": "assistant", "content": self._echo} if delta.start else {}
+        for event in delta.events:
+            if isinstance(event, Content):
+                change["content"] = change.get("content", "") + event.text
+            elif isinstance(event, CallStart):
+                call = {"index": event.index, **_tool_call(event.id, event.name, "")}
+                change.setdefault("tool_calls", []).append(call)
+            elif isinstance(event, Arguments):
+                _add_arguments(change.setdefault("tool_calls", []), event)
+            elif self._shows_reasoning:
+                _set_reasoning(change, change.get("reasoning", "") + event.text)
+        return self._write((delta,), "delta", change)
+
+    def for_deltas(self, deltas: Sequence[Delta]) -> shapes.Json:
+        whole = Message.from_deltas(deltas)
+        message: shapes.Json = {"role": "assistant", "content": self._echo + whole.content}
+        if whole.tool_calls:
+            message["content"] = message["content"] or None
+            message["tool_calls"] = [
+                _tool_call(call.id, call.name, call.arguments) for call in whole.tool_calls
+            ]
+        _set_reasoning(message, (self._shows_reasoning and whole.reasoning) or None)
+        return self._write(deltas, "message", message)
+
+    def about_prompt(self, first: Delta) -> shapes.Json:
+        fields: shapes.Json = {}
+        if self._body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = prompt_logprobs(self._generation, first)
+        if self._body.return_token_ids:
+            fields["prompt_token_ids"] = self._generation.prompt_of(first.index)
+        return fields
+
+    def _write(self, deltas: Sequence[Delta], key: str, message: shapes.Json) -> shapes.Json:
+        last = deltas[-1]
+        choice = {
+            "index": last.index,
+            key: message,
+            "logprobs": self._logprobs and self._logprobs.for_chat(deltas),
+            "finish_reason": last.finish_reason,
+            "stop_reason": last.stop_reason,
+        }
+        if self._body.return_token_ids:
+            choice["token_ids"] = shapes.token_ids(deltas)
+        return choice
+
+
+def _set_reasoning(message: shapes.Json, text: str | None) -> None:
+    """Clients of vLLM read the one name, and those of SGLang and llama.cpp the other."""
+    message["reasoning"] = message["reasoning_content"] = text
+
+
+def _tool_call(call_id: str, name: str, arguments: str) -> shapes.Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _add_arguments(calls: list[shapes.Json], event: Arguments) -> None:
+    """Clients expect at most one entry for a call in one event."""
+    if calls:
+        calls[-1]["function"]["arguments"] += event.text
+    else:
+        calls.append({"index": event.index, "function": {"arguments": event.text}})

@@ -1,0 +1,129 @@
+"""`/v1/completions`."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from octavo.errors import InvalidRequest
+from octavo.text.detokenizer import Detokenizer
+from octavo_server.api.bodies import read_body, takes
+from octavo_server.api.openai import shapes
+from octavo_server.api.openai.fields import GenerationFields
+from octavo_server.api.openai.logprobs import LogprobWriter, Position, prompt_logprobs
+from octavo_server.api.responses import collect, json_response, service_of
+from octavo_server.generation.choice import Delta
+from octavo_server.generation.generation import Generation
+from octavo_server.generation.job import Job
+
+_DEFAULT_MAX_TOKENS = 16
+
+router = APIRouter()
+
+
+class CompletionRequest(GenerationFields, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    logprobs: int | None = None
+    # Known only so that they can be refused.
+    suffix: str | None = None
+    prompt_embeds: str | list[str] | None = None
+
+    @property
+    def prompts(self) -> list[Any]:
+        prompt = self.prompt
+        is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        return list(prompt) if is_batch else [prompt]
+
+
+@router.post("/v1/completions", openapi_extra=takes(CompletionRequest))
+async def create_completion(request: Request) -> Response:
+    """Continues a text or a list of token ids, or each in a list of either."""
+    body = await read_body(request, CompletionRequest)
+    generation = await service_of(request).start(_job(body))
+    head = shapes.envelope(request, body, generation, "cmpl", "text_completion")
+    writer = _ChoiceWriter(body, generation)
+    if body.stream:
+        return shapes.stream(generation, head, body.stream_options, writer.for_delta)
+    choices = [writer.for_deltas(deltas) for deltas in await collect(request, generation)]
+    return json_response({**head, "choices": choices, "usage": shapes.usage(generation)})
+
+
+def _job(body: CompletionRequest) -> Job:
+    body.refuse("suffix", "prompt_embeds")
+    if body.thinking_token_budget is not None:
+        raise InvalidRequest("thinking_token_budget is for chat.", "thinking_token_budget")
+    sampling = {"logprobs": body.logprobs}
+    if body.echo and body.logprobs is not None:
+        if body.prompt_logprobs not in (None, body.logprobs):
+            raise InvalidRequest("With echo, prompt_logprobs must equal logprobs.", "logprobs")
+        sampling["prompt_logprobs"] = body.logprobs
+    return body.job(sampling, {}, source=body.prompts, default_max_tokens=_DEFAULT_MAX_TOKENS)
+
+
+class _ChoiceWriter:
+    """Writes a choice, or the part of it that some of its deltas make up."""
+
+    def __init__(self, body: CompletionRequest, generation: Generation) -> None:
+        self._body = body
+        self._generation = generation
+        self._logprobs = None
+        if body.logprobs is not None:
+            self._logprobs = LogprobWriter(generation, bool(body.return_tokens_as_token_ids))
+        self._echo_lengths: dict[int, int] = {}
+
+    def for_delta(self, delta: Delta) -> shapes.Json:
+        return self._write((delta,), delta.text)
+
+    def for_deltas(self, deltas: Sequence[Delta]) -> shapes.Json:
+        return self._write(deltas, "".join(delta.text for delta in deltas))
+
+    def _write(self, deltas: Sequence[Delta], text: str) -> shapes.Json:
+        body, first, last = self._body, deltas[0], deltas[-1]
+        choice: shapes.Json = {
+            "index": first.index,
+            "text": text,
+            "logprobs": None,
+            "finish_reason": last.finish_reason,
+            "stop_reason": last.stop_reason,
+        }
+        positions: list[Position] = []
+        if first.start:
+            if body.echo:
+                echoed, positions = self._echo(first)
+                choice["text"] = echoed + text
+                self._echo_lengths[first.index] = len(echoed)
+            if body.prompt_logprobs is not None:
+                choice["prompt_logprobs"] = prompt_logprobs(self._generation, first)
+            if body.return_token_ids:
+                choice["prompt_token_ids"] = self._generation.prompt_of(first.index)
+        if self._logprobs:
+            shift = self._echo_lengths.get(first.index, 0)
+            positions += [
+                (delta.token, delta.logprobs, shift + delta.offset)
+                for delta in deltas
+                if delta.token is not None
+            ]
+            choice["logprobs"] = self._logprobs.for_completion(positions)
+        if body.return_token_ids:
+            choice["token_ids"] = shapes.token_ids(deltas)
+        return choice
+
+    def _echo(self, first: Delta) -> tuple[str, list[Position]]:
+        """The prompt as the client wrote it, and where each of its tokens stands in that."""
+        generation = self._generation
+        tokens = generation.prompt_of(first.index)
+        pieces = [""] * len(tokens)
+        if generation.tokenizer:
+            detokenizer = Detokenizer(generation.tokenizer)
+            pieces = [detokenizer.push(token) for token in tokens]
+            pieces[-1] += detokenizer.flush()
+        text = decoded = "".join(pieces)
+        sent = self._body.prompts[first.index // generation.params.n]
+        if isinstance(sent, str) and self._body.truncate_prompt_tokens is None:
+            text = sent
+        num_added = max(decoded.find(text), 0)  # the tokenizer may have put a token in front
+        starts = accumulate(map(len, pieces[:-1]), initial=-num_added)
+        found = (first.start and first.start.prompt_logprobs) or []
+        offsets = (max(start, 0) for start in starts)
+        return text, list(zip(tokens, [None, *found], offsets, strict=False))

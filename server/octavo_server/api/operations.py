@@ -1,0 +1,28 @@
+"""Routes for whoever runs the server."""
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from octavo_server.api.responses import json_response, service_of
+from octavo_server.errors import ApiError
+
+router = APIRouter()
+
+
+@router.get("/health")
+async def health(request: Request) -> Response:
+    """200 while the server takes requests, and 503 once it is shutting down or has failed."""
+    if reason := service_of(request).unavailable:
+        raise ApiError(503, reason)
+    return Response()
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    """Prometheus metrics, under vLLM's names."""
+    return Response(service_of(request).metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/version")
+async def version(request: Request) -> Response:
+    return json_response({"version": request.app.version})

@@ -1,0 +1,74 @@
+"""The `octavo` command. Each subcommand imports its libraries only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import octavo
+from octavo.errors import StartupError
+from octavo_server.bench import cli as bench
+from octavo_server.commands import chat, config_file, serve
+
+
+class _Parser(argparse.ArgumentParser):
+    """Takes no abbreviations, which a new flag could break, and reports a mistake in one line."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{**options, "allow_abbrev": False})
+
+    def error(self, message: str) -> NoReturn:
+        raise argparse.ArgumentError(None, message)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words = [_with_dashes(word) for word in (sys.argv[1:] if argv is None else argv)]
+    try:
+        args = parse_args(words)
+        args.run(args)
+    except argparse.ArgumentError as error:
+        print(f"octavo: {error} (see --help)", file=sys.stderr)
+        raise SystemExit(2) from None
+    except StartupError as error:
+        raise SystemExit(f"octavo: {error}") from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+def parse_args(words: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="octavo", description="A small, fast LLM inference server.")
+    parser.add_argument("--version", action="store_true", help="print the version")
+    parser.set_defaults(
+        run=lambda args: print(octavo.__version__) if args.version else parser.print_help()
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    serve_parser = serve.add_parser(commands)
+    chat.add_parser(commands)
+    bench.add_parser(commands)
+
+    args = _parse(parser, words)
+    if args.run is serve.run and args.config:
+        try:
+            from_file = _parse(serve_parser, config_file.read_flags(args.config))
+        except argparse.ArgumentError as error:
+            raise StartupError(f"{args.config}: {error}.") from None
+        serve_parser.set_defaults(**vars(from_file))
+        args = _parse(parser, words)
+    return args
+
+
+def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    args, unknown = parser.parse_known_args(words)
+    if unknown:
+        # Only the flag is shown: its value might be a key.
+        first = next((word for word in unknown if word.startswith("-")), unknown[0])
+        parser.error(f"{first.partition('=')[0]} is not a known option")
+    return args
+
+
+def _with_dashes(word: str) -> str:
+    """vLLM takes `--max_model_len` for `--max-model-len`."""
+    if not word.startswith("--"):
+        return word
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value

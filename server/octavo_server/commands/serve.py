@@ -1,0 +1,166 @@
+"""`octavo serve`: its flags, and the order in which the server starts."""
+
+import argparse
+import json
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from octavo.errors import StartupError
+from octavo.logs import log_to_stderr
+from octavo.vllm_options import VLLM_OPTIONS, review_vllm_option
+from octavo_server.engine_flags import add_engine_flags, engine_options
+from octavo_server.settings import Settings
+
+_SWITCH = argparse.BooleanOptionalAction
+_SHORT_FLAGS = {
+    "tensor_parallel_size": ["-tp"],
+    "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+    "quantization": ["-q"],
+    "compilation_config": ["-cc"],
+}
+
+
+def add_parser(commands: "argparse._SubParsersAction[Any]") -> argparse.ArgumentParser:
+    summary = "serve a model over an OpenAI-compatible API"
+    parser = commands.add_parser(
+        "serve", help=summary, description=summary, usage="octavo serve MODEL [options]"
+    )
+    parser.set_defaults(run=run)
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a folder or a name on the hub")
+    parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
+    parser.add_argument("--config", type=Path, metavar="FILE", help="take flags from a YAML file")
+    _add_server_flags(parser)
+    _add_model_flags(parser)
+    add_engine_flags(parser)
+    for name, option in VLLM_OPTIONS.items():
+        flags = [_flag(name), *_SHORT_FLAGS.get(name, ())]
+        action = _SWITCH if option.is_switch else "store"
+        parser.add_argument(*flags, action=action, help=argparse.SUPPRESS)
+    return parser
+
+
+def _add_server_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="0.0.0.0 opens it to the network (default: 127.0.0.1)")
+    add("--port", type=int, default=8000, help="0 takes any free port (default: 8000)")
+    add(
+        "--api-key",
+        nargs="+",
+        metavar="KEY",
+        help="require one of these keys (default: $OCTAVO_API_KEY or $VLLM_API_KEY)",
+    )
+    add(
+        "--allowed-origins",
+        type=_json_strings,
+        metavar="JSON",
+        help="a list of the web origins that may call the API (default: none)",
+    )
+    add(
+        "--max-num-queued-reqs",
+        type=int,
+        metavar="N",
+        help=f"most sequences running and waiting (default: {Settings.max_num_queued_reqs})",
+    )
+    add(
+        "--shutdown-timeout",
+        type=float,
+        metavar="SECONDS",
+        help=f"time for open requests to finish (default: {Settings.shutdown_timeout:g})",
+    )
+    add("--disable-log-stats", action=_SWITCH, help="log no status line under load")
+    add("--enable-log-requests", action=_SWITCH, help="log each request with its prompt")
+
+
+def _add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--served-model-name", nargs="+", metavar="NAME", help="names in the API (default: MODEL)")
+    add("--chat-template", metavar="FILE", help="a Jinja file, or the template itself")
+    add(
+        "--default-chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help="variables for the chat template, such as enable_thinking",
+    )
+    add("--tool-call-parser", metavar="NAME", help="default: recognised from the chat template")
+    add("--reasoning-parser", metavar="NAME", help="default: recognised from the chat template")
+    add(
+        "--generation-config",
+        metavar="{auto,vllm}",
+        help="vllm ignores the sampling defaults in generation_config.json",
+    )
+    add(
+        "--override-generation-config",
+        type=_json_object,
+        metavar="JSON",
+        help="sampling defaults, such as temperature or max_new_tokens",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    """Whatever can fail at once comes first. Then the engine loads while the front end does."""
+    log_to_stderr()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    args.model = args.model or args.model_flag
+    if not args.model:
+        raise StartupError("Name a model: octavo serve HuggingFaceTB/SmolLM2-135M-Instruct")
+    for name, option in VLLM_OPTIONS.items():
+        if (value := getattr(args, name)) is not None:
+            as_typed = _flag(name) if option.is_switch else f"{_flag(name)} {value}"
+            review_vllm_option(name, value, as_typed)
+    options, settings = engine_options(args), Settings.from_args(args)
+
+    from octavo_server.process.client import EngineProcess
+
+    with _listen(args.host, args.port) as listener, EngineProcess(options) as engine:
+        _keep_front_end_light()
+        from octavo_server.lifecycle import serve
+
+        serve(listener, engine, options, settings)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Clients that come before the model has loaded wait in the backlog."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+    except (OSError, OverflowError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0].rstrip(".")
+        raise StartupError(
+            f"Cannot listen on {host}:{port} ({reason}): choose another --port or --host."
+        ) from None
+
+
+def _keep_front_end_light() -> None:
+    # transformers imports torch if it can, which costs seconds and 240 MB that text does not need.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # The engine fetches the same files, and one progress bar is enough.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON ({error})") from None
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := _json(text), dict):
+        raise argparse.ArgumentTypeError("expected a JSON object")
+    return value
+
+
+def _json_strings(text: str) -> list[str]:
+    if not isinstance(value := _json(text), list) or not all(isinstance(s, str) for s in value):
+        raise argparse.ArgumentTypeError("expected a JSON list of strings")
+    return value

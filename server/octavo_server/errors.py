@@ -1,0 +1,16 @@
+"""A request's failure, apart from the shape that each protocol gives it."""
+
+from octavo.errors import InvalidRequest
+
+
+class ApiError(Exception):
+    """`status` is HTTP's. Clients retry a 5xx, so a client's own mistake is never one."""
+
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+
+    @classmethod
+    def from_invalid(cls, error: InvalidRequest) -> "ApiError":
+        return cls(400, str(error), error.param)

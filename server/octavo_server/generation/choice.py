@@ -1,0 +1,53 @@
+"""What a generation gives out: a delta for each token, or a choice's deltas put together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+
+from octavo.messages import Start, TokenLogprobs
+from octavo_server.parsing import Arguments, CallStart, Content, Event, Reasoning
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class Delta(Struct, gc=False):
+    index: int  # of the choice: `n` for each prompt in turn
+    token: int | None  # None only with `max_tokens` 0
+    text: str  # may be empty while a character or a possible stop string is unfinished
+    events: Sequence[Event]  # for a conversation, the text as the parser read it
+    offset: int  # of the token in the choice's text, in characters
+    logprobs: TokenLogprobs | None
+    start: Start | None  # on a choice's first delta
+    finish_reason: FinishReason | None  # on its last
+    stop_reason: str | int | None  # the client's stop string or token id that matched
+
+
+@dataclass
+class ToolCall:
+    id: str
+    name: str
+    arguments: str = ""  # JSON text, unfinished if the answer was cut short
+
+
+@dataclass
+class Message:
+    reasoning: str
+    content: str
+    tool_calls: list[ToolCall]
+
+    @classmethod
+    def from_deltas(cls, deltas: Sequence[Delta]) -> "Message":
+        message = cls("", "", [])
+        for event in (event for delta in deltas for event in delta.events):
+            match event:
+                case Content(text):
+                    message.content += text
+                case Reasoning(text):
+                    message.reasoning += text
+                case CallStart(_, call_id, name):
+                    message.tool_calls.append(ToolCall(call_id, name))
+                case Arguments(index, text):
+                    message.tool_calls[index].arguments += text
+        return message

@@ -1,0 +1,180 @@
+"""The served model as the front end knows it: names, tokenizer, chat template and defaults."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+from msgspec.structs import replace
+
+from octavo.errors import InvalidRequest, StartupError
+from octavo.loading.checkpoint import Checkpoint
+from octavo.messages import EngineInfo, EngineRequest, TokenRules
+from octavo.options import EngineOptions
+from octavo.sampling_params import SamplingParams
+from octavo.text.chat import Conversation, find_template, render_chat
+from octavo.text.defaults import sampling_defaults
+from octavo.text.prompts import RequestBuilder
+from octavo.text.tokenizer import Tokenizer
+from octavo.text.validation import INT64_MAX, check_integer
+from octavo_server.errors import ApiError
+from octavo_server.generation.job import Job
+from octavo_server.parsing import AnswerParser, ChatFormat, Tool
+from octavo_server.settings import Settings
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A job that has passed every check."""
+
+    requests: list[EngineRequest]  # `params.n` for each prompt in turn
+    params: SamplingParams
+    make_parser: Callable[[], AnswerParser] | None = None
+
+
+class ServedModel:
+    """`render` and `plan` can be slow, so call them from a thread."""
+
+    def __init__(
+        self, options: EngineOptions, settings: Settings, get_info: Callable[[], EngineInfo]
+    ) -> None:
+        """`get_info` waits for the engine, so it is called when all else has loaded."""
+        self.root = options.model
+        self.names = list(settings.served_model_name) or [options.model]
+        self._template = _read_template(settings.chat_template)
+        self._template_kwargs = settings.default_chat_template_kwargs
+        checkpoint = Checkpoint.open(options.model, options.revision)
+        self._defaults = sampling_defaults(
+            checkpoint, settings.generation_config, settings.override_generation_config
+        )
+        self.tokenizer = None if options.skip_tokenizer_init else Tokenizer.load(options)
+        if self.tokenizer:
+            self._try_template(self.tokenizer)
+            self._chat_format = ChatFormat.recognize(
+                self._template or find_template(self.tokenizer, has_tools=True),
+                self.tokenizer.pretrained,
+                settings.tool_call_parser,
+                settings.reasoning_parser,
+            )
+        self.info = get_info()
+        self.builder = RequestBuilder(self.info, self.tokenizer, checkpoint.end_token_ids())
+
+    @property
+    def chat_template(self) -> str | None:
+        return self._template or (find_template(self.tokenizer) if self.tokenizer else None)
+
+    def resolve_name(self, name: str | None) -> str:
+        """The name to answer under. A request may leave it out."""
+        if name and name not in self.names:
+            raise ApiError(
+                404,
+                f"The model {name!r:.200} does not exist. This server has {self.names[0]!r}.",
+                "model",
+            )
+        return name or self.names[0]
+
+    def render(self, conversation: Conversation) -> str:
+        tokenizer = self.builder.need_tokenizer("messages")
+        kwargs = {**self._template_kwargs, **conversation.template_kwargs}
+        conversation = dataclasses.replace(conversation, template_kwargs=kwargs)
+        return render_chat(tokenizer, conversation, self._template)
+
+    def plan(self, job: Job) -> Plan:
+        given = {name: value for name, value in job.sampling.items() if value is not None}
+        values: dict[str, Any] = {"max_tokens": None, **self._defaults}
+        if job.default_max_tokens is not None:
+            values["max_tokens"] = max(job.default_max_tokens, given.get("min_tokens", 0))
+        params = SamplingParams(**values | given)
+        build = partial(
+            self.builder.build,
+            shorten_to_fit=job.shorten_to_fit or "max_tokens" not in given,
+            priority=job.priority,
+            cache_salt=job.cache_salt,
+        )
+        if not isinstance(job.source, Conversation):
+            add_special = job.add_special_tokens is not False
+            return Plan(build(job.source, params, add_special_tokens=add_special), params)
+
+        prompt = self.render(job.source)
+        tools = _callable_tools(job, job.source)
+        if job.tool_choice == "required":
+            params.structured_outputs = None  # it describes content, and there will be none
+        elif (wanted := params.structured_outputs) and (wanted.json or wanted.json_object):
+            tools = []  # or an answer in JSON could be mistaken for a call
+        requests = build([prompt], params, add_special_tokens=bool(job.add_special_tokens))
+        rules = self._chat_rules(job, prompt, tools, requests[0].rules)
+        make_parser = partial(self._chat_format.parser, prompt, tools, job.parallel_tool_calls)
+        if make_parser().needs_special_tokens:
+            params.skip_special_tokens = False
+        return Plan([replace(each, rules=rules) for each in requests], params, make_parser)
+
+    def _chat_rules(
+        self, job: Job, prompt: str, tools: list[Tool], rules: TokenRules | None
+    ) -> TokenRules | None:
+        if job.tool_choice == "required":
+            parallel = job.parallel_tool_calls and job.forced_tool is None
+            grammar = self._chat_format.tool_grammar(tools, parallel)
+            rules = replace(rules or TokenRules(), grammar=grammar)
+        if job.thinking_token_budget is not None:
+            check_integer("thinking_token_budget", job.thinking_token_budget, 0, INT64_MAX)
+        return self._chat_format.with_thinking(rules, prompt, job.thinking_token_budget)
+
+    def _try_template(self, tokenizer: Tokenizer) -> None:
+        """Finds a broken template now, and spares the first request its compilation."""
+        probe = Conversation(
+            messages=[{"role": "user", "content": "probe"}], template_kwargs=self._template_kwargs
+        )
+        try:
+            prompt = render_chat(tokenizer, probe, self._template)
+        except InvalidRequest as error:
+            if error.param == "chat_template_kwargs":
+                raise StartupError(f"In --default-chat-template-kwargs: {error}") from None
+            if self._template and isinstance(cause := error.__cause__, TemplateSyntaxError):
+                raise StartupError(
+                    f"--chat-template is not valid Jinja at line {cause.lineno}: {cause.message}"
+                ) from None
+            return  # there is no template, or it wants another kind of conversation
+        if self._template and "probe" not in prompt:
+            raise StartupError("--chat-template leaves out the messages: give a Jinja template.")
+
+
+def _read_template(flag: str | None) -> str | None:
+    if flag is None or "{{" in flag or "{%" in flag:
+        return flag
+    try:
+        template = Path(flag).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise StartupError(f"--chat-template {flag} cannot be read: {error.strerror}.") from None
+    except UnicodeError:
+        raise StartupError(f"--chat-template {flag} is not UTF-8: save it as that.") from None
+    if not template:
+        raise StartupError(f"--chat-template {flag} is empty: give a Jinja template.")
+    return template
+
+
+def _callable_tools(job: Job, conversation: Conversation) -> list[Tool]:
+    if job.tool_choice == "none":
+        return []
+    tools = []
+    for index, tool in enumerate(conversation.tools or ()):
+        match tool:
+            case {"function": {"name": str(name)} as function} if name and isinstance(
+                function.get("parameters") or {}, dict
+            ):
+                tools.append(Tool(name, function.get("parameters") or None))
+            case _:
+                raise InvalidRequest(
+                    f"tools[{index}] must be a function with a name, and a JSON Schema for any "
+                    "parameters.",
+                    f"tools[{index}]",
+                )
+    if job.forced_tool is None:
+        return tools
+    if forced := [tool for tool in tools if tool.name == job.forced_tool]:
+        return forced[:1]
+    raise InvalidRequest(
+        f"tool_choice names {job.forced_tool!r:.100}, which is not among the tools.", "tool_choice"
+    )

@@ -1,0 +1,138 @@
+"""The front end's life: it loads, serves until a signal or the engine's death, and drains."""
+
+import asyncio
+import contextlib
+import gc
+import resource
+import signal
+import socket
+import time
+from collections.abc import Iterator
+
+import uvicorn
+import uvloop
+
+from octavo.logs import logger
+from octavo.options import EngineOptions
+from octavo_server.api.app import build_app
+from octavo_server.errors import ApiError
+from octavo_server.generation.model import ServedModel
+from octavo_server.generation.service import Service
+from octavo_server.metrics import Metrics
+from octavo_server.process.client import EngineProcess
+from octavo_server.settings import Settings
+
+_STATUS_INTERVAL_S = 5
+_FLUSH_TIMEOUT_S = 3  # for clients to read what was written to them before the end
+_KEEP_ALIVE_S = 75  # above the usual 60 of proxies, so that they are the ones to close
+_OPEN_FILES = 65536
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are handled here, so that health can fail while requests finish."""
+        yield
+
+
+def serve(
+    listener: socket.socket, engine: EngineProcess, options: EngineOptions, settings: Settings
+) -> None:
+    """Returns after a clean shutdown, and raises `SystemExit` if the engine dies."""
+    model = ServedModel(options, settings, engine.wait_until_started)
+    service = Service(model, settings, engine.send)
+    config = uvicorn.Config(
+        build_app(service, settings),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=socket.SOMAXCONN,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=_FLUSH_TIMEOUT_S,
+    )
+    _allow_many_connections()
+    gc.freeze()  # or each full collection would walk every imported module
+    if failure := uvloop.run(_run(_HttpServer(config), listener, engine, service, settings)):
+        raise SystemExit(f"octavo: {failure}")
+
+
+async def _run(
+    server: uvicorn.Server,
+    listener: socket.socket,
+    engine: EngineProcess,
+    service: Service,
+    settings: Settings,
+) -> str | None:
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    host, port = listener.getsockname()[:2]
+    address = f"[{host}]" if ":" in host else host
+    logger.info("Serving %s at http://%s:%d", service.model.names[0], address, port)
+
+    # A failure in any of these tasks ends the process, for its supervisor to restart.
+    async with asyncio.TaskGroup() as group:
+        http = group.create_task(server.serve([listener]))
+        death = group.create_task(engine.wait_until_dead())
+        drain = group.create_task(_drain_on_signal(signals, service, settings.shutdown_timeout))
+        tasks = [death, drain, group.create_task(engine.listen(service.on_step))]
+        if not settings.disable_log_stats:
+            tasks.append(group.create_task(_log_status(service.metrics)))
+        await asyncio.wait([death, drain], return_when=asyncio.FIRST_COMPLETED)
+
+        failure = f"{death.result()} while serving." if death.done() else None
+        service.unavailable = failure or "The server is shutting down."
+        service.fail_all(ApiError(503, service.unavailable))
+        server.should_exit = True
+        await http
+        for task in tasks:
+            task.cancel()
+    return failure
+
+
+async def _drain_on_signal(
+    signals: asyncio.Queue[None], service: Service, timeout_s: float
+) -> None:
+    """Returns when the open requests are done, the time is up, or a second signal comes."""
+    await signals.get()
+    service.unavailable = "The server is shutting down."
+    if service.num_open:
+        logger.info(
+            "Shutting down when %d open requests finish, or in %g s. Signal again to stop now.",
+            service.num_open,
+            timeout_s,
+        )
+    deadline = time.monotonic() + timeout_s
+    while service.num_open and signals.empty() and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
+
+
+async def _log_status(metrics: Metrics) -> None:
+    while True:
+        prompt, output = metrics.num_prompt_tokens, metrics.num_output_tokens
+        await asyncio.sleep(_STATUS_INTERVAL_S)
+        prompt, output = metrics.num_prompt_tokens - prompt, metrics.num_output_tokens - output
+        stats = metrics.engine
+        if prompt or output or stats.num_running or stats.num_waiting:
+            logger.info(
+                "%.0f tokens/s out, %.0f in; %d running, %d waiting; "
+                "KV cache %.1f%% full; prefix hits %.0f%%",
+                output / _STATUS_INTERVAL_S,
+                prompt / _STATUS_INTERVAL_S,
+                stats.num_running,
+                stats.num_waiting,
+                100 * stats.kv_usage,
+                100 * stats.prefix_hit_tokens / max(1, stats.prefix_query_tokens),
+            )
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 files is fewer than the streams that one GPU can feed."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

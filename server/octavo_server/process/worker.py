@@ -1,0 +1,75 @@
+"""The engine's process. It lives exactly as long as its standard input stays open."""
+
+import gc
+import os
+import shutil
+import signal
+import sys
+import threading
+from typing import TYPE_CHECKING, NoReturn
+
+import msgspec
+import zmq
+
+from octavo.errors import StartupError
+from octavo.logs import log_to_stderr
+from octavo.options import EngineOptions
+from octavo_server.process.wire import Command, Started, Step, open_sockets
+
+if TYPE_CHECKING:
+    from octavo.engine import Engine
+
+
+def main(folder: str, options_json: str) -> None:
+    # A supervisor may signal every process, but only the front end knows when requests are done.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    lifeline = threading.Thread(target=_exit_with_parent, args=[folder], daemon=True)
+    lifeline.start()
+    log_to_stderr()
+    commands, reports = open_sockets(folder, inbox="commands", outbox="reports")
+
+    from octavo.engine import Engine
+
+    try:
+        engine = Engine(msgspec.json.decode(options_json, type=EngineOptions))
+    except StartupError as error:
+        reports.send(msgspec.msgpack.encode(Started(error=str(error))))
+        lifeline.join()
+        return
+    gc.freeze()  # or each full collection would walk the model and torch's modules
+    reports.send(msgspec.msgpack.encode(Started(engine.info)))
+    _serve(engine, commands, reports)
+
+
+def _serve(engine: "Engine", commands: zmq.Socket, reports: zmq.Socket) -> NoReturn:
+    decode, encode = msgspec.msgpack.Decoder(Command).decode, msgspec.msgpack.Encoder().encode
+
+    def obey() -> None:
+        command = decode(commands.recv())
+        for request in command.add:
+            engine.add(request)
+        for request_id in command.abort:
+            engine.abort(request_id)
+
+    reported = engine.stats()
+    while True:
+        if not engine.has_work:
+            obey()
+        while commands.get(zmq.EVENTS):
+            obey()
+        updates = engine.step() if engine.has_work else []
+        stats = engine.stats()
+        if updates or stats != reported:
+            reports.send(encode(Step(updates, stats)))
+            reported = stats
+
+
+def _exit_with_parent(folder: str) -> None:
+    """The kernel closes the parent's end however the parent dies, SIGKILL included."""
+    os.read(sys.stdin.fileno(), 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

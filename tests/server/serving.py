@@ -1,0 +1,101 @@
+"""Runs `octavo serve` as a user would: a real process on a real socket."""
+
+import http.client
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+OCTAVO = [sys.executable, "-P", "-m", "octavo_server"]
+PATIENCE_S = 180
+# A small pool, so that several servers can share one GPU.
+SMALL = ["--dtype=float32", "--num-gpu-blocks-override=512", "--enforce-eager"]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+def has_ended(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Server:
+    def __init__(self, *arguments, key="none"):
+        self.key = key
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        command = [*OCTAVO, "serve", "--port=0", *map(str, arguments)]
+        # A tiny model gains nothing from threads, and loses much when the machine is busy.
+        env = os.environ | {"OMP_NUM_THREADS": "1"}
+        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, env=env)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        self._log.close()
+
+    def ready(self):
+        def port():
+            assert self.process.poll() is None, self.log
+            return re.search(r"Serving .* at http://127.0.0.1:(\d+)\n", self.log)
+
+        self.port = int(wait_for(port)[1])
+        self.url = f"http://127.0.0.1:{self.port}/v1"
+        self.client = openai.OpenAI(base_url=self.url, api_key=self.key, max_retries=0)
+        return self
+
+    @property
+    def log(self):
+        with open(self._log.name, errors="replace") as file:
+            return file.read()
+
+    @property
+    def engine(self):
+        return wait_for(psutil.Process(self.process.pid).children)[0]
+
+    def send(self, path, body=None, headers=None):
+        """Returns the connection, with the response not yet read."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)
+        content = body if isinstance(body, bytes | None) else json.dumps(body)
+        if headers is None:
+            headers = {"authorization": f"Bearer {self.key}", "content-type": "application/json"}
+        connection.request("GET" if body is None else "POST", path, content, headers)
+        return connection
+
+    def call(self, path, body=None, headers=None):
+        """The status, and the body: parsed if it is JSON."""
+        connection = self.send(path, body, headers)
+        response = connection.getresponse()
+        content = response.read().decode()
+        connection.close()
+        is_json = response.getheader("content-type") == "application/json"
+        return response.status, json.loads(content) if is_json else content
+
+    def samples(self):
+        families = text_string_to_metric_families(self.call("/metrics")[1])
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        (value,) = [
+            sample.value
+            for sample in self.samples()
+            if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
+        ]
+        return value

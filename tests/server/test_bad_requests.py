@@ -1,0 +1,134 @@
+"""A client's mistake gets a 4xx that names the field, and harms nobody else."""
+
+import random
+
+import openai
+import pytest
+
+from tiny_chat import CONTEXT
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+GOOD = {
+    COMPLETIONS: {"prompt": "Hello", "max_tokens": 2},
+    CHAT: {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2},
+    "/tokenize": {"prompt": "Hello"},
+    "/detokenize": {"tokens": [5]},
+}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+TOOL = {"type": "function", "function": {"name": "weather"}}
+BAD_CALL = {"function": {"name": "weather", "arguments": "{"}}
+BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "colour"}}}
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "param"),
+    [
+        (COMPLETIONS, {"prompt": None}, "prompt"),
+        (COMPLETIONS, {"prompt": []}, "prompt"),
+        (COMPLETIONS, {"prompt": [1, "a"]}, "prompt"),
+        (COMPLETIONS, {"prompt": ["a", 1]}, "prompt"),
+        (COMPLETIONS, {"prompt": [[1], [512]]}, "prompt"),
+        (COMPLETIONS, {"prompt": "word " * 2_000_000}, "prompt"),
+        (COMPLETIONS, {"max_tokens": CONTEXT}, "max_tokens"),
+        (COMPLETIONS, {"max_tokens": "many"}, "max_tokens"),
+        (COMPLETIONS, {"temperature": -1}, "temperature"),
+        (COMPLETIONS, {"priority": 2**63}, "priority"),
+        (COMPLETIONS, {"logit_bias": {"cat": 1}}, "logit_bias"),
+        (COMPLETIONS, {"stream_options": {"include_usage": []}}, "stream_options.include_usage"),
+        (COMPLETIONS, {"suffix": "end"}, "suffix"),
+        (COMPLETIONS, {"best_of": 3}, "best_of"),
+        (COMPLETIONS, {"guided_regex": "("}, "guided_regex"),
+        (COMPLETIONS, {"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": [{"content": "Hello"}]}, "messages[0].role"),
+        (CHAT, {"messages": [{"role": "wizard", "content": "Hello"}]}, "messages"),
+        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]"),
+        (
+            CHAT,
+            {"messages": [{"role": "assistant", "tool_calls": [BAD_CALL]}]},
+            "messages[0].tool_calls[0].function.arguments",
+        ),
+        (CHAT, {"max_completion_tokens": CONTEXT}, "max_completion_tokens"),
+        (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        (CHAT, {"modalities": ["text", "audio"]}, "modalities[1]"),
+        (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+        (CHAT, {"response_format": BAD_SCHEMA}, "response_format"),
+        (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0]"),
+        (CHAT, {"tool_choice": "required"}, "tools"),
+        (CHAT, {"tools": [TOOL], "tool_choice": {"function": {"name": "x"}}}, "tool_choice"),
+        ("/tokenize", {"prompt": None}, "prompt"),
+        ("/detokenize", {"tokens": [-1]}, "tokens"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_400_names_the_field_before_any_event(server, path, change, param):
+    status, body = server.call(path, GOOD[path] | change | {"stream": True})
+    error = body["error"]
+    assert (status, error["code"], error["type"]) == (400, 400, "invalid_request_error")
+    assert error["param"] == param
+    assert param in error["message"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"{}",
+        b'{"prompt": "\xff"}',
+        b'{"prompt": "\\ud800"}',
+        b'{"prompt": "a", "temperature": NaN}',
+        b'{"prompt": "a", "guided_json": {"a": ' + b"[" * 100_000 + b"]" * 100_000 + b"}}",
+    ],
+    ids=lambda content: repr(content[:40]),
+)
+def test_a_malformed_body_is_a_400(server, content):
+    status, body = server.call(COMPLETIONS, content)
+    assert (status, body["error"]["code"]) == (400, 400)
+
+
+def test_a_huge_body_is_refused_before_it_is_sent(server):
+    assert server.call(COMPLETIONS, b"", {"content-length": str(2**30)})[0] == 413
+
+
+def test_rules_that_allow_nothing_are_a_400_even_in_a_stream(server):
+    rules = {"guided_choice": ["a"], "allowed_token_ids": [300], "stream": True}
+    assert server.call(COMPLETIONS, GOOD[COMPLETIONS] | rules)[0] == 400
+
+
+def test_unknown_models_and_routes(server, client):
+    with pytest.raises(openai.NotFoundError, match="tiny"):
+        client.completions.create(model="other", prompt="Hello")
+    assert server.call("/v1/nothing")[1]["error"]["code"] == 404
+    assert server.call(COMPLETIONS)[1]["error"]["code"] == 405
+
+
+def test_no_odd_value_in_any_field_is_a_5xx(server):
+    rng = random.Random(0)
+    atoms = [None, True, False, 0, 1, -1, 3, 0.5, 1e308, 2**63, 2**70, "", "a", "text", "\x00"]
+    keys = ["role", "content", "type", "text", "function", "name", "tool_calls", "parameters", "5"]
+
+    def value(depth=0):
+        kind = rng.random() + depth / 5
+        if kind < 0.2:
+            return [value(depth + 1) for _ in range(rng.randint(0, 2))]
+        if kind < 0.4:
+            return {rng.choice(keys): value(depth + 1) for _ in range(rng.randint(0, 3))}
+        return rng.choice(atoms)
+
+    paths = server.call("/openapi.json")[1]["paths"]
+    statuses = set()
+    for path, good in GOOD.items():
+        schema = paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+        fields = [name for name in schema["properties"] if name != "max_tokens"]
+        for _ in range(8 * len(fields)):
+            body = good | {field: value() for field in rng.sample(fields, rng.randint(1, 2))}
+            if path == CHAT and rng.random() < 0.3:
+                body["messages"] = [{"role": "assistant", rng.choice(keys): value()}]
+            status, answer = server.call(path, body)
+            assert status < 500, (body, answer)
+            statuses.add(status)
+    assert {200, 400} <= statuses
+    assert server.call(COMPLETIONS, GOOD[COMPLETIONS])[0] == 200

@@ -1,0 +1,148 @@
+"""Flags, config files, and the failures that come before a model is loaded."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from octavo import StartupError
+from octavo.options import EngineOptions
+from octavo_server.cli import parse_args
+from octavo_server.engine_flags import engine_options
+from octavo_server.generation.model import ServedModel
+from octavo_server.settings import Settings
+from server.serving import OCTAVO, PATIENCE_S
+from tiny_chat import byte_level_tokenizer, save_tokenizer
+
+CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
+
+
+def fails(*words):
+    """The lines that a command prints as it fails."""
+    result = subprocess.run([*OCTAVO, *words], capture_output=True, text=True, timeout=PATIENCE_S)
+    assert result.returncode > 0
+    return result.stderr.splitlines()
+
+
+def with_config(tmp_path, content, *words):
+    path = tmp_path / "config.yaml"
+    path.write_bytes(content)
+    return parse_args(["serve", "--config", str(path), *words])
+
+
+@pytest.mark.parametrize(
+    ("module", "heavy"),
+    [
+        ("octavo_server.cli", "torch transformers fastapi numpy"),
+        ("octavo.llm", "torch transformers"),
+    ],
+)
+def test_imports_stay_light(module, heavy):
+    code = f"import sys, {module}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert set(loaded).isdisjoint(heavy.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "length"),
+    [("900", 900), ("32k", 32000), ("32K", 32768), ("1.5k", 1500), ("auto", None), ("-1", None)],
+)
+def test_context_lengths(text, length):
+    options = engine_options(parse_args(["serve", "m", "--max-model-len", text]))
+    assert options == EngineOptions(model="m", max_model_len=length)
+
+
+def test_the_command_line_wins_over_the_config_file(tmp_path):
+    content = b"""\
+model: from/file
+port: 9000
+max_model_len: 8K
+enable-prefix-caching: false
+trust-remote-code: true
+served-model-name: [1.10, b]
+api-key: 0123
+default-chat-template-kwargs: {enable_thinking: false}
+seed:
+"""
+    args = with_config(tmp_path, content, "--port=9001")
+    assert (args.model_flag, args.port, args.max_model_len) == ("from/file", 9001, 8192)
+    assert (args.enable_prefix_caching, args.trust_remote_code, args.seed) == (False, True, None)
+    assert (args.served_model_name, args.api_key) == (["1.10", "b"], ["0123"])
+    assert args.default_chat_template_kwargs == {"enable_thinking": False}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_file_saved_on_windows(tmp_path, encoding):
+    args = with_config(tmp_path, "model: café\r\nport: 1\r\n".encode(encoding))
+    assert (args.model_flag, args.port) == ("café", 1)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"port: many", "--port"),
+        (b"colour: red", "--colour is not a known option"),
+        (b"port: 1\n  host: x: y", "line 2"),
+        (b"- port", "flag-name: value"),
+        (b"model: caf\xe9 x", "UTF-8"),
+    ],
+)
+def test_a_bad_config_file(tmp_path, content, words):
+    with pytest.raises(StartupError, match=words):
+        with_config(tmp_path, content)
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
+def test_the_ready_configs_parse(path):
+    args = parse_args(["serve", "--config", str(path)])
+    assert "/" in args.model_flag
+    assert Settings.from_args(args).served_model_name
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["serve"], "Name a model"),
+        (["serve", "m", "-tp", "2"], "--tensor-parallel-size 2 is not supported"),
+        (["serve", "m", "--enable_lora"], "--enable-lora is not supported"),
+        (["serve", "m", "--gpu_memory_utilization", "9"], "--gpu-memory-utilization must be"),
+        (["serve", "m", "--apikey=s3cret"], "--apikey is not a known option"),
+        (["serve", "./no/such/model", "--port=0"], "neither a folder nor a model"),
+    ],
+)
+def test_a_mistake_is_one_line(words, expected):
+    (line,) = fails(*words)
+    assert expected in line
+
+
+def test_a_busy_port_after_notices_for_flags_without_meaning():
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        flags = ["--trust-remote-code", "m", "-tp", "1", "--kv-cache-dtype", "auto"]
+        notice, failure = fails("serve", *flags, f"--port={busy.getsockname()[1]}")
+    assert "--trust-remote-code has no effect" in notice
+    assert "choose another --port" in failure
+
+
+def test_chat_without_a_server():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        (line,) = fails("chat", f"--url=http://127.0.0.1:{closed.getsockname()[1]}/v1")
+    assert "octavo serve" in line
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"\n{% for message in messages %}", "not valid Jinja at line 2"),
+        (b"no messages here", "leaves out the messages"),
+        (b"", "is empty"),
+        ("{{ messages }}".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_bad_chat_template_is_found_before_the_engine_is_awaited(tmp_path, content, words):
+    (path := tmp_path / "template.jinja").write_bytes(content)
+    options = EngineOptions(model=str(save_tokenizer(byte_level_tokenizer(), tmp_path)))
+    with pytest.raises(StartupError, match=words):
+        ServedModel(options, Settings(chat_template=str(path)), get_info=pytest.fail)

@@ -1,0 +1,83 @@
+"""Models, tokenizer routes, health and metrics, and what becomes of a client that leaves."""
+
+import socket
+from importlib.metadata import version
+
+import pytest
+
+from server.serving import wait_for
+from tiny_chat import CONTEXT, END, TEMPLATE
+
+DASHBOARD_HISTOGRAMS = """time_to_first_token_seconds request_time_per_output_token_seconds
+e2e_request_latency_seconds request_queue_time_seconds request_prefill_time_seconds
+request_decode_time_seconds request_prompt_tokens request_generation_tokens
+request_max_num_generation_tokens"""
+
+
+def test_models(client, model_folder):
+    first, second = client.models.list()
+    assert (first.id, first.root, first.max_model_len) == ("tiny", str(model_folder), CONTEXT)
+    assert client.models.retrieve(second.id).id == 'alias "2"'
+    assert client.completions.create(model=second.id, prompt="a", max_tokens=1).model == second.id
+
+
+def test_health_answers_http_1_0(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+        assert b" 200 " in connection.recv(64)
+    assert server.call("/version")[1] == {"version": version("octavo")}
+
+
+def test_tokenizer_routes(server, reference):
+    text, messages = "Café 🙂", [{"role": "user", "content": "Hello"}]
+    tokens = reference.tokenizer.encode(text)
+    answer = server.call("/tokenize", {"prompt": text, "return_token_strs": True})[1]
+    assert answer == {
+        "tokens": tokens,
+        "count": len(tokens),
+        "max_model_len": CONTEXT,
+        "token_strs": reference.tokenizer.convert_ids_to_tokens(tokens),
+    }
+    assert server.call("/detokenize", {"tokens": tokens[1:]})[1] == {"prompt": text}
+    chat = server.call("/tokenize", {"messages": messages})[1]
+    assert chat["tokens"] == reference.chat_prompt(messages)
+    info = server.call("/tokenizer_info")[1]
+    assert (info["eos_token"], info["chat_template"]) == (END, TEMPLATE)
+
+
+def test_metrics_count_a_request(server):
+    def totals():
+        samples = server.samples()
+        return {s.name[5:] + s.labels.get("finished_reason", ""): s.value for s in samples}
+
+    before = totals()
+    body = {"prompt": [8] * 130, "max_tokens": 5, "ignore_eos": True}
+    assert [server.call("/v1/completions", body)[0] for _ in range(2)] == [200, 200]
+    expected = {
+        "prompt_tokens_total": 260,
+        "generation_tokens_total": 10,
+        "request_success_totallength": 2,
+        "prefix_cache_queries_total": 260,
+        "prefix_cache_hits_total": 128,
+        "num_preemptions_total": 0,
+        "inter_token_latency_seconds_count": 8,
+        "request_generation_tokens_sum": 10,
+        **{f"{name}_count": 2 for name in DASHBOARD_HISTOGRAMS.split()},
+    }
+    after = totals()
+    assert {name: after[name] - before[name] for name in expected} == expected
+    assert server.metric("cache_config_info", block_size="64", num_gpu_blocks="512") == 1
+    assert server.metric("num_requests_waiting", model_name="tiny", engine="0") == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_blocks(server, stream):
+    aborted = server.metric("request_success_total", finished_reason="abort")
+    body = {"prompt": [7], "n": 2, "max_tokens": CONTEXT - 1, "ignore_eos": True, "stream": stream}
+    connection = server.send("/v1/completions", body)
+    wait_for(lambda: server.metric("num_requests_running") == 2)
+    assert server.metric("kv_cache_usage_perc") > 0
+    connection.close()
+    wait_for(lambda: server.metric("num_requests_running") == 0)
+    assert server.metric("request_success_total", finished_reason="abort") == aborted + 2
+    wait_for(lambda: server.metric("kv_cache_usage_perc") == 0)
