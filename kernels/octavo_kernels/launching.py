@@ -39,12 +39,11 @@ def describe(device: torch.device) -> Gpu | None:
 
 def launch(kernel: Any, gpu: Gpu, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     overlap = gpu.architecture >= 90 and _overlapping.get()
+    constants.update(OVERLAP=overlap, launch_pdl=overlap, enable_fp_fusion=True)
     if (compiled := _compiling.get()) is not None:
-        compiled.append(
-            kernel.warmup(*args, grid=grid, OVERLAP=overlap, launch_pdl=overlap, **constants)
-        )
+        compiled.append(kernel.warmup(*args, grid=grid, **constants))
     else:
-        kernel[grid](*args, OVERLAP=overlap, launch_pdl=overlap, **constants)
+        kernel.run(*args, grid=grid, warmup=False, **constants)
 
 
 @contextmanager

@@ -23,7 +23,7 @@ VARIANTS = {name: (name, {}) for name in TINY_CONFIGS} | {
     ),
     "gpt_neox-sequential": ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_new"}),
 }
-TRAINED = ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
+TRAINED = ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-14m"]
 
 
 @pytest.fixture(

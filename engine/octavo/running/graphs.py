@@ -19,7 +19,7 @@ _SIZES = [
     *range(512, 1024, 64),
     *range(1024, 2049, 128),
 ]
-_MAX_DECODE_ONLY = 64  # above it, an idle prefill kernel is not worth a second graph
+_MAX_DECODE_ONLY = 256  # above it, an idle prefill kernel is not worth a second graph
 _MIN_PLANNED = 16
 
 

@@ -66,7 +66,7 @@ def _start(options: EngineOptions) -> tuple[Runner, EngineInfo]:
     worst_step = piece_lengths(max_num_tokens, max_num_seqs, longest)
     with compile_only() if on_gpu else nullcontext():
         if on_gpu:
-            _rehearse_each_kernel(runner, worst_step, model.vocab_size)
+            _rehearse_each_kernel(runner, max_num_seqs, longest, model.vocab_size)
         if options.load_format == "dummy":
             weights.fill_randomly(options.seed or 0)
         else:
@@ -127,10 +127,12 @@ def _start(options: EngineOptions) -> tuple[Runner, EngineInfo]:
     return runner, info
 
 
-def _rehearse_each_kernel(runner: Runner, worst_step: list[int], vocab_size: int) -> None:
-    rehearse(runner, worst_step, vocab_size, costliest=True)
-    for num_rows in FUSED_ROW_COUNTS:
-        rehearse(runner, [1] * min(num_rows, len(worst_step)), vocab_size)
+def _rehearse_each_kernel(runner: Runner, max_num_seqs: int, longest: int, vocab_size: int) -> None:
+    """Slowest to compile first: prefill attention, then the projections for each count of rows."""
+    for num_tokens in (runner.max_num_tokens, *FUSED_ROW_COUNTS):
+        num_tokens = min(num_tokens, runner.max_num_tokens)
+        lengths = piece_lengths(num_tokens, min(-(-num_tokens // longest), max_num_seqs), longest)
+        rehearse(runner, lengths, vocab_size, costliest=True)
 
 
 def _measure_step(

@@ -40,7 +40,7 @@ def choose_tile(sizes: PagedGeometry, gpu: Gpu) -> DecodeTile:
 def _work(
     lengths: tl.tensor, merges: tl.tensor, seq: tl.tensor, live: tl.tensor,
     SHAPE: tl.constexpr, KEYS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """A sequence's length, shared keys, first key and cost: its tiles, and one for setting up."""
     length = tl.load(lengths + seq, live, 0)
     shared = tl.zeros_like(length)
@@ -56,7 +56,7 @@ def _work(
 @triton.jit(do_not_specialize=["num_seqs"])
 def decode_kernel(
     q: tl.tensor, k_pool: tl.tensor, v_pool: tl.tensor, out: tl.tensor, scale: tl.tensor,
-    table: tl.tensor, table_stride: tl.int64, rows: tl.tensor, lengths: tl.tensor,
+    table: tl.tensor, table_stride: tl.tensor, rows: tl.tensor, lengths: tl.tensor,
     num_seqs: tl.tensor, merges: tl.tensor,
     parts: tl.tensor, part_lse: tl.tensor, split_seqs: tl.tensor,
     SHAPE: tl.constexpr, SEQS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,

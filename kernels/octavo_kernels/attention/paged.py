@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from octavo_kernels.attention.softmax import KernelShape
 from octavo_kernels.checks import check_tensor
 
 _TWIN_TILE_TOKENS = 256
+TUNE = {"STAGES": 2, "TURNS": True, "FENCE": True}
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,9 +51,17 @@ class PagedAttention:
             return
         self._decode_tile = decode.choose_tile(geometry, self._gpu)
         self._prefill_tile = prefill.choose_tile(geometry)
+        self._suits_hopper = (
+            self._gpu.architecture == 90
+            and self._prefill_tile.rows == 128
+            and geometry.dtype.itemsize == 2
+            and geometry.page_size >= 64
+            and geometry.head_dim == geometry.value_dim in (64, 128)
+        )
+        prefill_programs = self._gpu.num_sms * (1 if self._suits_hopper else 2)
         self._planner = Planner(
             tile_tokens=self._prefill_tile.rows // geometry.group,
-            num_workers=max(2 * self._gpu.num_sms // geometry.num_kv_heads, 1),
+            num_workers=max(prefill_programs // geometry.num_kv_heads, 1),
             max_batch=geometry.max_batch,
             first_part=geometry.max_batch + self._decode_tile.num_workers,
         )
@@ -119,7 +129,7 @@ class PagedAttention:
         if not len(q):
             return out
         if self._gpu is not None:
-            shape = KernelShape.of(self.geometry, k_pool, v_pool, window)
+            shape = KernelShape.of(self.geometry, k_pool.stride(), v_pool.stride(), window)
             operands = (
                 q,
                 k_pool,
@@ -157,14 +167,7 @@ class PagedAttention:
         counts, merges, tiles = plan or (None, None, None)
         num_seqs = 0 if batch.lengths is None else len(batch.lengths)
         if tiles is not None and len(tiles):
-            tile = self._prefill_tile
-            usual_tiles = len(out) // self._planner.tile_tokens + self._planner.num_workers
-            launching.launch(
-                prefill.prefill_kernel, gpu, (sizes.num_kv_heads, min(len(tiles), usual_tiles)),
-                *operands, counts, tiles, self._parts, self._part_lse,
-                SHAPE=shape, ROWS=tile.rows, KEYS=tile.keys,
-                num_warps=tile.num_warps, num_stages=tile.num_stages,
-            )  # fmt: skip
+            self._launch_prefill(gpu, (*operands, counts, tiles), len(out), len(tiles), shape)
         if num_seqs:
             keys, num_warps, num_stages, num_workers = self._decode_tile
             launching.launch(
@@ -181,6 +184,32 @@ class PagedAttention:
             out, self._parts, self._part_lse, batch.lengths, self._split_seqs, num_seqs,
             counts, merges, SHAPE=shape, HEADS=merge.HEADS_PER_PROGRAM, num_stages=1,
         )  # fmt: skip
+
+    def _launch_prefill(
+        self,
+        gpu: launching.Gpu,
+        operands: tuple[Any, ...],
+        num_tokens: int,
+        max_tiles: int,
+        shape: KernelShape,
+    ) -> None:
+        kv_heads, tile = self.geometry.num_kv_heads, self._prefill_tile
+        q, k_pool, v_pool, *others = *operands, self._parts, self._part_lse
+        head_major = k_pool.transpose(1, 2).is_contiguous() and k_pool.stride() == v_pool.stride()
+        if self._suits_hopper and head_major and not shape.window:
+            from octavo_kernels.attention.hopper_prefill import describe_pool, hopper_prefill_kernel
+
+            launching.launch(
+                hopper_prefill_kernel, gpu, (min(max_tiles * kv_heads, gpu.num_sms),),
+                q, describe_pool(k_pool), describe_pool(v_pool), *others, SHAPE=shape, maxnreg=168, **TUNE,
+            )  # fmt: skip
+        else:
+            usual_tiles = num_tokens // self._planner.tile_tokens + self._planner.num_workers
+            launching.launch(
+                prefill.prefill_kernel, gpu, (kv_heads, min(max_tiles, usual_tiles)),
+                q, k_pool, v_pool, *others, SHAPE=shape, ROWS=tile.rows, KEYS=tile.keys,
+                num_warps=tile.num_warps, num_stages=tile.num_stages,
+            )  # fmt: skip
 
     def _check(
         self,

@@ -34,7 +34,7 @@ def choose_tile(sizes: PagedGeometry) -> PrefillTile:
 
 
 @triton.jit
-def load_tile(tiles: tl.tensor, index: tl.tensor, SHAPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+def load_tile(tiles: tl.tensor, index: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     """The fields of a `plan.Tile`, with the keys behind its first query's window left out."""
     tile = tiles + index * TILE_FIELDS
     position, first_key = tl.load(tile + 3), tl.load(tile + 4)
@@ -49,7 +49,7 @@ def load_tile(tiles: tl.tensor, index: tl.tensor, SHAPE: tl.constexpr) -> tuple[
 @triton.jit
 def prefill_kernel(
     q: tl.tensor, k_pool: tl.tensor, v_pool: tl.tensor, out: tl.tensor, scale: tl.tensor,
-    table: tl.tensor, table_stride: tl.int64, counts: tl.tensor, tiles: tl.tensor,
+    table: tl.tensor, table_stride: tl.tensor, counts: tl.tensor, tiles: tl.tensor,
     parts: tl.tensor, part_lse: tl.tensor,
     SHAPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -107,7 +107,7 @@ def _twin(
 def _load_channels(
     source: tl.tensor, bias: tl.tensor, columns: tl.tensor, live: tl.tensor,
     FIRST: tl.constexpr, COUNT: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """COUNT channels of the heads that begin at `columns`, with their indexes and mask."""
     offsets = tl.arange(0, triton.next_power_of_2(COUNT))[None, :]
     inside = live & (offsets < COUNT)
@@ -164,6 +164,7 @@ def _rotate_and_store_kernel(
     source = qkv + token * qkv_stride
     slot = tl.load(slots + token).to(tl.int64)
     page, offset = slot // PAGE_SIZE, slot % PAGE_SIZE
+    stored_heads = tl.where(slot >= 0, KV_HEADS, 0)
     pairs = tl.arange(0, triton.next_power_of_2(ROTATED // 2))[None, :]
     cosines = angles + tl.load(positions + token).to(tl.int64) * ROTATED + pairs
     cos = tl.load(cosines, pairs < ROTATED // 2, 0.0)
@@ -181,13 +182,13 @@ def _rotate_and_store_kernel(
         heads = (block - Q_BLOCKS) * BLOCK + lanes
         target = k_pool + page * K_STRIDES[0] + offset * K_STRIDES[1] + heads * K_STRIDES[2]
         _rotate_heads(
-            source, bias, (HEADS + heads) * KEY_DIM, (heads < KV_HEADS) & (slot >= 0),
+            source, bias, (HEADS + heads) * KEY_DIM, heads < stored_heads,
             k_gain, k_eps, cos, sin, target, KEY_DIM, ROTATED,
         )  # fmt: skip
     else:
         heads = (block - Q_BLOCKS - KV_BLOCKS) * BLOCK + lanes
         target = v_pool + page * V_STRIDES[0] + offset * V_STRIDES[1] + heads * V_STRIDES[2]
         columns = (HEADS + KV_HEADS) * KEY_DIM + heads * VALUE_DIM
-        live = (heads < KV_HEADS) & (slot >= 0)
+        live = heads < stored_heads
         values, channels, inside = _load_channels(source, bias, columns, live, 0, VALUE_DIM)
         tl.store(target + channels, values, inside)

@@ -6,9 +6,8 @@ sum of weights, largest logit), in base 2 and fp32. `SHAPE` is a `KernelShape`.
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
-
-from torch import Tensor
 
 from octavo_kernels.attention.geometry import PagedGeometry, padded_width
 from octavo_kernels.language import tl, triton
@@ -20,29 +19,37 @@ NO_LOGIT = tl.constexpr(-1e30)
 class KernelShape(NamedTuple):
     """What the attention kernels are compiled for. Strides are the pools' page, slot and head."""
 
-    heads: int
-    group: int
-    key_dim: int
-    key_block: int
-    value_dim: int
-    value_block: int
-    page_size: int
-    window: int
-    k_page: int
-    k_slot: int
-    k_head: int
-    v_page: int
-    v_slot: int
-    v_head: int
+    heads: tl.constexpr
+    group: tl.constexpr
+    key_dim: tl.constexpr
+    key_block: tl.constexpr
+    value_dim: tl.constexpr
+    value_block: tl.constexpr
+    page_size: tl.constexpr
+    window: tl.constexpr
+    k_page: tl.constexpr
+    k_slot: tl.constexpr
+    k_head: tl.constexpr
+    v_page: tl.constexpr
+    v_slot: tl.constexpr
+    v_head: tl.constexpr
 
     @classmethod
-    def of(cls, sizes: PagedGeometry, k_pool: Tensor, v_pool: Tensor, window: int) -> KernelShape:
-        return cls(
+    @cache
+    def of(
+        cls,
+        sizes: PagedGeometry,
+        k_strides: tuple[int, ...],
+        v_strides: tuple[int, ...],
+        window: int,
+    ) -> KernelShape:
+        values = (
             sizes.num_heads, sizes.group,
             sizes.head_dim, padded_width(sizes.head_dim),
             sizes.value_dim, padded_width(sizes.value_dim),
-            sizes.page_size, window, *k_pool.stride()[:3], *v_pool.stride()[:3],
+            sizes.page_size, window, *k_strides[:3], *v_strides[:3],
         )  # fmt: skip
+        return cls(*map(tl.constexpr, values))
 
 
 @triton.jit
@@ -56,18 +63,18 @@ def load_queries(
 
 
 @triton.jit
-def empty_state(ROWS: tl.constexpr, SHAPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+def empty_state(ROWS: tl.constexpr, SHAPE: tl.constexpr) -> tl.tuple:
     weighted = tl.zeros((ROWS, SHAPE.value_block), tl.float32)
     return weighted, tl.zeros((ROWS,), tl.float32), tl.full((ROWS,), NO_LOGIT, tl.float32)
 
 
 @triton.jit
 def attend_keys(
-    state: tuple[tl.tensor, ...], queries: tl.tensor, positions: tl.tensor, scale: tl.tensor,
+    state: tl.tuple, queries: tl.tensor, positions: tl.tensor, scale: tl.tensor,
     k_pool: tl.tensor, v_pool: tl.tensor, pages: tl.tensor, kv_head: tl.tensor,
     first_key: tl.tensor, end_key: tl.tensor,
     SHAPE: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """Fold keys [first_key, end_key) of the sequence whose table row is `pages` into `state`.
 
     Unless MASKED, both bounds are multiples of KEYS and every row sees every key.
@@ -109,9 +116,7 @@ def is_visible(keys: tl.tensor, positions: tl.tensor, SHAPE: tl.constexpr) -> tl
 
 
 @triton.jit
-def weigh(
-    logits: tl.tensor, scale: tl.tensor, total: tl.tensor, largest: tl.tensor
-) -> tuple[tl.tensor, ...]:
+def weigh(logits: tl.tensor, scale: tl.tensor, total: tl.tensor, largest: tl.tensor) -> tl.tuple:
     """One tile's weights, the factor for what was summed before, and the new total and largest."""
     new_largest = tl.maximum(largest, tl.max(logits, 1) * scale)
     weights = tl.exp2(logits * scale - new_largest[:, None])
@@ -121,7 +126,7 @@ def weigh(
 
 @triton.jit
 def store_output(
-    state: tuple[tl.tensor, ...], out: tl.tensor, head_rows: tl.tensor, live: tl.tensor,
+    state: tl.tuple, out: tl.tensor, head_rows: tl.tensor, live: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     weighted, total, _ = state
@@ -133,7 +138,7 @@ def store_output(
 
 @triton.jit
 def store_part(
-    state: tuple[tl.tensor, ...], parts: tl.tensor, part_lse: tl.tensor,
+    state: tl.tuple, parts: tl.tensor, part_lse: tl.tensor,
     head_rows: tl.tensor, live: tl.tensor, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Keep a result over some of the keys, with its log-sum-exp, for the merge."""

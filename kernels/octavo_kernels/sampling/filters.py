@@ -20,7 +20,7 @@ def load_logits(row: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def best_token(scores: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, ...]:
+def best_token(scores: tl.tensor, tokens: tl.tensor) -> tl.tuple:
     """The largest score, and the lowest token that has it."""
     best = tl.max(scores)
     return best, tl.min(tl.where(scores == best, tokens, 0x7FFFFFFF))
@@ -56,7 +56,7 @@ def filtered_token(
 def _masses(
     row: tl.tensor, floor: tl.tensor, logit: tl.tensor, top: tl.tensor, temperature: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """The unnormalized probability from `floor` up, and strictly above `logit`."""
     kept, above = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     rate = 1.4426950408889634 / temperature
@@ -112,9 +112,7 @@ def _top_k_floor(
 
 
 @triton.jit
-def _survey(
-    row: tl.tensor, pivot: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+def _survey(row: tl.tensor, pivot: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """How many logits reach `pivot`, the least of them, and the largest of the others."""
     counts = tl.zeros((BLOCK,), tl.int32)
     least = tl.full((BLOCK,), float("inf"), tl.float32)

@@ -7,6 +7,8 @@ import importlib
 
 from octavo_server.bench.errors import BenchError
 from octavo_server.bench.load import flags
+from octavo_server.bench.workloads import WORKLOADS
+from octavo_server.engine_flags import add_engine_flags
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -18,6 +20,18 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     flags.add_plot_flags(
         _add_command(commands, "plot", "load.plot", "plot saved runs: latency against throughput")
     )
+    engine = _add_command(commands, "engine", "engine", "run the fixed workloads without HTTP")
+    engine.add_argument("model", help="a folder, or a name on the hub")
+    add_engine_flags(engine)
+    engine.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    engine.add_argument("--repeats", type=int, default=3, help="timed passes; the median counts")
+    engine.add_argument("--temperature", type=float, default=0.0)
+    engine.add_argument("--top-p", type=float, default=1.0)
+    kernels = _add_command(commands, "kernels", "kernels", "time each kernel on the GPU")
+    for command in (engine, kernels):
+        command.add_argument(
+            "--result-filename", metavar="FILE", help="also save the table as JSON"
+        )
 
 
 def _add_command(

@@ -1,0 +1,75 @@
+"""Without a GPU, the kernels still run in Triton's interpreter and compile for real cards."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from driving import run, start_engine
+from tiny_models import save_tiny_model
+
+from octavo.messages import EngineRequest
+from octavo_kernels import FUSED_ROW_COUNTS, launching
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run for real")
+
+GPUS = [
+    launching.Gpu(80, 108, 163 << 10),
+    launching.Gpu(89, 128, 99 << 10),
+    launching.Gpu(90, 132, 227 << 10),
+]
+MODELS = {
+    "wide": ("qwen3", "bfloat16", {"head_dim": 128, "hidden_size": 1024, "num_attention_heads": 8}),
+    "awkward": (
+        "mistral",
+        "float16",
+        {"head_dim": 256, "num_attention_heads": 7, "hidden_size": 84},
+    ),
+    "float32": ("gpt_neox", "float32", {"hidden_size": 320}),
+}
+
+
+@pytest.mark.parametrize("subject", ["attention", "qkv", "dense", "sampling"])
+def test_interpreted(subject):
+    pytest.importorskip("triton")
+    # Triton decides at import whether it interprets, hence a process of its own.
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qx",
+        Path(__file__).with_name(f"test_{subject}.py"),
+    ]
+    result = subprocess.run(
+        command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-4000:]
+
+
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
+@pytest.mark.parametrize("model", MODELS)
+def test_compiles_within_shared_memory(model, gpu, tmp_path, monkeypatch):
+    triton = pytest.importorskip("triton")
+    target = triton.backends.compiler.GPUTarget("cuda", gpu.architecture, 32)
+    driver = SimpleNamespace(
+        get_current_device=lambda: gpu.architecture,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
+    )
+    compiled = []
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(launching, "describe", lambda _: gpu)
+    monkeypatch.setattr(launching, "_compiling", SimpleNamespace(get=lambda: compiled))
+    model_type, dtype, changes = MODELS[model]
+    engine = start_engine(
+        save_tiny_model(model_type, tmp_path, num_hidden_layers=1, **changes), dtype=dtype
+    )
+    for length in (*FUSED_ROW_COUNTS, 200):
+        run(engine, [EngineRequest(0, [3] * length, 1, logprobs=1)])
+
+    assert len({kernel.name for kernel in compiled}) >= 10
+    for kernel in compiled:
+        assert kernel.metadata.shared <= gpu.shared_bytes, kernel.name
