@@ -48,7 +48,9 @@ class LLM:
         self._defaults = sampling_defaults(
             checkpoint, generation_config, override_generation_config
         )
-        tokenizer = None if chosen.skip_tokenizer_init else Tokenizer.load(chosen)
+        tokenizer = None
+        if not chosen.skip_tokenizer_init:
+            tokenizer = Tokenizer.load(checkpoint, chosen.tokenizer)
 
         from octavo.engine import Engine
 

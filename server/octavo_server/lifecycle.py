@@ -26,6 +26,9 @@ _STATUS_INTERVAL_S = 5
 _FLUSH_TIMEOUT_S = 3  # for clients to read what was written to them before the end
 _KEEP_ALIVE_S = 75  # above the usual 60 of proxies, so that they are the ones to close
 _OPEN_FILES = 65536
+# uvloop accepts one connection for each listening socket in a turn of its loop, and under load a
+# turn lasts as long as a step. With one socket, the last of a burst of clients waits for seconds.
+_NUM_ACCEPTORS = 32
 
 
 class _HttpServer(uvicorn.Server):
@@ -56,6 +59,7 @@ def serve(
     )
     _allow_many_connections()
     gc.freeze()  # or each full collection would walk every imported module
+    gc.set_threshold(20_000)  # tokens make many objects, which die young and form no cycles
     if failure := uvloop.run(_run(_HttpServer(config), listener, engine, service, settings)):
         raise SystemExit(f"octavo: {failure}")
 
@@ -76,7 +80,7 @@ async def _run(
 
     # A failure in any of these tasks ends the process, for its supervisor to restart.
     async with asyncio.TaskGroup() as group:
-        http = group.create_task(server.serve([listener]))
+        http = group.create_task(server.serve([listener.dup() for _ in range(_NUM_ACCEPTORS)]))
         death = group.create_task(engine.wait_until_dead())
         drain = group.create_task(_drain_on_signal(signals, service, settings.shutdown_timeout))
         tasks = [death, drain, group.create_task(engine.listen(service.on_step))]
@@ -87,6 +91,7 @@ async def _run(
         failure = f"{death.result()} while serving." if death.done() else None
         service.unavailable = failure or "The server is shutting down."
         service.fail_all(ApiError(503, service.unavailable))
+        listener.close()
         server.should_exit = True
         await http
         for task in tasks:

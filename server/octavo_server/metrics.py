@@ -1,6 +1,7 @@
 """Prometheus metrics under vLLM's names, so that its dashboards and routers work unchanged.
 
-Everything happens on the event loop, so the counts are plain numbers without locks.
+Everything happens on the event loop, so the counts are plain numbers without locks. The text is
+written here because routers scrape every 50 ms, and prometheus-client takes 6 ms to write it.
 """
 
 import time
@@ -8,18 +9,11 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
 
-from prometheus_client import generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
-from prometheus_client.registry import Collector
-
 from octavo.messages import EngineInfo, EngineStats, Update
 
-_LABELS = ("model_name", "engine")
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_LABEL_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 def _one_two_five(lowest_power: int, highest_power: int) -> list[float]:
@@ -44,31 +38,37 @@ class Timeline:
         self.sent_at = self.first_token_at = self.last_token_at = time.monotonic()
 
 
+def _heading(name: str, kind: str, meaning: str) -> str:
+    return f"# HELP vllm:{name} {meaning}\n# TYPE vllm:{name} {kind}\n"
+
+
 class _Histogram:
-    def __init__(self, name: str, meaning: str, bounds: list[float]) -> None:
-        self._name, self._meaning, self._bounds = name, meaning, bounds
+    def __init__(self, name: str, meaning: str, bounds: list[float], labels: str) -> None:
+        self._bounds = bounds
         self._counts = [0] * (len(bounds) + 1)
         self._sum = 0.0
+        self._heading = _heading(name, "histogram", meaning)
+        self._series = [
+            *(f'vllm:{name}_bucket{{{labels},le="{bound}"}}' for bound in (*bounds, "+Inf")),
+            *(f"vllm:{name}_{part}{{{labels}}}" for part in ("count", "sum")),
+        ]
 
     def observe(self, value: float) -> None:
         self._counts[bisect_left(self._bounds, value)] += 1
         self._sum += value
 
-    def family(self, labels: list[str]) -> Metric:
-        family = HistogramMetricFamily(f"vllm:{self._name}", self._meaning, labels=_LABELS)
-        bounds = [*map(str, self._bounds), "+Inf"]
-        family.add_metric(
-            labels, list(zip(bounds, accumulate(self._counts), strict=True)), self._sum
-        )
-        return family
+    def render(self) -> str:
+        totals = list(accumulate(self._counts))
+        samples = zip(self._series, [*totals, totals[-1], self._sum], strict=True)
+        return self._heading + "".join(f"{series} {value}\n" for series, value in samples)
 
 
-class Metrics(Collector):
+class Metrics:
     def __init__(self, model_name: str, info: EngineInfo) -> None:
         self.engine = EngineStats()
         self.num_prompt_tokens = 0
         self.num_output_tokens = 0
-        self._labels = [model_name, "0"]
+        self._labels = f'engine="0",model_name="{model_name.translate(_LABEL_ESCAPES)}"'
         self._info = info
         self._finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self._histograms: list[_Histogram] = []
@@ -115,47 +115,37 @@ class Metrics(Collector):
     def record_longest_choice(self, num_tokens: int) -> None:
         self._longest.observe(num_tokens)
 
-    def render(self) -> bytes:
-        return generate_latest(self)
+    def render(self) -> str:
+        """In Prometheus's text format."""
+        return "".join(self._pieces())
 
-    def collect(self) -> Iterator[Metric]:
-        engine, gauge, counter = self.engine, GaugeMetricFamily, CounterMetricFamily
-        for kind, name, meaning, value in (
-            (gauge, "num_requests_running", "Sequences in the batch.", engine.num_running),
-            (gauge, "num_requests_waiting", "Sequences in the queue.", engine.num_waiting),
-            (gauge, "kv_cache_usage_perc", "Share of the KV cache in use.", engine.kv_usage),
-            (gauge, "gpu_cache_usage_perc", "Older name of kv_cache_usage_perc.", engine.kv_usage),
-            (counter, "prompt_tokens", "Prompt tokens taken in.", self.num_prompt_tokens),
-            (counter, "generation_tokens", "Tokens generated.", self.num_output_tokens),
-            (counter, "prefix_cache_queries", "Tokens looked up.", engine.prefix_query_tokens),
-            (counter, "prefix_cache_hits", "Tokens found cached.", engine.prefix_hit_tokens),
-            (
-                counter,
-                "num_preemptions",
-                "Sequences put back in the queue.",
-                engine.num_preemptions,
-            ),
+    def _pieces(self) -> Iterator[str]:
+        engine, labels, info = self.engine, self._labels, self._info
+        for name, meaning, value in (
+            ("num_requests_running", "Sequences in the batch.", engine.num_running),
+            ("num_requests_waiting", "Sequences in the queue.", engine.num_waiting),
+            ("kv_cache_usage_perc", "Share of the KV cache in use.", engine.kv_usage),
+            ("gpu_cache_usage_perc", "Older name of kv_cache_usage_perc.", engine.kv_usage),
+            ("prompt_tokens_total", "Prompt tokens taken in.", self.num_prompt_tokens),
+            ("generation_tokens_total", "Tokens generated.", self.num_output_tokens),
+            ("prefix_cache_queries_total", "Tokens looked up.", engine.prefix_query_tokens),
+            ("prefix_cache_hits_total", "Tokens found cached.", engine.prefix_hit_tokens),
+            ("num_preemptions_total", "Sequences put back in the queue.", engine.num_preemptions),
         ):
-            family = kind(f"vllm:{name}", meaning, labels=_LABELS)
-            family.add_metric(self._labels, value)
-            yield family
+            yield _heading(name, "counter" if name.endswith("_total") else "gauge", meaning)
+            yield f"vllm:{name}{{{labels}}} {value}\n"
 
-        finished = counter(
-            "vllm:request_success", "Sequences that ended.", labels=(*_LABELS, "finished_reason")
-        )
+        yield _heading("request_success_total", "counter", "Sequences that ended.")
         for reason, count in self._finished.items():
-            finished.add_metric([*self._labels, reason], count)
-        yield finished
+            yield f'vllm:request_success_total{{{labels},finished_reason="{reason}"}} {count}\n'
 
-        cache = gauge(
-            "vllm:cache_config_info", "The KV cache.", labels=("block_size", "num_gpu_blocks")
-        )
-        cache.add_metric([str(self._info.block_size), str(self._info.num_blocks)], 1)
-        yield cache
-        yield from (histogram.family(self._labels) for histogram in self._histograms)
+        yield _heading("cache_config_info", "gauge", "The shape of the KV cache.")
+        shape = f'block_size="{info.block_size}",num_gpu_blocks="{info.num_blocks}"'
+        yield f"vllm:cache_config_info{{{shape}}} 1\n"
+        yield from (histogram.render() for histogram in self._histograms)
 
     def _add_histogram(
         self, name: str, meaning: str, bounds: list[float] = _DURATIONS_S
     ) -> _Histogram:
-        self._histograms.append(_Histogram(name, meaning, bounds))
+        self._histograms.append(_Histogram(name, meaning, bounds, self._labels))
         return self._histograms[-1]

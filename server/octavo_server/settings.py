@@ -5,6 +5,7 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from octavo.errors import StartupError
@@ -38,6 +39,7 @@ class Settings:
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> "Settings":
         values = {each.name: getattr(args, each.name) for each in dataclasses.fields(cls)}
+        values["allowed_origins"] = list(chain.from_iterable(args.allowed_origins or ()))
         key = os.environ.get("OCTAVO_API_KEY") or os.environ.get("VLLM_API_KEY")
         if key and not values["api_key"]:
             values["api_key"] = [key]

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from octavo import InvalidRequest, SamplingParams, StartupError
+from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineRequest, Update
-from octavo.options import EngineOptions
 from octavo.text.answer import Answer, StopStrings
 from octavo.text.chat import Conversation, render_chat
 from octavo.text.detokenizer import Detokenizer
@@ -17,7 +17,7 @@ ALPHABET = ["a", "b", "ab", " ", " a", "é", "日本", "語", "🙂", "\n", "Ж"
 
 
 def load(core, folder):
-    return Tokenizer.load(EngineOptions(model=str(save_tokenizer(core, folder))))
+    return Tokenizer.load(Checkpoint.open(str(save_tokenizer(core, folder))))
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +162,7 @@ def test_templates_run_in_a_sandbox(byte_level):
 
 def test_a_missing_or_broken_tokenizer_is_one_line(tmp_path):
     with pytest.raises(StartupError, match=r"no tokenizer\.json.*--tokenizer"):
-        Tokenizer.load(EngineOptions(model=str(tmp_path)))
+        Tokenizer.load(Checkpoint.open(str(tmp_path)))
     (save_tokenizer(byte_level_tokenizer(), tmp_path) / "tokenizer.json").write_text('{"ver')
     with pytest.raises(StartupError, match=r"^[^\n]*cannot be loaded[^\n]*$"):
-        Tokenizer.load(EngineOptions(model=str(tmp_path)))
+        Tokenizer.load(Checkpoint.open(str(tmp_path)))

@@ -95,6 +95,35 @@ def test_dummy_weights_with_a_word_level_tokenizer_then_two_ctrl_cs(model_folder
         assert "Traceback" not in server.log
 
 
+def test_flags_that_shape_requests_and_the_log(model_folder, tmp_path, monkeypatch):
+    template = tmp_path / "template.jinja"
+    template.write_bytes("{{ greeting }}\r\né {{ messages[0].content }}\r\n".encode("utf-8-sig"))
+    config = tmp_path / "config.yaml"
+    config.write_text(
+        f"""
+        model: {model_folder}
+        chat-template: {template}
+        default-chat-template-kwargs: {{greeting: Hail}}
+        override-generation-config: {{max_new_tokens: 3}}
+        allowed-origins: [https://app.example]
+        enable-log-requests: true
+        """
+    )
+    monkeypatch.setenv("VLLM_API_KEY", "k3y")
+    with Server("--config", config, *SMALL, key="k3y") as server:
+        assert server.ready().call("/v1/models", headers={})[0] == 401
+        messages = [{"role": "user", "content": "two\nlines"}]
+        body = {"messages": messages, "ignore_eos": True, "return_token_ids": True}
+        answer = server.call("/v1/chat/completions", body)[1]
+        prompt = server.call("/detokenize", {"tokens": answer["prompt_token_ids"]})[1]["prompt"]
+        assert (prompt, answer["usage"]["completion_tokens"]) == ("Hail\né two\nlines", 3)
+        assert r"two\nlines" in server.log
+        for origin, is_allowed in (("https://app.example", True), ("https://other.example", False)):
+            response = server.send("/health", headers={"origin": origin}).getresponse()
+            assert (response.getheader("access-control-allow-origin") == origin) == is_allowed
+        wait_for(lambda: "tokens/s out" in server.log)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_the_engine_does_not_outlive_a_server_that_is_still_loading(model_folder, number):
     with Server(model_folder, *SMALL) as server:

@@ -4,7 +4,10 @@ import socket
 from importlib.metadata import version
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
+from octavo.messages import EngineInfo
+from octavo_server.metrics import Metrics
 from server.serving import wait_for
 from tiny_chat import CONTEXT, END, TEMPLATE
 
@@ -68,6 +71,19 @@ def test_metrics_count_a_request(server):
     assert {name: after[name] - before[name] for name in expected} == expected
     assert server.metric("cache_config_info", block_size="64", num_gpu_blocks="512") == 1
     assert server.metric("num_requests_waiting", model_name="tiny", engine="0") == 0
+
+
+def test_histograms_are_cumulative_and_any_name_stays_a_label():
+    name = 'a"} 1\n\\n {%s'
+    metrics = Metrics(name, EngineInfo("cpu", "float32", 8, 8, 1, 16, 1))
+    for length in (1, 2, 3, 10**7):
+        metrics.record_longest_choice(length)
+    families = {family.name: family for family in text_string_to_metric_families(metrics.render())}
+    samples = families["vllm:request_max_num_generation_tokens"].samples
+    assert {sample.labels["model_name"] for sample in samples} == {name}
+    buckets = {float(s.labels["le"]): s.value for s in samples if "le" in s.labels}
+    assert [buckets[bound] for bound in (1, 2, 5, 500_000, float("inf"))] == [1, 2, 3, 3, 4]
+    assert families["vllm:generation_tokens"].type == "counter"
 
 
 @pytest.mark.parametrize("stream", [False, True])

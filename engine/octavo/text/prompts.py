@@ -97,6 +97,8 @@ class RequestBuilder:
         if isinstance(prompt, str):
             tokenizer = self.need_tokenizer("prompt")
             prompt = tokenizer.encode_end(prompt, limit, add_special_tokens=add_special)
+        elif isinstance(prompt, list):
+            prompt = prompt[-4 * limit :]  # what is left of a huge one is still refused or cut
         tokens = validation.checked_tokens("prompt", prompt, self.info.vocab_size)
         if not tokens:
             raise InvalidRequest("prompt must not be empty.", "prompt")

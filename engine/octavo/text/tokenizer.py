@@ -5,7 +5,6 @@ from typing import Any
 
 from octavo.errors import InvalidRequest, StartupError
 from octavo.loading.checkpoint import Checkpoint
-from octavo.options import EngineOptions
 
 REPLACEMENT = "\ufffd"  # what a part of a character decodes to
 
@@ -39,11 +38,9 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
 
     @classmethod
-    def load(cls, options: EngineOptions) -> "Tokenizer":
-        if options.tokenizer in (None, options.model):
-            source = Checkpoint.open(options.model, options.revision)
-        else:
-            source = Checkpoint.open(str(options.tokenizer))
+    def load(cls, model: Checkpoint, other: str | None = None) -> "Tokenizer":
+        """The model's own, unless `other` names a folder or a hub repository."""
+        source = Checkpoint.open(other) if other and other != model.name else model
         remedy = "name another with --tokenizer, or pass --skip-tokenizer-init to use token ids"
         # Without its files, transformers would make an empty tokenizer and say nothing.
         if not any((source.folder / name).exists() for name in _VOCABULARY_FILES):

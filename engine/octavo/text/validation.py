@@ -1,8 +1,10 @@
 """The ranges of `SamplingParams`. The engine trusts whatever passes here."""
 
-import operator
+from array import array
 from collections.abc import Collection, Iterable
 from typing import Any
+
+import numpy as np
 
 from octavo.errors import InvalidRequest
 from octavo.messages import MAX_LOGPROBS
@@ -86,15 +88,15 @@ def check_integer(name: str, value: Any, lowest: int, highest: int) -> None:
 def checked_tokens(name: str, entries: Iterable[Any], vocab_size: int) -> list[int]:
     """Prompts pass through here, so every pass over the tokens runs in C."""
     try:
-        tokens = list(map(operator.index, entries))
-    except TypeError:
+        tokens = np.asarray(array("q", entries))
+    except (TypeError, OverflowError):
         raise InvalidRequest(f"{name} must hold token ids, which are integers.", name) from None
-    for token in (min(tokens, default=0), max(tokens, default=0)):
+    for token in (tokens.min(initial=0), tokens.max(initial=0)):
         if not 0 <= token < vocab_size:
             raise InvalidRequest(
                 f"{name} holds the token id {token}, but ids run from 0 to {vocab_size - 1}.", name
             )
-    return tokens
+    return tokens.tolist()
 
 
 def check_strings(name: str, strings: Collection[Any], most: int) -> None:

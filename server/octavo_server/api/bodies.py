@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from octavo_server.errors import ApiError
 
-MAX_BODY_BYTES = 32 * 2**20
+MAX_BODY_BYTES = 16 * 2**20
 
 _Body = TypeVar("_Body", bound=msgspec.Struct)
 

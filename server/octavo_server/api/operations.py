@@ -1,10 +1,10 @@
 """Routes for whoever runs the server."""
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST
 
 from octavo_server.api.responses import json_response, service_of
 from octavo_server.errors import ApiError
+from octavo_server.metrics import CONTENT_TYPE
 
 router = APIRouter()
 
@@ -20,7 +20,7 @@ async def health(request: Request) -> Response:
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
     """Prometheus metrics, under vLLM's names."""
-    return Response(service_of(request).metrics.render(), media_type=CONTENT_TYPE_LATEST)
+    return Response(service_of(request).metrics.render(), media_type=CONTENT_TYPE)
 
 
 @router.get("/version")

@@ -64,7 +64,7 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with _closing_on_disconnect(self._generation, receive):
-            if self._generation.has_rules:
+            if self._generation.may_be_impossible:
                 await self._generation.wait()  # a grammar that cannot start still gets its 400
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             ending = b""

@@ -56,9 +56,10 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--allowed-origins",
-        type=_json_strings,
-        metavar="JSON",
-        help="a list of the web origins that may call the API (default: none)",
+        nargs="+",
+        type=_origins,
+        metavar="ORIGIN",
+        help="web origins that may call the API, or a JSON list of them (default: none)",
     )
     add(
         "--max-num-queued-reqs",
@@ -160,7 +161,5 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _json_strings(text: str) -> list[str]:
-    if not isinstance(value := _json(text), list) or not all(isinstance(s, str) for s in value):
-        raise argparse.ArgumentTypeError("expected a JSON list of strings")
-    return value
+def _origins(text: str) -> list[str]:
+    return [str(origin) for origin in _json(text)] if text.startswith("[") else [text]

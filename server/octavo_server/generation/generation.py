@@ -45,9 +45,10 @@ class Generation:
         return self.sequences[index].request.prompt
 
     @property
-    def has_rules(self) -> bool:
-        """Whether the engine may yet find that the client asked for the impossible."""
-        return self.sequences[0].request.rules is not None
+    def may_be_impossible(self) -> bool:
+        """Whether the engine may yet find that the client's rules allow no token."""
+        rules = self.sequences[0].request.rules
+        return bool(rules and (rules.grammar or rules.allowed_token_ids))
 
     @property
     def num_prompt_tokens(self) -> int:

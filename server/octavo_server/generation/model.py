@@ -50,8 +50,9 @@ class ServedModel:
         self._defaults = sampling_defaults(
             checkpoint, settings.generation_config, settings.override_generation_config
         )
-        self.tokenizer = None if options.skip_tokenizer_init else Tokenizer.load(options)
-        if self.tokenizer:
+        self.tokenizer: Tokenizer | None = None
+        if not options.skip_tokenizer_init:
+            self.tokenizer = Tokenizer.load(checkpoint, options.tokenizer)
             self._try_template(self.tokenizer)
             self._chat_format = ChatFormat.recognize(
                 self._template or find_template(self.tokenizer, has_tools=True),

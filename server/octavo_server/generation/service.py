@@ -13,7 +13,7 @@ from octavo_server.generation.generation import Generation, Sequence
 from octavo_server.generation.job import Job
 from octavo_server.generation.model import ServedModel
 from octavo_server.metrics import Metrics
-from octavo_server.process.wire import Command, Step
+from octavo_server.process.wire import Abort, Add, Command, Step
 from octavo_server.settings import Settings
 
 _NUM_GRAMMAR_THREADS = 8
@@ -52,7 +52,7 @@ class Service:
         if self._settings.enable_log_requests:
             logger.info("Request %d: %.2000r", plan.requests[0].id, job.source)
         generation = Generation(plan, name, self.model.tokenizer, arrived_at, self._abort)
-        self._send(Command(add=plan.requests))
+        self._send(Add.pack(plan.requests, plan.params.n))
         self._open.update((each.request.id, each) for each in generation.sequences)
         return generation
 
@@ -88,15 +88,15 @@ class Service:
         if update.finish_reason == "error":
             self._retire(sequence, "error", now)
             logger.warning("Request %d failed: %r", update.request_id, update.error)
-            # Under rules, the likely cause is a grammar that cannot be met, and a retry is futile.
-            status = 400 if generation.has_rules else 500
+            # Clients retry a 500, which is futile if their own rules are the likely cause.
+            status = 400 if generation.may_be_impossible else 500
             generation.close(ApiError(status, update.error or "The engine failed."))
             return
         self.metrics.record_update(sequence.timeline, update, now)
         sequence.push(update)
         if reason := sequence.answer.finish_reason:
             if update.finish_reason is None:
-                self._send(Command(abort=[update.request_id]))
+                self._send(Abort([update.request_id]))
             self._retire(sequence, reason, now)
             if not generation.num_open:
                 longest = max(each.answer.num_tokens for each in generation.sequences)
@@ -104,7 +104,7 @@ class Service:
 
     def _abort(self, generation: Generation) -> None:
         running = [each for each in generation.sequences if each.request.id in self._open]
-        self._send(Command(abort=[each.request.id for each in running]))
+        self._send(Abort([each.request.id for each in running]))
         for sequence in running:
             self._retire(sequence, "abort", time.monotonic())
 

@@ -14,7 +14,7 @@ import zmq
 from octavo.errors import StartupError
 from octavo.logs import log_to_stderr
 from octavo.options import EngineOptions
-from octavo_server.process.wire import Command, Started, Step, open_sockets
+from octavo_server.process.wire import Add, Command, Started, Step, open_sockets
 
 if TYPE_CHECKING:
     from octavo.engine import Engine
@@ -46,10 +46,12 @@ def _serve(engine: "Engine", commands: zmq.Socket, reports: zmq.Socket) -> NoRet
 
     def obey() -> None:
         command = decode(commands.recv())
-        for request in command.add:
-            engine.add(request)
-        for request_id in command.abort:
-            engine.abort(request_id)
+        if isinstance(command, Add):
+            for request in command.unpack():
+                engine.add(request)
+        else:
+            for request_id in command.request_ids:
+                engine.abort(request_id)
 
     reported = engine.stats()
     while True:
