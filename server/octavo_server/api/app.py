@@ -6,7 +6,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 import octavo
 from octavo.errors import InvalidRequest
-from octavo_server.api import operations, tokens
+from octavo_server.api import operations, playground, tokens
 from octavo_server.api.auth import RequireApiKey
 from octavo_server.api.openai import chat, completions, models
 from octavo_server.api.openai.shapes import error_body
@@ -21,7 +21,7 @@ _HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": 
 def build_app(service: Service, settings: Settings) -> FastAPI:
     app = FastAPI(title="Octavo", version=octavo.__version__, redoc_url=None)
     app.state.service = service
-    for routes in (completions, chat, models, tokens, operations):
+    for routes in (completions, chat, models, tokens, operations, playground):
         app.include_router(routes.router)
     for kind in (ApiError, InvalidRequest, HTTPException, Exception):
         app.add_exception_handler(kind, _handle)

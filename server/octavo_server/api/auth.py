@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from octavo_server.errors import ApiError
 
 # Every other path is guarded, so a new route is safe by default.
-OPEN_PATHS = frozenset({"/health", "/metrics", "/openapi.json", "/docs"})
+OPEN_PATHS = frozenset({"/", "/health", "/metrics", "/openapi.json", "/docs"})
 
 
 class RequireApiKey:
