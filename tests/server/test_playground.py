@@ -1,0 +1,158 @@
+"""The playground, in headless Chromium against a real server."""
+
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from server.serving import PATIENCE_S, SMALL, Server, wait_for
+from tiny_chat import CONTEXT
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+CHAT = "**/v1/chat/completions"
+MARKUP = "<img src=x onerror=alert(1)><b>é</b> &amp;"
+ENDLESS = {"ignore_eos": True, "max_tokens": CONTEXT - 500}
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
+expect.set_options(timeout=1000 * PATIENCE_S)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM)
+
+
+@pytest.fixture
+def page(browser, server):
+    """Fails the test if the page throws, breaks its own policy or asks another origin."""
+    origin, faults = home(server), []
+    with browser.new_page() as page:
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line))
+        page.on("request", lambda sent: sent.url.startswith(origin) or faults.append(sent))
+        page.goto(origin)
+        expect(page.locator("#model")).to_have_text("tiny")
+        yield page
+    assert faults == []
+
+
+def home(server):
+    return server.url.removesuffix("v1")
+
+
+def steer(page, **fields):
+    """Adds fields to the page's requests, since a random model does nothing when asked."""
+    page.route(CHAT, lambda route: route.continue_(post_data=route.request.post_data_json | fields))
+
+
+def say(page, text):
+    """Returns the body that the page sent."""
+    page.get_by_label("Message").fill(text)
+    with page.expect_request(CHAT) as sent:
+        page.keyboard.press("Enter")
+    return sent.value.post_data_json
+
+
+def finished(page, index=0):
+    answer = page.locator(".answer").nth(index)
+    expect(answer).to_have_attribute("aria-busy", "false")
+    return answer
+
+
+def test_a_conversation_shows_what_the_api_answers(page, client):
+    expect(page.get_by_label("Message")).to_be_focused()
+    page.get_by_label("System prompt").fill("Be brief.")
+    page.get_by_label("Max tokens").fill("9")
+    messages = [{"role": "system", "content": "Be brief."}]
+    for turn, text in enumerate(["Hello", "And\nthen?"]):
+        messages.append({"role": "user", "content": text})
+        assert say(page, text)["messages"] == messages
+        whole = client.chat.completions.create(model="tiny", messages=messages, max_tokens=9)
+        content = whole.choices[0].message.content
+        assert finished(page, turn).locator(".content").text_content() == content
+        messages.append({"role": "assistant", "content": content})
+    expect(page.locator("footer").last).to_have_text("9 tokens · reached the token limit")
+    expect(page.locator("#first-token")).to_have_text(re.compile(r"^\d+ ms$"))
+
+    page.get_by_role("button", name="New chat").press("Enter")
+    expect(page.locator("article")).to_have_count(0)
+    assert say(page, "Hello")["messages"] == messages[:2]
+    finished(page)
+
+
+def test_reasoning_stands_apart_and_markup_stays_text(page):
+    steer(page, thinking_token_budget=4, guided_choice=[MARKUP], max_tokens=200)
+    page.get_by_label("Thinking").select_option("on")
+    say(page, MARKUP)
+    answer = finished(page)
+    assert answer.locator(".content").text_content() == MARKUP
+    assert page.locator(".question").text_content() == MARKUP
+    expect(answer.locator("details .reasoning")).to_be_visible()
+    expect(page.locator("#transcript :is(img, b)")).to_have_count(0)
+
+
+def test_the_policy_forbids_markup_from_strings(page):
+    attempt = "() => { try { document.body.innerHTML = 'x' } catch (error) { return error.name } }"
+    assert page.evaluate(attempt) == "TypeError"
+
+
+@pytest.mark.parametrize("by_key", [False, True])
+def test_the_load_is_live_and_stopping_aborts(page, server, by_key):
+    aborted = server.metric("request_success_total", finished_reason="abort")
+    steer(page, **ENDLESS)
+    say(page, "Hello")
+    expect(page.locator("#batch")).to_have_text("1")
+    expect(page.locator("#kv")).to_have_text(re.compile(r"[1-9].*%"))
+    expect(page.locator("#speed")).to_have_text(re.compile(r"^\d+\.\d$"))
+    if by_key:
+        page.keyboard.press("Escape")
+    else:
+        page.get_by_role("button", name="Stop").click()
+    expect(finished(page).locator("footer")).to_contain_text("stopped")
+    expect(page.locator("#batch")).to_have_text("0")
+    assert server.metric("request_success_total", finished_reason="abort") == aborted + 1
+
+
+def test_a_refused_message_goes_back_to_the_box(page):
+    page.get_by_label("Top p").fill("3")
+    say(page, "Hello")
+    expect(page.get_by_role("alert")).to_contain_text("top_p must be")
+    expect(page.get_by_label("Message")).to_have_value("Hello")
+    expect(page.locator("article")).to_have_count(0)
+
+
+def test_a_long_word_fits_a_phone(page):
+    page.set_viewport_size({"width": 320, "height": 640})
+    say(page, "octavo" * 40)
+    finished(page)
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+    assert page.locator("#transcript").evaluate("view => view.scrollWidth") == 320
+    expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
+
+
+def test_a_guarded_server_that_then_shuts_down(browser, model_folder):
+    flags = [*SMALL, "--api-key=clé", "--shutdown-timeout=0"]
+    with Server(model_folder, *flags) as guarded, browser.new_page() as page:
+        page.goto(home(guarded.ready()))
+        alert, key = page.get_by_role("alert"), page.get_by_label("API key")
+        expect(alert).to_contain_text("needs an API key")
+        expect(key).to_be_focused()
+        key.fill("wrong")
+        key.press("Enter")
+        expect(alert).to_contain_text("refused this API key")
+        key.fill("clé")
+        key.press("Enter")
+        expect(alert).to_be_hidden()
+
+        steer(page, **ENDLESS)
+        say(page, "Hello")
+        expect(page.locator("#batch")).to_have_text("1")
+        guarded.process.terminate()
+        expect(alert).to_contain_text("shutting down")
+        expect(finished(page).locator("footer")).to_contain_text("failed")
+        wait_for(lambda: guarded.process.poll() is not None)
+        expect(page.locator("#waiting")).to_have_text("offline")
+        say(page, "Anyone?")
+        expect(alert).to_contain_text("cannot be reached")
