@@ -42,7 +42,7 @@ VLLM_OPTIONS = {
         "Octavo brings its own kernels and graphs",
         switches="disable_cascade_attn disable_custom_all_reduce enable_expert_parallel",
         valued="attention_backend compilation_config max_cudagraph_capture_size "
-        "max_seq_len_to_capture moe_backend",
+        "max_seq_len_to_capture moe_backend optimization_level",
     ),
     **_ignored(
         "Octavo has one engine process behind one front end",

@@ -9,6 +9,7 @@ import octavo
 from octavo.errors import StartupError
 from octavo_server.bench import cli as bench
 from octavo_server.commands import chat, config_file, serve
+from octavo_server.commands.spelling import respell
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,9 +23,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    words = [_with_dashes(word) for word in (sys.argv[1:] if argv is None else argv)]
     try:
-        args = parse_args(words)
+        args = parse_args(sys.argv[1:] if argv is None else argv)
         args.run(args)
     except argparse.ArgumentError as error:
         print(f"octavo: {error} (see --help)", file=sys.stderr)
@@ -58,17 +58,9 @@ def parse_args(words: Sequence[str]) -> argparse.Namespace:
 
 
 def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
-    args, unknown = parser.parse_known_args(words)
+    args, unknown = parser.parse_known_args(respell(words))
     if unknown:
         # Only the flag is shown: its value might be a key.
         first = next((word for word in unknown if word.startswith("-")), unknown[0])
         parser.error(f"{first.partition('=')[0]} is not a known option")
     return args
-
-
-def _with_dashes(word: str) -> str:
-    """vLLM takes `--max_model_len` for `--max-model-len`."""
-    if not word.startswith("--"):
-        return word
-    flag, equals, value = word.partition("=")
-    return flag.replace("_", "-") + equals + value

@@ -1,5 +1,8 @@
 """Flags, config files, and the failures that come before a model is loaded."""
 
+import logging
+import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -8,8 +11,10 @@ from pathlib import Path
 import pytest
 
 from octavo import StartupError
+from octavo.logs import logger
 from octavo.options import EngineOptions
 from octavo_server.cli import parse_args
+from octavo_server.commands.serve import review_vllm_flags
 from octavo_server.engine_flags import engine_options
 from octavo_server.generation.model import ServedModel
 from octavo_server.settings import Settings
@@ -30,6 +35,97 @@ def with_config(tmp_path, content, *words):
     path = tmp_path / "config.yaml"
     path.write_bytes(content)
     return parse_args(["serve", "--config", str(path), *words])
+
+
+@pytest.fixture(params=["-", "_"])
+def parse(request):
+    """Parses flags of `serve`, in either spelling."""
+
+    def spell(match):
+        return match[0].replace("-", request.param)
+
+    return lambda flags: parse_args(
+        ["serve", "m", *shlex.split(re.sub(r"(?<=--)[\w-]+", spell, flags))]
+    )
+
+
+@pytest.fixture
+def notices(caplog, monkeypatch):
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    caplog.set_level(logging.INFO, logger.name)
+    return caplog
+
+
+def test_common_flags_are_honoured_in_silence(parse, notices):
+    args = parse(
+        "--max-model-len 8k --gpu-memory-utilization .5 --max-num-batched-tokens 2K --seed 3 "
+        "--max-num-seqs 7 --no-enable-prefix-caching --dtype half --revision v_1 --enforce-eager "
+        "--tool-call-parser qwen3_xml --reasoning-parser deepseek_r1 --served-model-name a_b c "
+        "--chat-template a_b.jinja --api-key=k_1 --shutdown-timeout 0 --max-num-queued-reqs 9 "
+        "--generation-config vllm --default-chat-template-kwargs.enable_thinking false "
+        "--default-chat-template-kwargs.user.name=Ada -tp 1 --kv-cache-dtype auto --no-enable-lora"
+    )
+    review_vllm_flags(args)
+    assert notices.messages == []
+    assert engine_options(args) == EngineOptions(
+        model="m",
+        max_model_len=8000,
+        gpu_memory_utilization=0.5,
+        max_num_batched_tokens=2048,
+        seed=3,
+        max_num_seqs=7,
+        enable_prefix_caching=False,
+        dtype="half",
+        revision="v_1",
+        enforce_eager=True,
+    )
+    assert Settings.from_args(args) == Settings(
+        tool_call_parser="qwen3_xml",
+        reasoning_parser="deepseek_r1",
+        served_model_name=["a_b", "c"],
+        chat_template="a_b.jinja",
+        api_key=["k_1"],
+        allowed_origins=[],
+        shutdown_timeout=0,
+        max_num_queued_reqs=9,
+        generation_config="vllm",
+        default_chat_template_kwargs={"enable_thinking": False, "user": {"name": "Ada"}},
+    )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--enable-auto-tool-choice",
+        "--trust-remote-code",
+        "--language-model-only",
+        "--async-scheduling",
+        "--no-enable-chunked-prefill",
+        "--enable-prompt-tokens-details",
+        "--max-num-queued-tokens 9",
+        """--speculative-config '{\n"method": "mtp"\n}'""",
+        "--speculative-config.method mtp --speculative-config.num_speculative_tokens=1",
+    ],
+)
+def test_a_flag_without_meaning_gets_one_line(parse, notices, flags):
+    review_vllm_flags(parse(flags))
+    (notice,) = notices.messages
+    assert re.fullmatch(re.match(r"[\w-]+", flags)[0] + ".* has no effect: .*", notice)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--tensor-parallel-size 2", "--kv-cache-dtype fp8", "--quantization awq", "--enable-lora"],
+)
+def test_a_flag_that_would_change_results_is_refused_by_name(parse, flags):
+    with pytest.raises(StartupError, match=f"^{flags} is not supported"):
+        review_vllm_flags(parse(flags))
+
+
+def test_short_flags_for_compilation(parse):
+    args = parse("-O3 -cc.mode=0")
+    assert (args.optimization_level, args.compilation_config) == ("3", '{"mode": 0}')
 
 
 @pytest.mark.parametrize(
@@ -109,6 +205,7 @@ def test_the_ready_configs_parse(path):
         (["serve", "m", "--enable_lora"], "--enable-lora is not supported"),
         (["serve", "m", "--gpu_memory_utilization", "9"], "--gpu-memory-utilization must be"),
         (["serve", "m", "--apikey=s3cret"], "--apikey is not a known option"),
+        (["serve", "m", "--speculative-config.method", "--port=0"], "method needs a value"),
         (["serve", "./no/such/model", "--port=0"], "neither a folder nor a model"),
     ],
 )

@@ -1,6 +1,7 @@
 """Reads `--config`: a YAML mapping from the names of flags to their values."""
 
 import json
+import re
 from pathlib import Path
 
 from octavo.errors import StartupError
@@ -30,7 +31,7 @@ def read_flags(path: Path) -> list[str]:
 
     words = []
     for name, value in typed.items():
-        flag = name.lstrip("-").replace("_", "-")
+        flag = re.sub("^no_", "no-", name.lstrip("-"))
         match value:
             case None:
                 continue

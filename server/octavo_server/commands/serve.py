@@ -22,6 +22,7 @@ _SHORT_FLAGS = {
     "data_parallel_size": ["-dp"],
     "quantization": ["-q"],
     "compilation_config": ["-cc"],
+    "optimization_level": ["-O"],
 }
 
 
@@ -109,10 +110,7 @@ def run(args: argparse.Namespace) -> None:
     args.model = args.model or args.model_flag
     if not args.model:
         raise StartupError("Name a model: octavo serve HuggingFaceTB/SmolLM2-135M-Instruct")
-    for name, option in VLLM_OPTIONS.items():
-        if (value := getattr(args, name)) is not None:
-            as_typed = _flag(name) if option.is_switch else f"{_flag(name)} {value}"
-            review_vllm_option(name, value, as_typed)
+    review_vllm_flags(args)
     options, settings = engine_options(args), Settings.from_args(args)
 
     from octavo_server.process.client import EngineProcess
@@ -122,6 +120,16 @@ def run(args: argparse.Namespace) -> None:
         from octavo_server.lifecycle import serve
 
         serve(listener, engine, options, settings)
+
+
+def review_vllm_flags(args: argparse.Namespace) -> None:
+    for name, option in VLLM_OPTIONS.items():
+        if (value := getattr(args, name)) is None:
+            continue
+        as_typed = _flag(f"no_{name}" if value is False else name)
+        if not option.is_switch:
+            as_typed += " " + " ".join(value.split())  # JSON may span lines
+        review_vllm_option(name, value, as_typed)
 
 
 def _listen(host: str, port: int) -> socket.socket:
