@@ -17,6 +17,15 @@ def server(model_folder):
 
 
 @pytest.fixture(scope="session")
+def guarded_server(model_folder):
+    """Needs a key, and has a short queue and a short context."""
+    flags = ["--api-key=secret", "--max-num-queued-reqs=8", "--max-model-len=600"]
+    with Server(model_folder, *SMALL, *flags, key="secret") as running:
+        yield running.ready()
+        assert "Traceback" not in running.log
+
+
+@pytest.fixture(scope="session")
 def client(server):
     return server.client
 

@@ -3,24 +3,14 @@
 import json
 import re
 import subprocess
-from typing import Literal
 
-import pydantic
+import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from server.serving import OCTAVO
+from server.speaking import CALLS, CITY, HELLO, TEXT_AND_CALLS, TOOLS, Trip, saying
 
-HELLO = [{"role": "user", "content": "Hello there"}]
-CITY = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Oslo", "Zürich"]}},
-    "required": ["city"],
-}
-TOOLS = [
-    {"type": "function", "function": {"name": name, "parameters": CITY}}
-    for name in ("weather", "time")
-]
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}, "thinking_token_budget": 12}
 
 
@@ -67,14 +57,20 @@ def test_the_final_message_can_be_continued(client, reference):
 
 
 def test_parse_returns_the_callers_class(client):
-    class Trip(pydantic.BaseModel):
-        city: Literal["Oslo", "Zürich"]
-        by_train: bool
-
     answer = client.chat.completions.parse(
         model="tiny", messages=HELLO, response_format=Trip, max_tokens=300
     )
     assert isinstance(answer.choices[0].message.parsed, Trip)
+
+
+def test_the_stream_helper_parses_content_and_calls(client):
+    fields = {"model": "tiny", "messages": HELLO, "max_tokens": 300}
+    with client.chat.completions.stream(**fields, response_format=Trip) as stream:
+        assert isinstance(stream.get_final_completion().choices[0].message.parsed, Trip)
+    fields |= {"tools": [openai.pydantic_function_tool(Trip)], "parallel_tool_calls": False}
+    with client.chat.completions.stream(**fields, tool_choice="required") as stream:
+        (done,) = [e for e in stream if e.type == "tool_calls.function.arguments.done"]
+    assert isinstance(done.parsed_arguments, Trip)
 
 
 @pytest.mark.parametrize(
@@ -107,15 +103,13 @@ def test_a_tool_round_trip(chat, server, reference):
 
 
 def test_calls_are_found_among_content_unless_tool_choice_is_none(chat):
-    calls = [{"name": "weather", "arguments": {"city": city}} for city in ("Oslo", "Zürich")]
-    text = "Let me look." + "".join(f"\n<tool_call>\n{json.dumps(c)}\n</tool_call>" for c in calls)
-    choice = chat(tools=TOOLS, extra={"guided_choice": [text]})
+    choice = chat(tools=TOOLS, extra=saying(TEXT_AND_CALLS))
     found = [call.function for call in choice.message.tool_calls]
-    assert [{"name": f.name, "arguments": json.loads(f.arguments)} for f in found] == calls
+    assert [{"name": f.name, "arguments": json.loads(f.arguments)} for f in found] == CALLS
     assert (choice.message.content, choice.finish_reason) == ("Let me look.", "tool_calls")
 
-    choice = chat(tools=TOOLS, tool_choice="none", extra={"guided_choice": [text]})
-    assert (choice.message.content, choice.finish_reason) == (text, "stop")
+    choice = chat(tools=TOOLS, tool_choice="none", extra=saying(TEXT_AND_CALLS))
+    assert (choice.message.content, choice.finish_reason) == (TEXT_AND_CALLS, "stop")
 
 
 def test_a_call_cut_short_reports_length(chat):

@@ -3,5 +3,9 @@
 app         puts the routes, the guards and the error handlers together
 bodies      reads and checks a request's JSON
 responses   JSON, server-sent events, and the watch for a client that leaves
-openai/     completions, chat and models
+fields      the sampling fields that every protocol takes
+transcript  a protocol's items or blocks, as a template's messages
+blocks      an answer as blocks that open, grow and close
+openai/     completions, chat, responses and models
+anthropic/  messages
 """

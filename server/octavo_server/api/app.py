@@ -7,9 +7,12 @@ from starlette.middleware.cors import CORSMiddleware
 import octavo
 from octavo.errors import InvalidRequest
 from octavo_server.api import operations, playground, tokens
+from octavo_server.api.anthropic import answer as anthropic
+from octavo_server.api.anthropic import messages
 from octavo_server.api.auth import RequireApiKey
 from octavo_server.api.openai import chat, completions, models
-from octavo_server.api.openai.shapes import error_body
+from octavo_server.api.openai import shapes as openai
+from octavo_server.api.openai.responses import route as responses
 from octavo_server.api.responses import json_response
 from octavo_server.errors import ApiError
 from octavo_server.generation.service import Service
@@ -21,7 +24,7 @@ _HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": 
 def build_app(service: Service, settings: Settings) -> FastAPI:
     app = FastAPI(title="Octavo", version=octavo.__version__, redoc_url=None)
     app.state.service = service
-    for routes in (completions, chat, models, tokens, operations, playground):
+    for routes in (completions, chat, responses, messages, models, tokens, operations, playground):
         app.include_router(routes.router)
     for kind in (ApiError, InvalidRequest, HTTPException, Exception):
         app.add_exception_handler(kind, _handle)
@@ -49,8 +52,10 @@ async def _handle(request: Request, error: Exception) -> Response:
             failure = ApiError(error.status_code, f"{error.detail}: {request.method} {path:.200}")
         case _:
             failure = ApiError(500, "The server failed. Its log has the cause.")
-    return _error_response(failure)
+    return _error_response(failure, path)
 
 
-def _error_response(error: ApiError) -> Response:
-    return json_response(error_body(error), error.status, _HEADERS_BY_STATUS.get(error.status))
+def _error_response(error: ApiError, path: str) -> Response:
+    protocol = anthropic if path.startswith(messages.router.prefix) else openai
+    headers = _HEADERS_BY_STATUS.get(error.status)
+    return json_response(protocol.error_body(error), error.status, headers)

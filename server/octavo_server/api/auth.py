@@ -16,7 +16,7 @@ OPEN_PATHS = frozenset({"/", "/health", "/metrics", "/openapi.json", "/docs"})
 
 class RequireApiKey:
     def __init__(
-        self, app: ASGIApp, keys: Sequence[str], refuse: Callable[[ApiError], Response]
+        self, app: ASGIApp, keys: Sequence[str], refuse: Callable[[ApiError, str], Response]
     ) -> None:
         self._app = app
         self._digests = [_digest(os.fsencode(key)) for key in keys]
@@ -26,7 +26,7 @@ class RequireApiKey:
         app = self._app
         if scope["type"] == "http" and scope["path"] not in OPEN_PATHS and not self._knows(scope):
             error = ApiError(401, "Send a valid API key, as a Bearer token or in x-api-key.")
-            app = self._refuse(error)
+            app = self._refuse(error, scope["path"])
         await app(scope, receive, send)
 
     def _knows(self, scope: Scope) -> bool:

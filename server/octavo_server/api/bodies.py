@@ -60,4 +60,6 @@ def _naming_the_field(message: str) -> ApiError:
     if missing := re.fullmatch(r"Object missing required field `(.+)`", problem):
         param = f"{path}.{missing[1]}".lstrip(".")
         return ApiError(400, f"{param} is required.", param)
+    if unknown := re.fullmatch(r"Invalid (?:enum )?value (.+)", problem):
+        return ApiError(400, f"{path} is {unknown[1]:.100}, which is not supported.", path)
     return ApiError(400, f"{path or 'The body'} is invalid: {problem:.200}.", path or None)

@@ -1,6 +1,7 @@
 """Sends answers, whole or as server-sent events, and aborts them when the client leaves."""
 
 import asyncio
+import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,13 +10,17 @@ import msgspec
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
+from octavo_server.api.fields import GenerationFields
 from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation
 from octavo_server.generation.service import Service
 
+Json = dict[str, Any]
+
 encode_json = msgspec.json.Encoder().encode
 
+_MAX_ID_CHARS = 256  # the id may be repeated with every token
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -25,6 +30,11 @@ _STREAM_HEADERS = {
 
 def service_of(request: Request) -> Service:
     return request.app.state.service
+
+
+def answer_id(request: Request, body: GenerationFields) -> str:
+    chosen = request.headers.get("x-request-id") or body.request_id or uuid.uuid4().hex
+    return chosen[:_MAX_ID_CHARS]
 
 
 def json_response(

@@ -69,6 +69,13 @@ async def tokenizer_info(request: Request) -> Response:
     )
 
 
+def encode(model: ServedModel, text: str, add_special: bool, param: str) -> list[int]:
+    tokenizer = model.builder.need_tokenizer(param)
+    tokens = tokenizer.encode_end(text, MAX_TOKENS, add_special_tokens=add_special)
+    _check_length(tokens, param)
+    return tokens
+
+
 def _tokenize(body: TokenizeRequest, model: ServedModel) -> Response:
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequest("Send either prompt or messages.", "prompt")
@@ -79,8 +86,7 @@ def _tokenize(body: TokenizeRequest, model: ServedModel) -> Response:
     add_special = body.add_special_tokens
     if add_special is None:
         add_special = body.prompt is not None
-    tokens = tokenizer.encode_end(text, MAX_TOKENS, add_special_tokens=add_special)
-    _check_length(tokens, "prompt")
+    tokens = encode(model, text, add_special, "prompt")
     pieces = list(map(tokenizer.core.id_to_token, tokens)) if body.return_token_strs else None
     return json_response(
         {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from octavo_server.parsing.answer import Answer
 from octavo_server.parsing.call_reader import CallReader
-from octavo_server.parsing.events import Event
+from octavo_server.parsing.events import Content, Event
 from octavo_server.parsing.formats.base import ToolFormat
 from octavo_server.parsing.scanner import Reading, Scanner
 from octavo_server.parsing.tools import Tool
@@ -34,6 +34,7 @@ class AnswerParser:
         needs_special_tokens: bool,
     ) -> None:
         self.needs_special_tokens = needs_special_tokens
+        self._is_past_markup = False
         self._scanner = Scanner()
         self._answer = Answer(parallel)
         reader = CallReader(self._scanner, self._answer, {tool.name: tool for tool in tools})
@@ -49,6 +50,8 @@ class AnswerParser:
         return self._answer.is_cut_short
 
     def feed(self, text: str) -> list[Event]:
+        if self._is_past_markup:
+            return [Content(text)] if text else []
         self._scanner.feed(text)
         next(self._reading, None)
         return self._answer.take_events()
@@ -67,7 +70,8 @@ class AnswerParser:
             yield from tool_format.read(reader)
             self._answer.end_content()
         else:
-            yield from self._scanner.rest(self._answer.content)
+            self._answer.content(self._scanner.take_rest())
+            self._is_past_markup = True
 
     def _read_thinking(self, tags: ThinkTags, is_open: bool, has_tools: bool) -> Reading[None]:
         scanner, answer = self._scanner, self._answer

@@ -97,6 +97,10 @@ class Scanner:
         while (yield from self.peek()):
             sink(self.take(len(self._text) - self._position))
 
+    def take_rest(self) -> str:
+        """All that has arrived."""
+        return self.take(len(self._text) - self._position)
+
     def take(self, length: int) -> str:
         taken = self._text[self._position : self._position + length]
         self._position += len(taken)

@@ -11,10 +11,10 @@ from octavo.errors import InvalidRequest
 from octavo.text.chat import Conversation, content_text
 from octavo_server.api.bodies import read_body, takes
 from octavo_server.api.openai import shapes
-from octavo_server.api.openai.conversation import to_conversation
-from octavo_server.api.openai.fields import GenerationFields
+from octavo_server.api.openai.conversation import effort_kwargs, to_conversation
+from octavo_server.api.openai.fields import ChoiceFields
 from octavo_server.api.openai.logprobs import LogprobWriter, prompt_logprobs
-from octavo_server.api.responses import collect, json_response, service_of
+from octavo_server.api.responses import Json, collect, json_response, service_of
 from octavo_server.generation.choice import Delta, Message
 from octavo_server.generation.generation import Generation
 from octavo_server.generation.job import Job
@@ -32,7 +32,7 @@ class NamedToolChoice(Struct):
     type: Literal["function"] | None = None
 
 
-class ChatRequest(GenerationFields, kw_only=True):
+class ChatRequest(ChoiceFields, kw_only=True):
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
@@ -81,6 +81,7 @@ async def create_chat_completion(request: Request) -> Response:
 
 
 def _job(body: ChatRequest) -> Job:
+    body.refuse_best_of()
     body.refuse("audio", "functions", "chat_template")
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -102,9 +103,7 @@ def _job(body: ChatRequest) -> Job:
 
 def _conversation(body: ChatRequest) -> Conversation:
     conversation = to_conversation(body.messages, body)
-    kwargs = dict(conversation.template_kwargs)
-    if effort := body.reasoning_effort:
-        kwargs = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | kwargs
+    kwargs = {**effort_kwargs(body.reasoning_effort), **conversation.template_kwargs}
     return dataclasses.replace(conversation, documents=body.documents, template_kwargs=kwargs)
 
 
@@ -120,8 +119,8 @@ class _ChoiceWriter:
         if body.echo and body.messages[-1]["role"] == "assistant":
             self._echo = content_text(body.messages[-1].get("content"), "messages")
 
-    def for_delta(self, delta: Delta) -> shapes.Json:
-        change: shapes.Json = {"role": "assistant", "content": self._echo} if delta.start else {}
+    def for_delta(self, delta: Delta) -> Json:
+        change: Json = {"role": "assistant", "content": self._echo} if delta.start else {}
         for event in delta.events:
             if isinstance(event, Content):
                 change["content"] = change.get("content", "") + event.text
@@ -134,9 +133,9 @@ class _ChoiceWriter:
                 _set_reasoning(change, change.get("reasoning", "") + event.text)
         return self._write((delta,), "delta", change)
 
-    def for_deltas(self, deltas: Sequence[Delta]) -> shapes.Json:
+    def for_deltas(self, deltas: Sequence[Delta]) -> Json:
         whole = Message.from_deltas(deltas)
-        message: shapes.Json = {"role": "assistant", "content": self._echo + whole.content}
+        message: Json = {"role": "assistant", "content": self._echo + whole.content}
         if whole.tool_calls:
             message["content"] = message["content"] or None
             message["tool_calls"] = [
@@ -145,15 +144,15 @@ class _ChoiceWriter:
         _set_reasoning(message, (self._shows_reasoning and whole.reasoning) or None)
         return self._write(deltas, "message", message)
 
-    def about_prompt(self, first: Delta) -> shapes.Json:
-        fields: shapes.Json = {}
+    def about_prompt(self, first: Delta) -> Json:
+        fields: Json = {}
         if self._body.prompt_logprobs is not None:
             fields["prompt_logprobs"] = prompt_logprobs(self._generation, first)
         if self._body.return_token_ids:
             fields["prompt_token_ids"] = self._generation.prompt_of(first.index)
         return fields
 
-    def _write(self, deltas: Sequence[Delta], key: str, message: shapes.Json) -> shapes.Json:
+    def _write(self, deltas: Sequence[Delta], key: str, message: Json) -> Json:
         last = deltas[-1]
         choice = {
             "index": last.index,
@@ -167,16 +166,16 @@ class _ChoiceWriter:
         return choice
 
 
-def _set_reasoning(message: shapes.Json, text: str | None) -> None:
+def _set_reasoning(message: Json, text: str | None) -> None:
     """Clients of vLLM read the one name, and those of SGLang and llama.cpp the other."""
     message["reasoning"] = message["reasoning_content"] = text
 
 
-def _tool_call(call_id: str, name: str, arguments: str) -> shapes.Json:
+def _tool_call(call_id: str, name: str, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _add_arguments(calls: list[shapes.Json], event: Arguments) -> None:
+def _add_arguments(calls: list[Json], event: Arguments) -> None:
     """Clients expect at most one entry for a call in one event."""
     if calls:
         calls[-1]["function"]["arguments"] += event.text

@@ -10,9 +10,9 @@ from octavo.errors import InvalidRequest
 from octavo.text.detokenizer import Detokenizer
 from octavo_server.api.bodies import read_body, takes
 from octavo_server.api.openai import shapes
-from octavo_server.api.openai.fields import GenerationFields
+from octavo_server.api.openai.fields import ChoiceFields
 from octavo_server.api.openai.logprobs import LogprobWriter, Position, prompt_logprobs
-from octavo_server.api.responses import collect, json_response, service_of
+from octavo_server.api.responses import Json, collect, json_response, service_of
 from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation
 from octavo_server.generation.job import Job
@@ -22,7 +22,7 @@ _DEFAULT_MAX_TOKENS = 16
 router = APIRouter()
 
 
-class CompletionRequest(GenerationFields, kw_only=True):
+class CompletionRequest(ChoiceFields, kw_only=True):
     prompt: str | list[int | str | list[int]]
     logprobs: int | None = None
     # Known only so that they can be refused.
@@ -50,6 +50,7 @@ async def create_completion(request: Request) -> Response:
 
 
 def _job(body: CompletionRequest) -> Job:
+    body.refuse_best_of()
     body.refuse("suffix", "prompt_embeds")
     if body.thinking_token_budget is not None:
         raise InvalidRequest("thinking_token_budget is for chat.", "thinking_token_budget")
@@ -72,15 +73,15 @@ class _ChoiceWriter:
             self._logprobs = LogprobWriter(generation, bool(body.return_tokens_as_token_ids))
         self._echo_lengths: dict[int, int] = {}
 
-    def for_delta(self, delta: Delta) -> shapes.Json:
+    def for_delta(self, delta: Delta) -> Json:
         return self._write((delta,), delta.text)
 
-    def for_deltas(self, deltas: Sequence[Delta]) -> shapes.Json:
+    def for_deltas(self, deltas: Sequence[Delta]) -> Json:
         return self._write(deltas, "".join(delta.text for delta in deltas))
 
-    def _write(self, deltas: Sequence[Delta], text: str) -> shapes.Json:
+    def _write(self, deltas: Sequence[Delta], text: str) -> Json:
         body, first, last = self._body, deltas[0], deltas[-1]
-        choice: shapes.Json = {
+        choice: Json = {
             "index": first.index,
             "text": text,
             "logprobs": None,

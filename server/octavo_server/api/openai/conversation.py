@@ -1,4 +1,4 @@
-"""The fields that make up a conversation, in chat and in `/tokenize`."""
+"""The fields that make up a conversation, in the routes that share them."""
 
 from typing import Any, Protocol
 
@@ -22,3 +22,8 @@ def to_conversation(messages: list[dict[str, Any]], body: ConversationFields) ->
         continue_final_message=continues,
         template_kwargs=body.chat_template_kwargs or {},
     )
+
+
+def effort_kwargs(effort: str | None) -> dict[str, Any]:
+    """Some templates take the effort, and others only a switch."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}

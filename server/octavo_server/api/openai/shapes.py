@@ -1,22 +1,17 @@
 """What completions and chat answers have in common: the envelope, usage, errors and the stream."""
 
 import time
-import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any
 
 from fastapi import Request, Response
 
-from octavo_server.api.openai.fields import GenerationFields, StreamOptions
-from octavo_server.api.responses import EventStream, data_event
+from octavo_server.api.openai.fields import ChoiceFields, StreamOptions
+from octavo_server.api.responses import EventStream, Json, answer_id, data_event
 from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation
 
-Json = dict[str, Any]
-
 _DONE = b"data: [DONE]\n\n"
-_MAX_ID_CHARS = 256  # the id is repeated with every token
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error"}
 
 
@@ -29,11 +24,10 @@ def error_body(error: ApiError) -> Json:
 
 
 def envelope(
-    request: Request, body: GenerationFields, generation: Generation, id_prefix: str, kind: str
+    request: Request, body: ChoiceFields, generation: Generation, id_prefix: str, kind: str
 ) -> Json:
-    chosen_id = request.headers.get("x-request-id") or body.request_id or uuid.uuid4().hex
     return {
-        "id": f"{id_prefix}-{chosen_id[:_MAX_ID_CHARS]}",
+        "id": f"{id_prefix}-{answer_id(request, body)}",
         "object": kind,
         "created": int(time.time()),
         "model": generation.model_name,

@@ -1,0 +1,36 @@
+"""`/v1/messages` and its `count_tokens`."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from octavo_server.api.anthropic.answer import MessageWriter
+from octavo_server.api.anthropic.request import MessagesRequest, to_conversation, to_job
+from octavo_server.api.bodies import read_body, takes
+from octavo_server.api.responses import answer_id, json_response, service_of
+from octavo_server.api.tokens import encode
+
+router = APIRouter(prefix="/v1/messages")
+
+
+@router.post("", openapi_extra=takes(MessagesRequest))
+async def create_message(request: Request) -> Response:
+    """Answers a conversation in Anthropic's protocol."""
+    body = await read_body(request, MessagesRequest)
+    generation = await service_of(request).start(to_job(body))
+    shows_thinking = not (body.thinking and body.thinking.display == "omitted")
+    writer = MessageWriter(generation, f"msg_{answer_id(request, body)}", shows_thinking)
+    return await writer.respond(request, body.stream)
+
+
+@router.post("/count_tokens", openapi_extra=takes(MessagesRequest))
+async def count_tokens(request: Request) -> Response:
+    """The length of the prompt that the same request would give the model."""
+    body, model = await read_body(request, MessagesRequest), service_of(request).model
+    model.resolve_name(body.model)
+
+    def count() -> int:
+        prompt = model.render(to_conversation(body))
+        return len(encode(model, prompt, bool(body.add_special_tokens), "messages"))
+
+    return json_response({"input_tokens": await asyncio.to_thread(count)})

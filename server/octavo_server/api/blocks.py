@@ -1,0 +1,93 @@
+"""Answers made of blocks that open, grow and close in turn, as in Responses and Messages."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from fastapi import Request, Response
+
+from octavo_server.api.responses import EventStream, Json, collect, data_event, json_response
+from octavo_server.errors import ApiError
+from octavo_server.generation.choice import Delta
+from octavo_server.generation.generation import Generation
+from octavo_server.parsing import Arguments, CallStart, Content, Reasoning
+
+
+@dataclass
+class Block:
+    index: int
+    opening: Reasoning | Content | CallStart  # tells its kind
+    pieces: list[str] = field(default_factory=list)  # of its text, or of a call's arguments
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockWriter(ABC):
+    """A protocol supplies the events of each stage. `whole` is the answer that they built up."""
+
+    def __init__(self, generation: Generation) -> None:
+        self.generation = generation
+        self.block: Block | None = None  # the one that is open
+
+    async def respond(self, request: Request, stream: bool | None) -> Response:
+        if stream:
+            return EventStream(self.generation, self._stream(), self._fail)
+        (deltas,) = await collect(request, self.generation)
+        for delta in deltas:
+            list(self.events(delta))
+        return json_response(self.whole())
+
+    def events(self, delta: Delta) -> Iterator[Json]:
+        if delta.start:
+            yield from self.begin()
+        for event in delta.events:
+            block = self.block
+            if not isinstance(event, Arguments) and (
+                block is None
+                or isinstance(event, CallStart)
+                or type(event) is not type(block.opening)
+            ):
+                if block:
+                    yield from self.close(block, is_whole=True)
+                block = self.block = Block(block.index + 1 if block else 0, event)
+                yield from self.open(block)
+            if block and not isinstance(event, CallStart):
+                block.pieces.append(event.text)
+                yield from self.grow(block, event.text)
+        if delta.finish_reason:
+            if self.block:
+                yield from self.close(self.block, is_whole=delta.finish_reason != "length")
+            yield from self.end(delta)
+
+    def encode(self, event: Json) -> bytes:
+        return b"event: %b\n%b" % (event["type"].encode(), data_event(event))
+
+    @abstractmethod
+    def begin(self) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def open(self, block: Block) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def grow(self, block: Block, text: str) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def close(self, block: Block, is_whole: bool) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def end(self, last: Delta) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def fail(self, error: ApiError) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    async def _stream(self) -> AsyncIterator[bytes]:
+        async for deltas in self.generation:
+            yield b"".join(self.encode(event) for delta in deltas for event in self.events(delta))
+
+    def _fail(self, error: ApiError) -> bytes:
+        return b"".join(map(self.encode, self.fail(error)))

@@ -1,0 +1,1 @@
+"""`/v1/responses`, without its stored state: a request carries the whole conversation."""

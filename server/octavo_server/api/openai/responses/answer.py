@@ -1,0 +1,155 @@
+"""A Responses answer and its events. Each block is an output item."""
+
+import itertools
+import time
+import uuid
+from collections.abc import Iterator
+
+from octavo_server.api.blocks import Block, BlockWriter
+from octavo_server.api.openai.logprobs import LogprobWriter
+from octavo_server.api.openai.responses.request import ResponsesRequest
+from octavo_server.api.openai.shapes import error_body
+from octavo_server.api.responses import Json
+from octavo_server.errors import ApiError
+from octavo_server.generation.choice import Delta
+from octavo_server.generation.generation import Generation
+from octavo_server.parsing import CallStart, Content, Reasoning
+
+# The prefix of an item's id, and the name of its `delta` and `done` events.
+_NAMES = {
+    Content: ("msg", "output_text"),
+    Reasoning: ("rs", "reasoning_text"),
+    CallStart: ("fc", "function_call_arguments"),
+}
+
+
+class ResponseWriter(BlockWriter):
+    def __init__(self, generation: Generation, response_id: str, body: ResponsesRequest) -> None:
+        super().__init__(generation)
+        self._sequence_numbers = itertools.count()
+        self._logprob_writer = LogprobWriter(generation, False) if body.wants_logprobs else None
+        self._unreported: list[Delta] = []  # tokens whose text the parser has not given out yet
+        self._num_reasoning_tokens = 0
+        # Of the open item.
+        self._item_id = ""
+        self._logprobs: list[Json] = []
+        self._response: Json = {
+            "id": response_id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": generation.model_name,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+            "store": False,
+            "instructions": body.instructions,
+            "max_output_tokens": body.max_output_tokens,
+            "metadata": body.metadata or {},
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "reasoning": body.reasoning,
+            "temperature": generation.params.temperature,
+            "top_p": generation.params.top_p,
+            "text": {"format": (body.text and body.text.format) or {"type": "text"}},
+            "tool_choice": body.tool_choice or "auto",
+            "tools": body.tools or [],
+            "truncation": body.truncation or "disabled",
+        }
+
+    def events(self, delta: Delta) -> Iterator[Json]:
+        self._unreported.append(delta)
+        return super().events(delta)
+
+    def encode(self, event: Json) -> bytes:
+        return super().encode(event | {"sequence_number": next(self._sequence_numbers)})
+
+    def begin(self) -> Iterator[Json]:
+        yield {"type": "response.created", "response": self._response}
+        yield {"type": "response.in_progress", "response": self._response}
+
+    def open(self, block: Block) -> Iterator[Json]:
+        self._item_id = f"{_NAMES[type(block.opening)][0]}_{uuid.uuid4().hex}"
+        self._logprobs = []
+        item = self._item(block, "in_progress", [])
+        yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
+        if not isinstance(block.opening, CallStart):
+            yield self._event(block, "content_part.added", part=self._part(block))
+
+    def grow(self, block: Block, text: str) -> Iterator[Json]:
+        event = self._event(block, f"{_NAMES[type(block.opening)][1]}.delta", delta=text)
+        deltas, self._unreported = self._unreported, []
+        if isinstance(block.opening, Reasoning):
+            self._num_reasoning_tokens += len(deltas)
+        elif isinstance(block.opening, Content):
+            writer = self._logprob_writer
+            event["logprobs"] = writer.for_chat(deltas)["content"] if writer else []
+            self._logprobs += event["logprobs"]
+        yield event
+
+    def close(self, block: Block, is_whole: bool) -> Iterator[Json]:
+        done, part = f"{_NAMES[type(block.opening)][1]}.done", self._part(block)
+        match block.opening:
+            case CallStart(name=name):
+                yield self._event(block, done, name=name, arguments=block.text)
+            case Reasoning():
+                yield self._event(block, done, text=block.text)
+            case Content():
+                yield self._event(block, done, text=block.text, logprobs=self._logprobs)
+        if not isinstance(block.opening, CallStart):
+            yield self._event(block, "content_part.done", part=part)
+        item = self._item(block, "completed" if is_whole else "incomplete", [part])
+        self._response["output"].append(item)
+        yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
+
+    def end(self, last: Delta) -> Iterator[Json]:
+        if last.finish_reason == "length":
+            yield self._last_event("incomplete", incomplete_details={"reason": "max_output_tokens"})
+        else:
+            yield self._last_event("completed", completed_at=int(time.time()))
+
+    def fail(self, error: ApiError) -> Iterator[Json]:
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        problem = {"code": code, "message": str(error)}
+        # The `openai` client raises only if the event also has an `error` object.
+        yield {"type": "error", **problem, "param": error.param, **error_body(error)}
+        yield self._last_event("failed", error=problem)
+
+    def whole(self) -> Json:
+        return self._response
+
+    def _event(self, block: Block, kind: str, **fields: object) -> Json:
+        if not isinstance(block.opening, CallStart):
+            fields["content_index"] = 0
+        place = {"item_id": self._item_id, "output_index": block.index}
+        return {"type": f"response.{kind}", **place, **fields}
+
+    def _item(self, block: Block, status: str, parts: list[Json]) -> Json:
+        head = {"id": self._item_id, "status": status}
+        match block.opening:
+            case CallStart(_, call_id, name):
+                call = {"call_id": call_id, "name": name, "arguments": block.text}
+                return {"type": "function_call", **head, **call}
+            case Reasoning():
+                return {"type": "reasoning", **head, "summary": [], "content": parts}
+        return {"type": "message", **head, "role": "assistant", "content": parts}
+
+    def _part(self, block: Block) -> Json:
+        if isinstance(block.opening, Reasoning):
+            return {"type": "reasoning_text", "text": block.text}
+        text = {"text": block.text, "annotations": [], "logprobs": self._logprobs}
+        return {"type": "output_text", **text}
+
+    def _last_event(self, status: str, **fields: object) -> Json:
+        generation = self.generation
+        num_input, num_output = generation.num_prompt_tokens, generation.num_output_tokens
+        cache = {"cached_tokens": generation.num_cached_tokens, "cache_write_tokens": 0}
+        usage = {
+            "input_tokens": num_input,
+            "input_tokens_details": cache,
+            "output_tokens": num_output,
+            "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
+            "total_tokens": num_input + num_output,
+        }
+        self._response.update(fields, status=status, usage=usage)
+        return {"type": f"response.{status}", "response": self._response}

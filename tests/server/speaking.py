@@ -1,0 +1,52 @@
+"""What the tests of several protocols make the random model say."""
+
+import json
+from typing import Literal
+
+import pydantic
+
+HELLO = [{"role": "user", "content": "Hello there"}]
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Zürich"]}},
+    "required": ["city"],
+}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": CITY}}
+    for name in ("weather", "time")
+]
+CALLS = [{"name": "weather", "arguments": {"city": city}} for city in ("Oslo", "Zürich")]
+TEXT_AND_CALLS = "Let me look." + "".join(
+    f"\n<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in CALLS
+)
+# The conversation after those calls, in chat's shape.
+AFTER_CALLS = [
+    {"role": "system", "content": "Be brief."},
+    *HELLO,
+    {
+        "role": "assistant",
+        "content": "Let me look.",
+        "tool_calls": [{"function": c} for c in CALLS],
+    },
+    {"role": "tool", "content": "rain"},
+    {"role": "tool", "content": "Error: no data"},
+]
+
+
+class Trip(pydantic.BaseModel):
+    city: Literal["Oslo", "Zürich"]
+    by_train: bool
+
+
+def saying(text):
+    return {"guided_choice": [text]}
+
+
+def events_of(stream):
+    """The data of a stream's events, each of which must be named for its type."""
+    events = []
+    for event in stream.removesuffix("\n\n").split("\n\n"):
+        name, data = event.split("\n")
+        events.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {events[-1]['type']}"
+    return events
