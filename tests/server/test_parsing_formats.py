@@ -254,6 +254,7 @@ def test_a_call_is_cut_short_exactly_while_its_arguments_are_not_whole(name):
         parsed = parse(name, [text[:length]])
         if parsed.calls:
             assert parsed.is_cut_short == (parsed.calls[0][1] != json.dumps(values))
+            assert not parsed.content
         else:
             assert parsed == Parsed(text[:length])
 

@@ -101,6 +101,12 @@ class Scanner:
         """All that has arrived."""
         return self.take(len(self._text) - self._position)
 
+    def drop_cut_off(self, *markers: str) -> None:
+        """Discards what is left, if the text has ended part of the way through a marker."""
+        rest = self._text[self._position :] if self._has_ended else None
+        if rest and any(marker.startswith(rest) for marker in markers):
+            self.take_rest()
+
     def take(self, length: int) -> str:
         taken = self._text[self._position : self._position + length]
         self._position += len(taken)

@@ -30,6 +30,7 @@ class Hermes(ToolFormat):
         while (yield from self._read_call(reader)):
             if (yield from reader.scanner.accept_after_space(END)):
                 return
+            reader.scanner.drop_cut_off(END)
             reader.scanner.start_recording()
 
     def _read_call(self, reader: CallReader) -> Reading[bool]:

@@ -69,7 +69,10 @@ def _read_parameters(scanner: Scanner, tool: Tool, sink: Sink) -> Reading[bool]:
         separator = ", "
         if not (yield from _read_value(scanner, tool.types_of(name), sink)):
             return False
-    return (yield from scanner.accept(_FUNCTION_END)) or (yield from scanner.sees(END))
+    if (yield from scanner.accept(_FUNCTION_END)) or (yield from scanner.sees(END)):
+        return True
+    scanner.drop_cut_off(_PARAMETER, _FUNCTION_END)
+    return False
 
 
 def _read_value(scanner: Scanner, types: set[str], sink: Sink) -> Reading[bool]:
