@@ -3,6 +3,7 @@
 import openai
 import pytest
 
+from octavo_server.api.bodies import MAX_BODY_DEPTH
 from tiny_chat import CONTEXT
 
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
@@ -37,7 +38,19 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"ty
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
         (COMPLETIONS, {"best_of": 3}, "best_of"),
         (COMPLETIONS, {"guided_regex": "("}, "guided_regex"),
+        (COMPLETIONS, {"guided_regex": "a\\"}, "guided_regex"),
         (COMPLETIONS, {"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex"),
+        (
+            COMPLETIONS,
+            {"structured_outputs": {"structural_tag": '{"\\ud800": 1}'}},
+            "structured_outputs",
+        ),
+        (
+            COMPLETIONS,
+            {"structured_outputs": {"json_object": True, "whitespace_pattern": "\n"}},
+            "structured_outputs.whitespace_pattern",
+        ),
+        (CHAT, {"function_call": {"name": "weather"}}, "function_call"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"content": "Hello"}]}, "messages[0].role"),
         (CHAT, {"messages": [{"role": "wizard", "content": "Hello"}]}, "messages"),
@@ -105,6 +118,23 @@ def test_a_400_names_the_field_before_any_event(server, path, change, param):
 def test_a_malformed_body_is_a_400(server, content):
     status, body = server.call(COMPLETIONS, content)
     assert (status, body["error"]["code"]) == (400, 400)
+
+
+@pytest.mark.parametrize(("depth", "status"), [(MAX_BODY_DEPTH, 200), (MAX_BODY_DEPTH + 1, 400)])
+def test_nesting_is_limited_and_brackets_in_text_do_not_count(server, depth, status):
+    schema = {"description": '\\"[{' * 300 + "\\"}
+    for _ in range(depth - 4):
+        schema = {"items": schema}
+    body = GOOD[RESPONSES] | {"text": {"format": {"type": "text", "schema": schema}}}
+    assert server.call(RESPONSES, body)[0] == status
+
+
+def test_null_means_absent(server):
+    paths = server.call("/openapi.json")[1]["paths"]
+    for path, good in (GOOD | {"/v1/messages": GOOD[CHAT]}).items():
+        schema = paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+        nulls = dict.fromkeys(schema["properties"]) | {"structured_outputs": {"json": None}}
+        assert server.call(path, nulls | good)[0] == 200
 
 
 def test_a_huge_body_is_refused_before_it_is_sent(server):

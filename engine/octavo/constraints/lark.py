@@ -61,4 +61,6 @@ def summarize(problem: str) -> str:
     """llguidance's message, without listings and positions of text that the user never wrote."""
     head = re.split(r"\n\s*\d+ \| |\n<", problem, maxsplit=1)[0]
     head = re.sub(r"^at \d+\(\d+\): (?=failed to compile JSON|invalid regex)", "", head)
-    return " ".join(head[:_MAX_MESSAGE_CHARS].split())
+    head = head.replace("NoExtensionBias", "no text fits it.")
+    # It may quote a surrogate that the user escaped, which could not be sent back as UTF-8.
+    return " ".join(head[:_MAX_MESSAGE_CHARS].split()).encode(errors="backslashreplace").decode()

@@ -60,6 +60,8 @@ def _translate(params: StructuredOutputsParams, added_tokens: Mapping[str, int],
         return f"start: {lark.json_value(_as_object(params.json, param))}"
     if params.regex is not None:
         lark.check_size(params.regex, param)
+        if (len(params.regex) - len(params.regex.rstrip("\\"))) % 2:  # llguidance would drop it
+            raise ValueError("the expression ends in a backslash that escapes nothing.")
         return f"start: /{regex_to_lark(params.regex, 'dws')}/" if params.regex else 'start: ""'
     if params.choice is not None:
         choices = params.choice

@@ -2,7 +2,7 @@
 
 app         puts the routes, the guards and the error handlers together
 bodies      reads and checks a request's JSON
-responses   JSON, server-sent events, and the watch for a client that leaves
+sending     JSON, server-sent events, and the watch for a client that leaves
 fields      the sampling fields that every protocol takes
 transcript  a protocol's items or blocks, as a template's messages
 blocks      an answer as blocks that open, grow and close

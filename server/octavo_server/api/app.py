@@ -13,7 +13,7 @@ from octavo_server.api.auth import RequireApiKey
 from octavo_server.api.openai import chat, completions, models
 from octavo_server.api.openai import shapes as openai
 from octavo_server.api.openai.responses import route as responses
-from octavo_server.api.responses import json_response
+from octavo_server.api.sending import json_response
 from octavo_server.errors import ApiError
 from octavo_server.generation.service import Service
 from octavo_server.settings import Settings

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from fastapi import Request, Response
 
-from octavo_server.api.responses import EventStream, Json, collect, data_event, json_response
+from octavo_server.api.sending import EventStream, Json, collect, data_event, json_response
 from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation

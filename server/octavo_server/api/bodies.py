@@ -4,12 +4,19 @@ import re
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from octavo_server.errors import ApiError
 
 MAX_BODY_BYTES = 16 * 2**20
+# Far enough below Python's recursion limit that whatever is read can be walked and written again.
+MAX_BODY_DEPTH = 256
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_CHANGES = np.zeros(256, np.int8)
+_DEPTH_CHANGES[list(b"[{")], _DEPTH_CHANGES[list(b"]}")] = 1, -1
 
 _Body = TypeVar("_Body", bound=msgspec.Struct)
 
@@ -25,6 +32,8 @@ async def read_body(request: Request, kind: type[_Body]) -> _Body:
             content += chunk
             if len(content) > MAX_BODY_BYTES:
                 raise too_large
+        if _is_too_deep(content):
+            raise ApiError(400, f"The body is nested more than {MAX_BODY_DEPTH} levels deep.")
         return msgspec.json.decode(content, type=kind, strict=False)
     except ClientDisconnect:
         raise ApiError(499, "The client closed the connection.") from None
@@ -32,8 +41,6 @@ async def read_body(request: Request, kind: type[_Body]) -> _Body:
         raise _naming_the_field(str(error)) from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-    except RecursionError:
-        raise ApiError(400, "The body is nested too deeply.") from None
 
 
 def takes(kind: type[msgspec.Struct]) -> dict[str, Any]:
@@ -41,6 +48,16 @@ def takes(kind: type[msgspec.Struct]) -> dict[str, Any]:
     schema = msgspec.json.schema(kind)
     content = {"application/json": {"schema": _inlined(schema, schema.pop("$defs"))}}
     return {"requestBody": {"required": True, "content": content}}
+
+
+def _is_too_deep(content: bytearray) -> bool:
+    if content.count(b"[") + content.count(b"{") <= MAX_BODY_DEPTH:
+        return False
+    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    is_in_string = np.logical_xor.accumulate(marks == ord('"'))
+    depths = _DEPTH_CHANGES[marks[~is_in_string]].cumsum(dtype=np.int32)
+    return bool(depths.max(initial=0) > MAX_BODY_DEPTH)
 
 
 def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
@@ -60,6 +77,8 @@ def _naming_the_field(message: str) -> ApiError:
     if missing := re.fullmatch(r"Object missing required field `(.+)`", problem):
         param = f"{path}.{missing[1]}".lstrip(".")
         return ApiError(400, f"{param} is required.", param)
+    if problem.startswith("Expected `null`,"):
+        return ApiError(400, f"{path} is not supported.", path)
     if unknown := re.fullmatch(r"Invalid (?:enum )?value (.+)", problem):
         return ApiError(400, f"{path} is {unknown[1]:.100}, which is not supported.", path)
     return ApiError(400, f"{path or 'The body'} is invalid: {problem:.200}.", path or None)

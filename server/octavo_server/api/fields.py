@@ -29,6 +29,17 @@ class StructuredOutputs(Struct):
     choice: list[str] | None = None
     grammar: str | None = None
     structural_tag: dict[str, Any] | str | None = None
+    # Known only so that they can be refused.
+    whitespace_pattern: None = None
+    disable_additional_properties: bool | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        """For `StructuredOutputsParams`."""
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        if given.pop("disable_additional_properties", False):
+            param = "structured_outputs.disable_additional_properties"
+            raise InvalidRequest(f"{param} is not supported: say so in the schema.", param)
+        return given
 
 
 class GenerationFields(Struct, kw_only=True):
@@ -109,6 +120,6 @@ class GenerationFields(Struct, kw_only=True):
             for kind in ("json", "regex", "choice", "grammar")
             if (value := getattr(self, f"guided_{kind}")) is not None
         }
-        if self.structured_outputs:
-            asked["structured_outputs"] = asdict(self.structured_outputs)
+        if self.structured_outputs and (arguments := self.structured_outputs.arguments()):
+            asked["structured_outputs"] = arguments
         return asked

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from octavo_server.api.responses import json_response, service_of
+from octavo_server.api.sending import json_response, service_of
 from octavo_server.errors import ApiError
 from octavo_server.metrics import CONTENT_TYPE
 

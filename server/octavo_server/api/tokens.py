@@ -10,7 +10,7 @@ from octavo.errors import InvalidRequest
 from octavo.text.validation import checked_tokens
 from octavo_server.api.bodies import read_body, takes
 from octavo_server.api.openai.conversation import to_conversation
-from octavo_server.api.responses import json_response, service_of
+from octavo_server.api.sending import json_response, service_of
 from octavo_server.generation.model import ServedModel
 
 # Clients tokenize a text to learn that it is too long, so the context is not the limit here.

@@ -16,7 +16,7 @@ from octavo_server.parsing import Event
 class Generation:
     """Iterate for lists of deltas: all that came since the last list. A failure is an `ApiError`.
 
-    Whoever starts one must `close` it. The functions in `api.responses` do.
+    Whoever starts one must `close` it. The functions in `api.sending` do.
     """
 
     def __init__(

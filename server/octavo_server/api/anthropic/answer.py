@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from octavo_server.api.blocks import Block, BlockWriter
-from octavo_server.api.responses import Json
+from octavo_server.api.sending import Json
 from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from octavo_server.api.anthropic.answer import MessageWriter
 from octavo_server.api.anthropic.request import MessagesRequest, to_conversation, to_job
 from octavo_server.api.bodies import read_body, takes
-from octavo_server.api.responses import answer_id, json_response, service_of
+from octavo_server.api.sending import answer_id, json_response, service_of
 from octavo_server.api.tokens import encode
 
 router = APIRouter(prefix="/v1/messages")

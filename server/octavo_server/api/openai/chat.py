@@ -11,10 +11,10 @@ from octavo.errors import InvalidRequest
 from octavo.text.chat import Conversation, content_text
 from octavo_server.api.bodies import read_body, takes
 from octavo_server.api.openai import shapes
-from octavo_server.api.openai.conversation import effort_kwargs, to_conversation
+from octavo_server.api.openai.conversation import effort_kwargs, to_conversation, tool_fields
 from octavo_server.api.openai.fields import ChoiceFields
 from octavo_server.api.openai.logprobs import LogprobWriter, prompt_logprobs
-from octavo_server.api.responses import Json, collect, json_response, service_of
+from octavo_server.api.sending import Json, collect, json_response, service_of
 from octavo_server.generation.choice import Delta, Message
 from octavo_server.generation.generation import Generation
 from octavo_server.generation.job import Job
@@ -30,6 +30,10 @@ class FunctionName(Struct):
 class NamedToolChoice(Struct):
     function: FunctionName
     type: Literal["function"] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.function.name
 
 
 class ChatRequest(ChoiceFields, kw_only=True):
@@ -53,6 +57,7 @@ class ChatRequest(ChoiceFields, kw_only=True):
     modalities: list[Literal["text"]] | None = None
     audio: dict[str, Any] | None = None
     functions: list[Any] | None = None
+    function_call: Literal["auto", "none"] | None = None
     web_search_options: None = None
     chat_template: str | None = None
 
@@ -90,14 +95,11 @@ def _job(body: ChatRequest) -> Job:
     if body.max_completion_tokens is not None:
         sampling["max_tokens"] = body.max_completion_tokens
         field_names["max_tokens"] = "max_completion_tokens"
-    choice = body.tool_choice or "auto"
     return body.job(
         sampling,
         field_names,
         source=_conversation(body),
-        tool_choice=choice if isinstance(choice, str) else "required",
-        forced_tool=None if isinstance(choice, str) else choice.function.name,
-        parallel_tool_calls=body.parallel_tool_calls is not False,
+        **tool_fields(body.tool_choice, body.parallel_tool_calls),
     )
 
 

@@ -12,7 +12,7 @@ from octavo_server.api.bodies import read_body, takes
 from octavo_server.api.openai import shapes
 from octavo_server.api.openai.fields import ChoiceFields
 from octavo_server.api.openai.logprobs import LogprobWriter, Position, prompt_logprobs
-from octavo_server.api.responses import Json, collect, json_response, service_of
+from octavo_server.api.sending import Json, collect, json_response, service_of
 from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation
 from octavo_server.generation.job import Job

@@ -12,6 +12,11 @@ class ConversationFields(Protocol):
     chat_template_kwargs: dict[str, Any] | None
 
 
+class NamedChoice(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
 def to_conversation(messages: list[dict[str, Any]], body: ConversationFields) -> Conversation:
     continues = bool(body.continue_final_message)
     opens_turn = body.add_generation_prompt
@@ -27,3 +32,13 @@ def to_conversation(messages: list[dict[str, Any]], body: ConversationFields) ->
 def effort_kwargs(effort: str | None) -> dict[str, Any]:
     """Some templates take the effort, and others only a switch."""
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+
+
+def tool_fields(choice: str | NamedChoice | None, parallel: bool | None) -> dict[str, Any]:
+    """A `Job`'s fields for `tool_choice` and `parallel_tool_calls`."""
+    choice = choice or "auto"
+    return {
+        "tool_choice": choice if isinstance(choice, str) else "required",
+        "forced_tool": None if isinstance(choice, str) else choice.name,
+        "parallel_tool_calls": parallel is not False,
+    }

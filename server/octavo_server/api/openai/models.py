@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from octavo_server.api.responses import json_response, service_of
+from octavo_server.api.sending import json_response, service_of
 from octavo_server.generation.model import ServedModel
 
 _STARTED_AT = int(time.time())

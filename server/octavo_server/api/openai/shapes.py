@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from fastapi import Request, Response
 
 from octavo_server.api.openai.fields import ChoiceFields, StreamOptions
-from octavo_server.api.responses import EventStream, Json, answer_id, data_event
+from octavo_server.api.sending import EventStream, Json, answer_id, data_event
 from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation

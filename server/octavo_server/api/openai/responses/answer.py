@@ -9,7 +9,7 @@ from octavo_server.api.blocks import Block, BlockWriter
 from octavo_server.api.openai.logprobs import LogprobWriter
 from octavo_server.api.openai.responses.request import ResponsesRequest
 from octavo_server.api.openai.shapes import error_body
-from octavo_server.api.responses import Json
+from octavo_server.api.sending import Json
 from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation

@@ -8,7 +8,7 @@ from msgspec import Struct
 from octavo.errors import InvalidRequest
 from octavo.text.chat import Conversation
 from octavo_server.api.fields import Constraints, GenerationFields
-from octavo_server.api.openai.conversation import effort_kwargs
+from octavo_server.api.openai.conversation import effort_kwargs, tool_fields
 from octavo_server.api.transcript import Transcript, function_tool
 from octavo_server.generation.job import Job
 
@@ -109,15 +109,12 @@ def to_job(body: ResponsesRequest) -> Job:
     if body.max_output_tokens is not None:
         sampling["max_tokens"] = body.max_output_tokens
         field_names["max_tokens"] = "max_output_tokens"
-    choice = body.tool_choice or "auto"
     return body.job(
         sampling,
         field_names,
         source=_conversation(body),
         shorten_to_fit=body.truncation == "auto",
-        tool_choice=choice if isinstance(choice, str) else "required",
-        forced_tool=None if isinstance(choice, str) else choice.name,
-        parallel_tool_calls=body.parallel_tool_calls is not False,
+        **tool_fields(body.tool_choice, body.parallel_tool_calls),
     )
 
 

@@ -5,7 +5,7 @@ from fastapi import APIRouter, Request, Response
 from octavo_server.api.bodies import read_body, takes
 from octavo_server.api.openai.responses.answer import ResponseWriter
 from octavo_server.api.openai.responses.request import ResponsesRequest, to_job
-from octavo_server.api.responses import answer_id, service_of
+from octavo_server.api.sending import answer_id, service_of
 
 router = APIRouter()
 
