@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -10,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from octavo.constraints import Constraint, ConstraintFactory
 from octavo.messages import EngineRequest, TokenRules
-from octavo.options import EngineOptions
+from octavo.text.tokenizer import Tokenizer as TextTokenizer
 
 SPECIAL = ["<|end|>", "<|turn|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"]
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -43,13 +42,11 @@ def make_tokenizer(
 class Walker:
     """By default the model has more tokens than its tokenizer, and not a whole number of words."""
 
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerFast, folder: Path, vocab_size: int | None = None
-    ) -> None:
-        tokenizer.save_pretrained(folder)
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, vocab_size: int | None = None) -> None:
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size or (len(tokenizer) // 32 + 2) * 32 + 5
-        self.factory = ConstraintFactory(EngineOptions(model=str(folder)), self.vocab_size)
+        self.factory = ConstraintFactory(self.vocab_size)
+        self.factory.use_vocabulary(TextTokenizer(tokenizer).vocabulary)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)

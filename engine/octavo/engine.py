@@ -7,7 +7,15 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 
 from octavo.constraints import Constraint, ConstraintFactory
-from octavo.messages import EngineRequest, EngineStats, FinishReason, Start, TokenLogprobs, Update
+from octavo.messages import (
+    EngineRequest,
+    EngineStats,
+    FinishReason,
+    Start,
+    TokenLogprobs,
+    Update,
+    Vocabulary,
+)
 from octavo.options import EngineOptions
 from octavo.running.sampler import Draws, Masks
 from octavo.running.startup import start_runner
@@ -37,7 +45,7 @@ class Engine:
             self.info.num_blocks, options.block_size, options.enable_prefix_caching
         )
         self._scheduler = Scheduler(tables, self.info.max_num_seqs, self._runner.max_num_tokens)
-        self._constraints = ConstraintFactory(options, self.info.vocab_size)
+        self._constraints = ConstraintFactory(self.info.vocab_size)
         self._preparing: dict[int, tuple[EngineRequest, float, Future[Constraint]]] = {}
         self._open: dict[int, _Open] = {}
         self._in_flight: tuple[Draws, dict[int, _Open]] | None = None
@@ -45,6 +53,9 @@ class Engine:
     @property
     def has_work(self) -> bool:
         return bool(self._open or self._preparing or self._in_flight)
+
+    def use_vocabulary(self, vocabulary: Vocabulary) -> None:
+        self._constraints.use_vocabulary(vocabulary)
 
     def add(self, spec: EngineRequest) -> None:
         if spec.rules is None:

@@ -152,6 +152,8 @@ class LLM:
             outputs.append(output)
             requests += choices
 
+        if tokenizer and any(request.has_grammar for request in requests):
+            self._engine.use_vocabulary(tokenizer.vocabulary)
         with self._lock, _progress_bar(len(requests), show_progress) as advance:
             self._drive(requests, collectors, advance)
         return outputs

@@ -1,4 +1,4 @@
-"""What passes into and out of the engine: token ids and numbers, never text.
+"""What passes into and out of the engine: token ids and numbers, never a request's text.
 
 These are msgspec structs, so they cross a process boundary as they are. The engine trusts them:
 requests are validated before they get here.
@@ -14,7 +14,7 @@ FinishReason = Literal["stop", "length", "error"]
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
-    """How one token is drawn. Applied in order: bias, penalties, temperature, min-p, top-k, top-p."""
+    """How a token is drawn, in order: bias, penalties, temperature, min-p, top-k, top-p."""
 
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 is off; at most the vocabulary's size
@@ -54,6 +54,18 @@ class EngineRequest(Struct, frozen=True, omit_defaults=True):
     prompt_logprobs: int | None = None
     priority: int = 0  # lower goes first
     cache_salt: str | None = None
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.rules is not None and self.rules.grammar is not None
+
+
+class Vocabulary(Struct, array_like=True, tag=True):
+    """What the tokens spell. The engine must have it before the first request with a grammar."""
+
+    tokenizer_json: str
+    num_tokens: int
+    end_token: int | None
 
 
 class TokenLogprobs(Struct, array_like=True, gc=False):

@@ -5,13 +5,12 @@ from octavo_kernels.attention.paged import PagedAttention, PagedBatch
 from octavo_kernels.attention.plan import Chunk, SharedPrefix
 from octavo_kernels.attention.qkv import rotate_and_store
 from octavo_kernels.dense.activation import activate
-from octavo_kernels.dense.linear import linear
+from octavo_kernels.dense.linear import FUSED_ROW_COUNTS, linear
 from octavo_kernels.dense.norm import Norm, normalize
 from octavo_kernels.launching import compile_only, overlapped_launches
 from octavo_kernels.sampling.logprobs import top_logprobs
 from octavo_kernels.sampling.sample import sample
 from octavo_kernels.sampling.settings import MAX_SEEN, SETTINGS
-from octavo_kernels.dense.tiles import FUSED_ROW_COUNTS
 
 __all__ = [
     "FUSED_ROW_COUNTS",

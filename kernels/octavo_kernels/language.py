@@ -23,6 +23,10 @@ __all__ = ["let_next_kernel_start", "tl", "triton", "wait_for_previous_kernel"]
 
 @triton.jit
 def let_next_kernel_start(OVERLAP: tl.constexpr) -> None:
+    """The next kernel's programs take whichever SMs have room once all programs have called this.
+
+    So a long kernel calls it late, or they would pile up on the few SMs that it leaves idle.
+    """
     if OVERLAP:
         gdc_launch_dependents()
 

@@ -32,9 +32,8 @@ def describe(device: torch.device) -> Gpu | None:
     if device.type != "cuda":
         return _INTERPRETER if triton.knobs.runtime.interpret else None
     card = torch.cuda.get_device_properties(device)
-    return Gpu(
-        card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin
-    )
+    shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Gpu(card.major * 10 + card.minor, card.multi_processor_count, shared_bytes)
 
 
 def launch(kernel: Any, gpu: Gpu, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
@@ -71,7 +70,9 @@ def compile_only() -> Iterator[None]:
     token = _compiling.set(compiled)
     device = torch.cuda.current_device()
     try:
-        with ThreadPoolExecutor(os.cpu_count(), "compile", torch.cuda.set_device, [device]) as pool:
+        with ThreadPoolExecutor(
+            os.cpu_count(), "compile", torch.cuda.set_device, (device,)
+        ) as pool:
             with triton.AsyncCompileMode(pool):
                 yield
             kernels = {

@@ -42,8 +42,8 @@ NUMBERS = {
 
 
 @pytest.fixture(scope="module")
-def walker(tmp_path_factory):
-    return Walker(make_tokenizer(), tmp_path_factory.mktemp("model"))
+def walker():
+    return Walker(make_tokenizer())
 
 
 def grammar_of(**fields):
@@ -64,8 +64,8 @@ def test_json_fits_its_schema(walker, schema):
 
 
 @pytest.mark.hub
-def test_json_fits_its_schema_with_a_published_tokenizer(tmp_path):
-    walker = Walker(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path)
+def test_json_fits_its_schema_with_a_published_tokenizer():
+    walker = Walker(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
     for text in outputs(walker, count=2, json=PERSON):
         jsonschema.validate(json.loads(text), PERSON)
 

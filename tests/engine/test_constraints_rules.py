@@ -12,16 +12,15 @@ import pytest
 
 from grammar_walks import END, TURN, Walker, make_tokenizer, tokens_of
 from octavo.constraints import ConstraintFactory, mask_filler
-from octavo.errors import InvalidRequest, StartupError
+from octavo.errors import InvalidRequest
 from octavo.messages import EngineRequest, TokenRules
-from octavo.options import EngineOptions
 
 DIGITS = "start: /[0-9]+/"
 
 
 @pytest.fixture(scope="module")
-def walker(tmp_path_factory):
-    return Walker(make_tokenizer(), tmp_path_factory.mktemp("model"))
+def walker():
+    return Walker(make_tokenizer())
 
 
 @pytest.fixture
@@ -34,14 +33,11 @@ def test_importing_loads_no_heavy_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-def test_only_a_grammar_needs_the_tokenizer(tmp_path):
-    (tmp_path / "file").touch()
-    factory = ConstraintFactory(EngineOptions(model=str(tmp_path / "file")), 64)
+def test_only_a_grammar_needs_the_vocabulary():
+    factory = ConstraintFactory(64)
     plain = factory.prepare(EngineRequest(0, [0], 9, rules=TokenRules(allowed_token_ids=[31, 63])))
     assert plain.done()
     assert factory.masks([plain.result()]).tolist() == [[-(2**31), -(2**31)]]
-    failed = factory.prepare(EngineRequest(1, [0], 9, rules=TokenRules(grammar=DIGITS)))
-    assert isinstance(failed.exception(), StartupError)
 
 
 def test_min_tokens_bans_the_stop_tokens_for_a_while(walker, everything):
@@ -129,8 +125,8 @@ def test_a_grammar_allows_no_token_that_has_no_text(walker):
     assert not allowed & {END, TURN}
 
 
-def test_a_tokenizer_may_be_larger_than_the_model(tmp_path):
-    walker = Walker(make_tokenizer(), tmp_path, vocab_size=270)
+def test_a_tokenizer_may_be_larger_than_the_model():
+    walker = Walker(make_tokenizer(), vocab_size=270)
     masks = walker.factory.masks([walker.start(TokenRules(grammar="start: /(?s:.+)/"))])
     assert masks.shape == (1, 9)
     assert max(tokens_of(masks[0])) == 269
@@ -192,8 +188,12 @@ def test_a_grammar_that_does_not_fit_the_tokenizer_fails_its_future(walker):
         walker.start(TokenRules(grammar="start: <|absent|>"))
 
 
-def test_a_slow_grammar_is_compiled_once_and_delays_no_other(walker, monkeypatch):
-    slow, release, compiled = 'start: "slow"', threading.Event(), []
+@pytest.mark.parametrize(("quick_s", "num_compiles"), [(0, 1), (60, 8)])
+def test_only_a_slow_grammar_is_shared_and_it_delays_no_other(
+    walker, monkeypatch, quick_s, num_compiles
+):
+    monkeypatch.setattr("octavo.constraints.compiler._QUICK_S", quick_s)
+    slow, release, compiled = f'start: "slow{quick_s}"', threading.Event(), []
     compile_grammar = llguidance.LLMatcher
 
     def compile_when_released(tokenizer, grammar, **options):
@@ -208,7 +208,7 @@ def test_a_slow_grammar_is_compiled_once_and_delays_no_other(walker, monkeypatch
     assert not any(future.done() for future in waiting)
     release.set()
     assert len({future.result() for future in waiting}) == 8
-    assert len(compiled) == 1
+    assert len(compiled) == num_compiles
 
 
 def thinking_rules(walker, is_open=False, **fields):

@@ -4,12 +4,12 @@ import random
 
 import pytest
 import torch
-from driving import run, start_engine
-from tiny_models import save_tiny_model
 from transformers import AutoModelForCausalLM
 
+from driving import run, start_engine
 from octavo.messages import EngineRequest, Sampling, TokenRules
 from octavo.running import inputs
+from tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.gpu
 

@@ -5,11 +5,11 @@ from functools import cache
 
 import pytest
 import torch
-from driving import run, start_engine
-from tiny_models import TINY_CONFIGS, save_tiny_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from driving import run, start_engine
 from octavo.messages import EngineRequest, Sampling
+from tiny_models import TINY_CONFIGS, save_tiny_model
 
 NEW_TOKENS = 12
 VARIANTS = {name: (name, {}) for name in TINY_CONFIGS} | {
@@ -24,6 +24,12 @@ VARIANTS = {name: (name, {}) for name in TINY_CONFIGS} | {
     "gpt_neox-sequential": ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_new"}),
 }
 TRAINED = ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-14m"]
+PROSE = (
+    "A printer lays eight pages on each side of a large sheet, then folds it three times. "
+    "The folded sheets are gathered in order, sewn through their middles and trimmed, so that the "
+    "leaves can be turned. Books made in this way were small enough to carry, and cheap enough for "
+    "students, who read them on the road between one town and the next. "
+)
 
 
 @pytest.fixture(
@@ -39,7 +45,7 @@ def model(request, tmp_path_factory):
 
 @cache
 def oracle(model):
-    # Pythia's logits are near 1000, where fp32's own rounding would use up the tolerance.
+    # Pythia's activations are so large that the oracle's own fp32 rounding would be near 1e-3.
     dtype = torch.float64 if "pythia" in model else torch.float32
     implementation = "sdpa" if "pythia" in model else "eager"
     return AutoModelForCausalLM.from_pretrained(
@@ -47,9 +53,12 @@ def oracle(model):
     ).eval()
 
 
-def requests(lengths, prefix=(), seed=0, **fields):
+def requests(model, lengths, prefix=(), seed=0, **fields):
     rng = random.Random(seed)
-    prompts = [[*prefix, *rng.choices(range(3, 512), k=length)] for length in lengths]
+    tokens = rng.choices(range(3, 512), k=200)
+    if model in TRAINED:
+        tokens = AutoTokenizer.from_pretrained(model).encode(PROSE * 3)
+    prompts = [[*prefix, *tokens[rng.randrange(60) :][:length]] for length in lengths]
     return [
         EngineRequest(index, prompt, NEW_TOKENS, Sampling(temperature=0), logprobs=3, **fields)
         for index, prompt in enumerate(prompts)
@@ -74,13 +83,13 @@ def check_against_transformers(model, specs, answers):
 
 def test_alone_batched_and_after_a_prefix_hit(model):
     engine = start_engine(model)
-    alone = requests([70], prompt_logprobs=3)
+    alone = requests(model, [70], prompt_logprobs=3)
     check_against_transformers(model, alone, run(engine, alone))
 
-    batched = requests([1, 5, 64, 130], seed=1)
+    batched = requests(model, [1, 5, 64, 130], seed=1)
     check_against_transformers(model, batched, run(engine, batched))
 
-    again = requests([1, 9], prefix=batched[-1].prompt, seed=2)
+    again = requests(model, [1, 9], prefix=batched[-1].prompt, seed=2)
     answers = run(engine, again)
     check_against_transformers(model, again, answers)
     assert [answer.start.num_cached_tokens for answer in answers.values()] == [128, 128]
@@ -90,6 +99,6 @@ def test_chunked_and_preempted(model):
     engine = start_engine(
         model, max_num_batched_tokens=29, block_size=16, num_gpu_blocks_override=9
     )
-    specs = requests([45, 30, 62]) + requests([1, 1, 1, 40], prompt_logprobs=3)[3:]
+    specs = requests(model, [45, 30, 62]) + requests(model, [1, 1, 1, 40], prompt_logprobs=3)[3:]
     check_against_transformers(model, specs, run(engine, specs))
     assert engine.stats().num_preemptions > 0

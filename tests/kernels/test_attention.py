@@ -6,8 +6,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_checks import DEVICE, DTYPES, HALF, assert_near, ints, randn
 
+from kernel_checks import DEVICE, DTYPES, HALF, assert_near, ints, randn
 from octavo_kernels import Chunk, PagedAttention, PagedBatch, PagedGeometry, SharedPrefix
 
 BASE = PagedGeometry(

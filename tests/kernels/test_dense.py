@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
-from kernel_checks import DTYPES, HALF, assert_near, randn, reference_norm
 
+from kernel_checks import DTYPES, HALF, assert_near, randn, reference_norm
 from octavo_kernels import Norm, activate, linear, normalize, overlapped_launches
 
 ACTIVATIONS = {
@@ -82,10 +82,11 @@ def check_linear(
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
-@pytest.mark.parametrize("rows", [1, 7, 33, 300])
+@pytest.mark.parametrize("rows", [1, 7, 30, 33, 300])
 @pytest.mark.parametrize("fusion", FUSIONS)
 def test_linear(fusion, rows, dtype):
-    check_linear(rows, 150, 328, dtype, **FUSIONS[fusion])
+    widths = (150, 320) if FUSIONS[fusion].get("residual") else (330, 192)
+    check_linear(rows, *widths, dtype, **FUSIONS[fusion])
 
 
 @pytest.mark.gpu

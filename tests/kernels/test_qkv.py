@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from kernel_checks import DEVICE, DTYPES, assert_near, ints, randn, reference_norm
 
+from kernel_checks import DEVICE, DTYPES, assert_near, ints, randn, reference_norm
 from octavo_kernels import Norm, rotate_and_store
 
 

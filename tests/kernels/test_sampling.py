@@ -5,8 +5,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_checks import DEVICE, INTERPRETED, ints, randn
 
+from kernel_checks import DEVICE, INTERPRETED, ints, randn
 from octavo_kernels import SETTINGS, sample, top_logprobs
 from octavo_kernels.sampling.noise import gumbel_twin
 

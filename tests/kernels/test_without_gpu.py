@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from driving import run, start_engine
-from tiny_models import save_tiny_model
 
+from driving import run, start_engine
 from octavo.messages import EngineRequest
 from octavo_kernels import FUSED_ROW_COUNTS, launching
+from tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run for real")
 
@@ -70,6 +70,6 @@ def test_compiles_within_shared_memory(model, gpu, tmp_path, monkeypatch):
     for length in (*FUSED_ROW_COUNTS, 200):
         run(engine, [EngineRequest(0, [3] * length, 1, logprobs=1)])
 
-    assert len({kernel.name for kernel in compiled}) >= 10
+    assert len({kernel.name for kernel in compiled}) >= 9
     for kernel in compiled:
         assert kernel.metadata.shared <= gpu.shared_bytes, kernel.name

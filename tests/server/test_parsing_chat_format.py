@@ -106,8 +106,8 @@ def test_special_tokens_are_kept_only_when_a_marker_is_one():
     ],
 )
 @pytest.mark.parametrize("parallel", [False, True])
-def test_forced_calls_fit_their_tools(tmp_path, name, vocabulary, parallel):
-    walker = Walker(TOKENIZERS[vocabulary], tmp_path)
+def test_forced_calls_fit_their_tools(name, vocabulary, parallel):
+    walker = Walker(TOKENIZERS[vocabulary])
     chat_format = ChatFormat.recognize(None, walker.tokenizer, name)
     rules = TokenRules(grammar=chat_format.tool_grammar(TOOLS, parallel))
     texts = [walker.walk(rules, seed, FAVORITES) for seed in range(24)]
@@ -134,14 +134,14 @@ def test_forced_calls_fit_their_tools(tmp_path, name, vocabulary, parallel):
         ),
     ],
 )
-def test_a_forced_call_is_written_as_the_model_would_write_it(tmp_path, name, text):
+def test_a_forced_call_is_written_as_the_model_would_write_it(name, text):
     grammar = ChatFormat.recognize(None, TOKENIZER, name).tool_grammar(TOOLS)
-    assert Walker(TOKENIZER, tmp_path).accepts(grammar, text)
+    assert Walker(TOKENIZER).accepts(grammar, text)
 
 
 @pytest.mark.parametrize("prompt", ["assistant\n", "assistant\n<think>\n"])
-def test_a_model_thinks_within_its_budget_before_a_named_call(tmp_path, prompt):
-    walker = Walker(TOKENIZER, tmp_path)
+def test_a_model_thinks_within_its_budget_before_a_named_call(prompt):
+    walker = Walker(TOKENIZER)
     chat_format = ChatFormat.recognize("<tool_call><think>", TOKENIZER)
     rules = TokenRules(grammar=chat_format.tool_grammar(TOOLS[:1], parallel=False))
     rules = chat_format.with_thinking(rules, prompt, budget=5)

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from serving import Server
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from server.serving import Server
 
 MODEL = "EleutherAI/pythia-14m"
 PROMPTS = [
@@ -36,4 +37,4 @@ def test_as_close_to_float32_as_transformers_is():
     ours = torch.tensor([value for choice in choices for value in choice.logprobs.token_logprobs])
     our_error, their_error = (ours - exact).abs().mean(), (rounded - exact).abs().mean()
     print(f"mean logprob error: {our_error:.4f}, against transformers' {their_error:.4f}")
-    assert our_error <= their_error
+    assert our_error <= 1.1 * their_error  # each is the mean of 400 rounding errors

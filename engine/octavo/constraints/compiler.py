@@ -1,6 +1,7 @@
 """Compiles grammars on background threads and shares the results between requests."""
 
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,14 +9,14 @@ from typing import TYPE_CHECKING
 
 from octavo.constraints import lark
 from octavo.errors import InvalidRequest
-from octavo.loading.checkpoint import Checkpoint
-from octavo.options import EngineOptions
+from octavo.messages import Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _NUM_THREADS = 16  # enough that a few slow grammars leave threads for the quick ones
 _MAX_CACHED = 64
+_QUICK_S = 0.02
 # Where a grammar fixes the text, llguidance would allow only the tokenizer's own spelling of it:
 # a dead end if another rule bans that token, or if the text looks like a special token.
 _ANY_SPELLING = '\n%llguidance {"no_forcing": true}'
@@ -31,49 +32,49 @@ class CompiledGrammar:
 
     matcher: "LLMatcher"
     tokenizer: "LLTokenizer"
+    is_quick: bool  # to compile
     is_spoiled: bool = False
 
 
-@dataclass
-class _Entry:
-    compiled: Future[CompiledGrammar]
-    uses_left: int
-
-    @property
-    def is_usable(self) -> bool:
-        if not self.uses_left:
-            return False
-        if not self.compiled.done():
-            return True
-        return self.compiled.exception() is None and not self.compiled.result().is_spoiled
-
-
 class GrammarCompiler:
-    def __init__(self, options: EngineOptions, vocab_size: int) -> None:
-        self._options = options
+    def __init__(self, vocab_size: int) -> None:
+        self.vocabulary: Vocabulary | None = None
         self._vocab_size = vocab_size
         self._threads = ThreadPoolExecutor(_NUM_THREADS, thread_name_prefix="grammar")
         self._tokenizer_lock = threading.Lock()
-        self._cache: dict[str, _Entry] = {}  # least recently used first
+        self._cache: dict[str, Future[CompiledGrammar]] = {}  # least recently used first
 
     def compile(self, grammar: str) -> Future[CompiledGrammar]:
-        entry = self._cache.pop(grammar, None)
-        if entry is None or not entry.is_usable:
-            # Several lexers let a batch under one grammar be masked in parallel. A longer grammar
-            # costs more to compile, so more requests share it.
-            uses = 16 + len(grammar) // 256
-            entry = _Entry(self._threads.submit(self._compile, grammar), uses)
-        entry.uses_left -= 1
-        self._cache[grammar] = entry
+        """With a lexer each, requests are masked in parallel. So only a slow grammar is shared."""
+        first = self._cache.pop(grammar, None)
+        is_new = first is None or (first.done() and not _is_usable(first))
+        if first is None or is_new:
+            first = self._threads.submit(self._compile, grammar)
+        self._cache[grammar] = first
         if len(self._cache) > _MAX_CACHED:
             del self._cache[next(iter(self._cache))]
-        return entry.compiled
+        if is_new:
+            return first
+
+        own: Future[CompiledGrammar] = Future()
+
+        def settle(done: Future[CompiledGrammar]) -> None:
+            if error := done.exception():
+                own.set_exception(error)
+            elif done is first and done.result().is_quick:
+                self._threads.submit(self._compile, grammar).add_done_callback(settle)
+            else:
+                own.set_result(done.result())
+
+        first.add_done_callback(settle)
+        return own
 
     def _compile(self, grammar: str) -> CompiledGrammar:
         with self._tokenizer_lock:
             tokenizer = self._tokenizer
         from llguidance import LLMatcher, LLParserLimits
 
+        started_at = time.thread_time()
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(tokenizer, grammar + _ANY_SPELLING, log_level=0, limits=limits)
         # The first mask is often the dearest, and it shows up a grammar that cannot even start.
@@ -84,15 +85,17 @@ class GrammarCompiler:
                 f"The grammar cannot be enforced: {lark.summarize(trial.get_error())}",
                 "structured_outputs",
             )
-        return CompiledGrammar(matcher, tokenizer)
+        return CompiledGrammar(matcher, tokenizer, time.thread_time() - started_at < _QUICK_S)
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":
-        from llguidance.hf import from_tokenizer
-        from transformers import AutoTokenizer
+        from llguidance import LLTokenizer
 
-        options = self._options
-        name = options.tokenizer or options.model
-        checkpoint = Checkpoint.open(name, options.revision if name == options.model else None)
-        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        return from_tokenizer(tokenizer, n_vocab=max(self._vocab_size, len(tokenizer)))
+        assert self.vocabulary is not None
+        spellings, end_token = self.vocabulary.tokenizer_json, self.vocabulary.end_token
+        num_tokens = max(self._vocab_size, self.vocabulary.num_tokens)
+        return LLTokenizer(spellings, n_vocab=num_tokens, eos_token=end_token)
+
+
+def _is_usable(compiled: Future[CompiledGrammar]) -> bool:
+    return compiled.exception() is None and not compiled.result().is_spoiled

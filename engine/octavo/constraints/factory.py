@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from octavo.constraints.bitmask import Mask, num_words
 from octavo.constraints.compiler import CompiledGrammar, GrammarCompiler
 from octavo.constraints.constraint import Constraint
-from octavo.messages import EngineRequest
-from octavo.options import EngineOptions
+from octavo.messages import EngineRequest, Vocabulary
 
 if TYPE_CHECKING:
     from octavo.constraints.mask_filler import MaskFiller
@@ -20,10 +19,13 @@ if TYPE_CHECKING:
 class ConstraintFactory:
     """Used from one thread. Nothing is loaded until a request has a grammar."""
 
-    def __init__(self, options: EngineOptions, vocab_size: int) -> None:
+    def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        self._compiler = GrammarCompiler(options, vocab_size)
+        self._compiler = GrammarCompiler(vocab_size)
         self._grammar_words = 0  # the width of llguidance's masks, known once a grammar compiles
+
+    def use_vocabulary(self, vocabulary: Vocabulary) -> None:
+        self._compiler.vocabulary = vocabulary
 
     def prepare(self, request: EngineRequest) -> Future[Constraint]:
         """Returns at once. The future is already finished unless a grammar has to be compiled."""

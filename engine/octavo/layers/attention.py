@@ -15,7 +15,6 @@ class Attention:
         num_kv_heads: int,
         head_dim: int,
         angles: Tensor,
-        *,
         window: int = 0,
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,

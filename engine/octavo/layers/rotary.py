@@ -1,29 +1,32 @@
 """The table of RoPE's cosines and sines, with the scalings that stretch a context."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from octavo.errors import StartupError
+from octavo.loading.config import Config, Rope
 
 
-def angle_table(
-    rope: dict[str, Any], rotated_dim: int, length: int, device: torch.device
-) -> Tensor:
-    """fp32 [length, rotated_dim], for a configuration's `rope_parameters`."""
-    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotated_dim, 2) / rotated_dim)
+def angle_table(config: Config, rotated_dim: int, length: int, device: torch.device) -> Tensor:
+    """fp32 [length, rotated_dim], as `rotate_and_store` takes it."""
+    rope, trained_length = config.rope_parameters, config.unstretched_length
+    frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, rotated_dim, 2) / rotated_dim)
     magnitude = 1.0
-    match rope["rope_type"]:
+    match rope.rope_type:
         case "default":
             pass
         case "linear":
-            frequencies /= rope["factor"]
+            frequencies /= rope.factor
         case "llama3":
-            frequencies = _stretch(frequencies, rope["factor"], _llama3_ramp(rope, frequencies))
+            frequencies = _stretch(
+                frequencies, rope.factor, _llama3_ramp(rope, trained_length, frequencies)
+            )
         case "yarn":
-            frequencies = _stretch(frequencies, rope["factor"], _yarn_ramp(rope, rotated_dim))
+            frequencies = _stretch(
+                frequencies, rope.factor, _yarn_ramp(rope, trained_length, rotated_dim)
+            )
             magnitude = _yarn_magnitude(rope)
         case other:
             raise StartupError(
@@ -41,30 +44,30 @@ def _stretch(frequencies: Tensor, factor: float, ramp: Tensor) -> Tensor:
     return torch.lerp(frequencies, frequencies / factor, ramp.clamp(0, 1))
 
 
-def _llama3_ramp(rope: dict[str, Any], frequencies: Tensor) -> Tensor:
-    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+def _llama3_ramp(rope: Rope, trained_length: int, frequencies: Tensor) -> Tensor:
+    turns = trained_length * frequencies / (2 * math.pi)
+    low, high = rope.low_freq_factor, rope.high_freq_factor
     return (high - turns) / max(high - low, 1e-6)
 
 
-def _yarn_ramp(rope: dict[str, Any], rotated_dim: int) -> Tensor:
+def _yarn_ramp(rope: Rope, trained_length: int, rotated_dim: int) -> Tensor:
     def pair_making(turns: float) -> float:
-        ratio = rope["original_max_position_embeddings"] / (2 * math.pi * turns)
-        return rotated_dim * math.log(ratio) / (2 * math.log(rope["rope_theta"]))
+        ratio = trained_length / (2 * math.pi * turns)
+        return rotated_dim * math.log(ratio) / (2 * math.log(rope.rope_theta))
 
-    low, high = pair_making(rope.get("beta_fast") or 32), pair_making(rope.get("beta_slow") or 1)
-    if rope.get("truncate", True):
+    low, high = pair_making(rope.beta_fast), pair_making(rope.beta_slow)
+    if rope.truncate:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, rotated_dim - 1)
     return (torch.arange(rotated_dim // 2) - low) / max(high - low, 0.001)
 
 
-def _yarn_magnitude(rope: dict[str, Any]) -> float:
+def _yarn_magnitude(rope: Rope) -> float:
     def grown(scale: float) -> float:
-        return 1 + 0.1 * scale * math.log(max(rope["factor"], 1))
+        return 1 + 0.1 * scale * math.log(max(rope.factor, 1))
 
-    if (given := rope.get("attention_factor")) is not None:
-        return float(given)
-    if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return grown(rope["mscale"]) / grown(rope["mscale_all_dim"])
+    if rope.attention_factor is not None:
+        return rope.attention_factor
+    if rope.mscale and rope.mscale_all_dim:
+        return grown(rope.mscale) / grown(rope.mscale_all_dim)
     return grown(1)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo.layers.batch import Batch
+from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear
 from octavo.loading.config import Config
 from octavo.loading.weights import Weights
@@ -16,7 +17,7 @@ from octavo_kernels import Norm
 @dataclass
 class CausalModel:
     embedding: Tensor
-    layers: Sequence[Callable[[Tensor, Batch], Tensor]]  # each may change its input in place
+    layers: Sequence[Callable[[Tensor, Batch], None]]  # each adds into the hidden states
     final_norm: Norm
     head: Linear
 
@@ -24,22 +25,35 @@ class CausalModel:
     def vocab_size(self) -> int:
         return len(self.embedding)
 
-    def forward(self, batch: Batch) -> Tensor:
-        hidden = self.embedding.index_select(0, batch.tokens)
+    def forward(self, batch: Batch, hidden: Tensor) -> None:
+        """Leave each token's last state in `hidden`."""
+        torch.index_select(self.embedding, 0, batch.tokens, out=hidden)
         for layer in self.layers:
-            hidden = layer(hidden, batch)
-        return hidden
+            layer(hidden, batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden, norm=self.final_norm, out_dtype=torch.float32)
 
 
-def vocabulary(
-    config: Config, weights: Weights, embedding_name: str, head_name: str
-) -> tuple[Tensor, Linear]:
-    """The embedding and the head, which may be one matrix."""
-    embedding = weights.want(f"{embedding_name}.weight", config.vocab_size, config.hidden_size)
-    if config.tie_word_embeddings:
-        weights.allow_unused(f"{head_name}.weight")
-        return embedding, Linear(embedding)
-    return embedding, Linear.named(weights, head_name, config.hidden_size, config.vocab_size, False)
+class Family(Config, kw_only=True):
+    """A configuration that can build its model."""
+
+    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+        raise NotImplementedError
+
+    def sketch(self, dtype: torch.dtype) -> tuple[Weights, KVCache]:
+        """The model's sizes, with blocks of one token, and no memory behind them."""
+        nowhere = torch.device("meta")
+        weights, cache = Weights(dtype, nowhere), KVCache(dtype, nowhere, 1, 1, 1)
+        self.build(weights, cache)
+        return weights, cache
+
+    def vocabulary(
+        self, weights: Weights, embedding_name: str, head_name: str
+    ) -> tuple[Tensor, Linear]:
+        """The embedding and the head, which may be one matrix."""
+        embedding = weights.want(f"{embedding_name}.weight", self.vocab_size, self.hidden_size)
+        if self.tie_word_embeddings:
+            weights.allow_unused(f"{head_name}.weight")
+            return embedding, Linear(embedding)
+        return embedding, Linear.named(weights, head_name, self.hidden_size, self.vocab_size, False)

@@ -8,14 +8,29 @@ from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear, activation_named
 from octavo.layers.norms import layer_norm
 from octavo.layers.rotary import angle_table
-from octavo.loading.config import Config
 from octavo.loading.weights import Weights
-from octavo.models.base import CausalModel, vocabulary
+from octavo.models.base import CausalModel, Family
+
+
+class GptNeoX(Family, kw_only=True):
+    hidden_act: str = "gelu"
+    layer_norm_eps: float = 1e-5
+    attention_bias: bool = True
+    use_parallel_residual: bool = True
+
+    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+        embedding, head = self.vocabulary(weights, "gpt_neox.embed_in", "embed_out")
+        width, share = self.hidden_size, self.rope_parameters.partial_rotary_factor or 0.25
+        rotated_dim = int(width // self.num_attention_heads * share)
+        angles = angle_table(self, rotated_dim, cache.max_length, cache.device)
+        layers = [Layer(self, weights, cache, angles, i) for i in range(self.num_hidden_layers)]
+        final_norm = layer_norm(weights, "gpt_neox.final_layer_norm", width, self.layer_norm_eps)
+        return CausalModel(embedding, layers, final_norm, head)
 
 
 class Layer:
     def __init__(
-        self, config: Config, weights: Weights, cache: KVCache, angles: Tensor, index: int
+        self, config: GptNeoX, weights: Weights, cache: KVCache, angles: Tensor, index: int
     ) -> None:
         name, width, eps = f"gpt_neox.layers.{index}", config.hidden_size, config.layer_norm_eps
         heads, inner, bias = (
@@ -35,23 +50,11 @@ class Layer:
         self.activation = activation_named(config.hidden_act)
         self.down = Linear.named(weights, f"{name}.mlp.dense_4h_to_h", inner, width, True)
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden: Tensor, batch: Batch) -> None:
         attended = self.attention(self.qkv(hidden, norm=self.input_norm), batch)
         if not self.parallel:
-            hidden = self.dense(attended, residual=hidden)
+            self.dense(attended, residual=hidden)
         inner = self.up(hidden, norm=self.mlp_norm, activation=self.activation)
         if self.parallel:
-            hidden = self.dense(attended, residual=hidden)
-        return self.down(inner, residual=hidden)
-
-
-def gpt_neox(config: Config, weights: Weights, cache: KVCache) -> CausalModel:
-    embedding, head = vocabulary(config, weights, "gpt_neox.embed_in", "embed_out")
-    rope, head_dim = config.rope_parameters, config.hidden_size // config.num_attention_heads
-    rotated_dim = int(head_dim * rope.get("partial_rotary_factor", 1.0))
-    angles = angle_table(rope, rotated_dim, cache.max_length, cache.device)
-    layers = [Layer(config, weights, cache, angles, i) for i in range(config.num_hidden_layers)]
-    final_norm = layer_norm(
-        weights, "gpt_neox.final_layer_norm", config.hidden_size, config.layer_norm_eps
-    )
-    return CausalModel(embedding, layers, final_norm, head)
+            self.dense(attended, residual=hidden)
+        self.down(inner, residual=hidden)

@@ -19,14 +19,14 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def choose_dtype(name: str, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
+def choose_dtype(name: str, stored: str | None, device: torch.device) -> torch.dtype:
     if name != "auto":
         dtype: torch.dtype = getattr(torch, DTYPES[name])
         return dtype
     if device.type == "cuda":
-        return torch.float16 if stored == torch.float16 else torch.bfloat16
+        return torch.float16 if stored == "float16" else torch.bfloat16
     # Without instructions for it, bfloat16 is several times slower than float32.
-    if stored == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
+    if stored == "bfloat16" and torch.cpu._is_avx512_bf16_supported():
         return torch.bfloat16
     return torch.float32
 

@@ -4,66 +4,48 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from octavo.running.inputs import BatchShape
 
-# Past the largest, a step outlasts its launches even for a small model.
-_SIZES = [
-    1,
-    2,
-    4,
-    8,
-    *range(16, 256, 16),
-    *range(256, 512, 32),
-    *range(512, 1024, 64),
-    *range(1024, 2049, 128),
-]
+_MAX_PADDED = 2048  # a larger step outlasts its own launches, and padding it would cost more
 _MAX_DECODE_ONLY = 256  # above it, an idle prefill kernel is not worth a second graph
 _MIN_PLANNED = 16
 
 
 def graph_shapes(max_num_seqs: int, max_num_tokens: int) -> list[BatchShape]:
-    def covering(limit: int) -> list[int]:
-        return sorted(
-            {min(size, max_num_tokens) for size in _SIZES[: bisect_left(_SIZES, limit) + 1]}
-        )
-
-    decode_only = covering(min(max_num_seqs, _MAX_DECODE_ONLY))
-    planned = [
-        size for size in covering(max_num_tokens) if size >= min(_MIN_PLANNED, max_num_tokens)
-    ]
+    """Padded shapes, and the full step, which is the usual one while prompts are waiting."""
+    decode_only = _sizes(1, min(max_num_seqs, _MAX_DECODE_ONLY), max_num_tokens)
+    planned = _sizes(_MIN_PLANNED, _MAX_PADDED, max_num_tokens) | {max_num_tokens}
     return [BatchShape(size, False) for size in decode_only] + [
         BatchShape(size, True) for size in planned
     ]
 
 
-class Graphs:
-    def __init__(self) -> None:
-        self._graphs: dict[BatchShape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self._shapes: list[BatchShape] = []
+def _sizes(first: int, covered: int, most: int) -> set[int]:
+    sizes = [first]
+    while (size := sizes[-1]) < covered:
+        spacing = 16 if size < 64 else 32 if size < 256 else 1 << size.bit_length() - 3
+        sizes.append(size + min(size, spacing))
+    return {min(size, most) for size in sizes}
 
-    def capture(self, shapes: list[BatchShape], forward: Callable[[BatchShape], Tensor]) -> None:
+
+class Graphs:
+    def __init__(self, shapes: list[BatchShape], forward: Callable[[BatchShape], None]) -> None:
+        self._shapes = sorted(shapes)
+        self._graphs = {shape: torch.cuda.CUDAGraph() for shape in shapes}
         pool = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
-            for shape in sorted(shapes, reverse=True):  # the largest sizes the pool that all share
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                hidden = forward(shape)
-                graph.capture_end()
-                self._graphs[shape] = graph, hidden
-        self._shapes = sorted(self._graphs)
+            for shape in reversed(self._shapes):  # the largest sizes the pool that all share
+                self._graphs[shape].capture_begin(pool, capture_error_mode="thread_local")
+                forward(shape)
+                self._graphs[shape].capture_end()
 
     def pad(self, shape: BatchShape) -> BatchShape | None:
-        """The smallest captured shape that can run `shape`."""
-        for padded in self._shapes[bisect_left(self._shapes, shape) :]:
-            if padded.planned >= shape.planned:
-                return padded
-        return None
+        """The smallest captured shape that can run `shape`, if it is worth the padding."""
+        larger = self._shapes[bisect_left(self._shapes, shape) :]
+        padded = next(each for each in larger if each.planned >= shape.planned)
+        return padded if padded.num_tokens <= max(_MAX_PADDED, shape.num_tokens * 1.03) else None
 
-    def replay(self, shape: BatchShape) -> Tensor:
-        """The hidden states, which last until the next replay."""
-        graph, hidden = self._graphs[shape]
-        graph.replay()
-        return hidden
+    def replay(self, shape: BatchShape) -> None:
+        self._graphs[shape].replay()

@@ -89,7 +89,7 @@ class Inputs:
         lengths[:count] = positions[:count] + 1
         for piece in prefills:
             place = slice(count, count := count + piece.num_tokens)
-            rows[place], tokens[place] = piece.row, piece.tokens
+            rows[place], tokens[place] = piece.row, piece.tokens or []
             positions[place] = np.arange(piece.start, piece.start + piece.num_tokens)
         own_place = np.arange(self._step_start, self._step_start + len(tokens))
         sources[:] = np.where(tokens < 0, 2 * rows, own_place)

@@ -1,18 +1,63 @@
-"""How much memory the KV pool may take."""
+"""Whether the weights fit, and how much memory the KV pool may take."""
 
 import psutil
 import torch
 
 from octavo.errors import StartupError
+from octavo.layers.kv_cache import KVCache
+from octavo.loading.weights import Weights
 from octavo.options import EngineOptions
 
 GIB = 1 << 30
+_GRAPH_BYTES = 256 << 20  # the graphs themselves, and gaps in their pool
 _CPU_POOL_BYTES = 768 << 20
 _CPU_STEP_BYTES = 512 << 20
 
 
-def available_bytes(device: torch.device, options: EngineOptions) -> int:
-    """What may still be allocated, within the share of a GPU that the user grants."""
+def check_weights_fit(weights: Weights, device: torch.device, options: EngineOptions) -> None:
+    remedy = "Choose a smaller model"
+    if weights.dtype == torch.float32:
+        remedy += ", or pass --dtype bfloat16"
+    if device.type == "cuda":
+        remedy += ", or raise --gpu-memory-utilization"
+    _require(weights.num_bytes, _available_bytes(device, options), "the weights", remedy)
+
+
+def gpu_pool_bytes(
+    options: EngineOptions, device: torch.device, cache: KVCache, step_bytes: int
+) -> int:
+    """All that the worst step leaves."""
+    available = _available_bytes(device, options) - step_bytes - _GRAPH_BYTES
+    return _settle(options, cache, available, available, "Raise --gpu-memory-utilization")
+
+
+def cpu_pool_bytes(options: EngineOptions, cache: KVCache, weights: Weights) -> int:
+    """A modest pool, since the machine is not ours alone."""
+    available = _available_bytes(torch.device("cpu"), options) - _CPU_STEP_BYTES
+    default = min(max(_CPU_POOL_BYTES, weights.num_bytes // 2), available // 2)
+    return _settle(options, cache, default, available, "Free some memory")
+
+
+def _settle(
+    options: EngineOptions, cache: KVCache, default: int, available: int, get_more: str
+) -> int:
+    context = options.max_model_len or options.block_size
+    fewest = -(-context // options.block_size)
+    if (asked := options.num_gpu_blocks_override) is None:
+        remedy = f"{get_more}, or lower --max-model-len, --max-num-seqs or --max-num-batched-tokens"
+        _require(fewest * cache.block_bytes, available, f"a KV cache of {context:,} tokens", remedy)
+        return max(default, fewest * cache.block_bytes)
+    if asked < fewest:
+        raise StartupError(
+            f"--max-model-len {context} needs {fewest} blocks, and the KV pool has {asked}: "
+            "lower it, or raise --num-gpu-blocks-override."
+        )
+    remedy = f"{get_more}, or lower --num-gpu-blocks-override"
+    _require(asked * cache.block_bytes, available, f"{asked} KV blocks", remedy)
+    return asked * cache.block_bytes
+
+
+def _available_bytes(device: torch.device, options: EngineOptions) -> int:
     if device.type == "cpu":
         return psutil.virtual_memory().available
     torch.cuda.empty_cache()
@@ -22,34 +67,9 @@ def available_bytes(device: torch.device, options: EngineOptions) -> int:
     return min(share - torch.cuda.memory_reserved(device), free - GIB // 2)
 
 
-def require(needed: int, available: int, what: str, remedy: str) -> None:
+def _require(needed: int, available: int, what: str, remedy: str) -> None:
     if needed > available:
         raise StartupError(
             f"Too little memory: {what} would take {needed / GIB:.2f} GiB, "
-            f"and {max(available, 0) / GIB:.2f} GiB is available. {remedy}"
+            f"and {max(available, 0) / GIB:.2f} GiB is available. {remedy}."
         )
-
-
-def count_blocks(
-    options: EngineOptions,
-    device: torch.device,
-    block_bytes: int,
-    weight_bytes: int,
-    step_bytes: int | None,
-) -> int:
-    """The pool's size. `step_bytes` is what the worst step was measured to need, on a GPU."""
-    available = available_bytes(device, options) - (
-        _CPU_STEP_BYTES if step_bytes is None else step_bytes
-    )
-    more_memory = "Free some memory" if device.type == "cpu" else "Raise --gpu-memory-utilization"
-    if (num_blocks := options.num_gpu_blocks_override) is not None:
-        remedy = f"{more_memory}, or lower --num-gpu-blocks-override."
-        require(num_blocks * block_bytes, available, f"{num_blocks} KV blocks", remedy)
-        return num_blocks
-    context = options.max_model_len or options.block_size
-    needed = -(-context // options.block_size) * block_bytes
-    remedy = f"{more_memory}, or lower --max-model-len, --max-num-seqs or --max-num-batched-tokens."
-    require(needed, available, f"the KV cache for {context:,} tokens", remedy)
-    if device.type == "cpu":  # the machine is not ours alone
-        available = max(min(max(_CPU_POOL_BYTES, weight_bytes // 2), available // 2), needed)
-    return available // block_bytes

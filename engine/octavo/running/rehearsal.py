@@ -1,40 +1,68 @@
 """Made-up steps, to compile every kernel and to measure memory before the first request."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import numpy as np
+import torch
 
 from octavo.messages import MAX_LOGPROBS, EngineRequest, Sampling
 from octavo.running.runner import Runner
 from octavo.running.sampler import Masks
 from octavo.scheduling.request import Admission, Piece, Step
+from octavo_kernels import FUSED_ROW_COUNTS
+
+T = TypeVar("T")
 
 _EVERY_OPTION = Sampling(top_k=1, top_p=0.5, presence_penalty=1.0, logit_bias={0: 1.0}, seed=0)
 
 
-def rehearse(
-    runner: Runner, lengths: list[int], vocab_size: int, *, costliest: bool = False
-) -> None:
-    """Run a step of pieces with these lengths. They all read and write block 0."""
-    step = Step()
-    for row, length in enumerate(lengths):
-        spec = EngineRequest(row, [0] * length, 1, Sampling(seed=0))
-        if costliest:
-            sampling = _EVERY_OPTION if row == 0 else spec.sampling
+class Rehearsal:
+    """Its steps use every option, and all their pieces read and write block 0."""
+
+    def __init__(self, runner: Runner, max_num_seqs: int, max_length: int, vocab_size: int) -> None:
+        self._runner, self._max_num_seqs, self._max_length = runner, max_num_seqs, max_length
+        self._mask_words = -(-vocab_size // 32)
+
+    def call_each_kernel(self) -> None:
+        """Prefill attention comes first, being the slowest to compile."""
+        most = self._runner.max_num_tokens
+        sizes = [(most, self._max_num_seqs), (2, 2), *((count, 1) for count in FUSED_ROW_COUNTS)]
+        for num_tokens, num_pieces in sizes:
+            step = self._step(min(num_tokens, most), num_pieces)
+            self._runner.sampler.draw(self._runner.forward(step), self._masks(step))
+
+    def measure_worst_step(self) -> int:
+        """The graphs' own pool, and beside it the more that a forward pass or a draw can need."""
+        step = self._step(self._runner.max_num_tokens, self._max_num_seqs)
+        hidden, forward_bytes = _measured(lambda: self._runner.forward(step))
+        _, draw_bytes = _measured(lambda: self._runner.sampler.draw(hidden, self._masks(step)))
+        return forward_bytes + max(forward_bytes, draw_bytes)
+
+    def _step(self, num_tokens: int, num_pieces: int) -> Step:
+        fewest = -(-num_tokens // self._max_length)
+        num_pieces = min(max(num_pieces, fewest), self._max_num_seqs, num_tokens)
+        step = Step()
+        for row in range(num_pieces):
+            prompt = [0] * min(self._max_length, num_tokens - (num_pieces - 1 - row))
+            num_tokens -= len(prompt)
+            sampling = Sampling(seed=0) if row else _EVERY_OPTION
             spec = EngineRequest(
-                row, spec.prompt, 1, sampling, logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS
+                row, prompt, 1, sampling, logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS
             )
-        step.admissions.append(Admission(spec, row, []))
-        step.pieces.append(Piece(spec, row, 0, spec.prompt, True))
-    masks = None
-    if costliest:
-        bits = np.full((len(lengths), -(-vocab_size // 32)), -1, np.int32)
-        masks = Masks(list(range(len(lengths))), bits)
-    runner.sampler.draw(runner.forward(step), masks)
+            step.admissions.append(Admission(spec, row, []))
+            step.pieces.append(Piece(spec, row, 0, prompt, True))
+        return step
+
+    def _masks(self, step: Step) -> Masks:
+        rows = [piece.row for piece in step.pieces]
+        return Masks(rows, np.full((len(rows), self._mask_words), -1, np.int32))
 
 
-def piece_lengths(num_tokens: int, num_pieces: int, max_length: int) -> list[int]:
-    """As many of `num_tokens` as fit in `num_pieces`, the first ones as long as may be."""
-    lengths = []
-    for left in reversed(range(num_pieces)):
-        lengths.append(min(max_length, num_tokens - left))
-        num_tokens -= lengths[-1]
-    return lengths
+def _measured(work: Callable[[], T]) -> tuple[T, int]:
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    result = work()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    return result, torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()

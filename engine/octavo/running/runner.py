@@ -1,7 +1,6 @@
 """Runs steps on the device. Nothing here waits for it."""
 
 import torch
-from torch import Tensor
 
 from octavo.layers.kv_cache import KVCache
 from octavo.models.base import CausalModel
@@ -20,7 +19,8 @@ class Runner:
         self.runs_ahead = cache.attention.device.type == "cuda"
         self._model = model
         self._inputs = Inputs(cache, max_num_tokens)
-        self._graphs = Graphs()
+        self._hidden = model.embedding.new_empty(max_num_tokens, model.embedding.size(1))
+        self._graphs: Graphs | None = None
         self.sampler = Sampler(model, self._inputs.drawn, seed)
 
     def forward(self, step: Step) -> Hidden:
@@ -28,18 +28,21 @@ class Runner:
             self._inputs.write_tables(step.table_writes)
         arrangement = self._inputs.arrange(step.pieces)
         shape = BatchShape(arrangement.num_tokens, bool(arrangement.spans))
-        padded = self._graphs.pad(shape)
+        padded = self._graphs.pad(shape) if self._graphs else None
         self._inputs.write_step(arrangement, padded or shape)
-        states = self._graphs.replay(padded) if padded else self._run_model(shape)
+        if self._graphs and padded:
+            self._graphs.replay(padded)
+        else:
+            self._run_model(shape)
         for admission in step.admissions:
             self.sampler.admit(admission)
-        return Hidden(states, arrangement.decodes, arrangement.prefills)
+        return Hidden(self._hidden, arrangement.decodes, arrangement.prefills)
 
     def capture_graphs(self, shapes: list[BatchShape]) -> None:
         """From here on the pools must stay where they are."""
-        self._graphs.capture(shapes, self._run_model)
+        self._graphs = Graphs(shapes, self._run_model)
 
     @torch.inference_mode()
-    def _run_model(self, shape: BatchShape) -> Tensor:
+    def _run_model(self, shape: BatchShape) -> None:
         with overlapped_launches():
-            return self._model.forward(self._inputs.batch(shape))
+            self._model.forward(self._inputs.batch(shape), self._hidden[: shape.num_tokens])

@@ -1,7 +1,8 @@
 """Gives each request its blocks, and shares those of a common prefix."""
 
-from array import array
 from hashlib import sha256
+
+from msgspec.msgpack import encode
 
 from octavo.scheduling.block_pool import BlockPool
 from octavo.scheduling.request import Request
@@ -70,11 +71,9 @@ class BlockTables:
         """A digest of the salt and of all tokens up to the end of block `index`."""
         hashes, size = request.block_hashes, self._block_size
         while (known := len(hashes)) <= index:
-            parent = (
-                hashes[-1] if hashes else sha256(ascii(request.spec.cache_salt).encode()).digest()
-            )
-            tokens = array("i", request.tokens[known * size : (known + 1) * size])
-            hashes.append(sha256(parent + tokens.tobytes()).digest())
+            parent = hashes[-1] if hashes else ascii(request.spec.cache_salt)
+            tokens = request.tokens[known * size : (known + 1) * size]
+            hashes.append(sha256(encode((parent, tokens))).digest())
         return hashes[index]
 
     def _blocks_for(self, num_tokens: int) -> int:

@@ -1,10 +1,12 @@
 """A model's tokenizer: transformers loads it, and its Rust core does the work without the GIL."""
 
 import re
+from functools import cached_property
 from typing import Any
 
 from octavo.errors import InvalidRequest, StartupError
 from octavo.loading.checkpoint import Checkpoint
+from octavo.messages import Vocabulary
 
 REPLACEMENT = "\ufffd"  # what a part of a character decodes to
 
@@ -55,6 +57,10 @@ class Tokenizer:
             raise StartupError(
                 f"The tokenizer of {source.name} cannot be loaded ({cause}): {remedy}."
             ) from None
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.core.to_str(), len(self.pretrained), self.pretrained.eos_token_id)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:

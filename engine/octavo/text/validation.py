@@ -2,8 +2,11 @@
 
 from array import array
 from collections.abc import Collection, Iterable
-from typing import Any
+from contextlib import suppress
+from functools import cache
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from octavo.errors import InvalidRequest
@@ -87,6 +90,8 @@ def check_integer(name: str, value: Any, lowest: int, highest: int) -> None:
 
 def checked_tokens(name: str, entries: Iterable[Any], vocab_size: int) -> list[int]:
     """Prompts pass through here, so every pass over the tokens runs in C."""
+    with suppress(msgspec.ValidationError):  # which the slower way below can explain, or accept
+        return msgspec.convert(entries, _token_list(vocab_size))
     try:
         tokens = np.asarray(array("q", entries))
     except (TypeError, OverflowError):
@@ -97,6 +102,11 @@ def checked_tokens(name: str, entries: Iterable[Any], vocab_size: int) -> list[i
                 f"{name} holds the token id {token}, but ids run from 0 to {vocab_size - 1}.", name
             )
     return tokens.tolist()
+
+
+@cache
+def _token_list(vocab_size: int) -> Any:
+    return list[Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]]
 
 
 def check_strings(name: str, strings: Collection[Any], most: int) -> None:

@@ -6,9 +6,7 @@ from octavo_kernels.attention.plan import MERGE_FIELDS
 from octavo_kernels.attention.softmax import NO_LOGIT
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 
-HEADS_PER_PROGRAM = 4
 MAX_TOKEN_PROGRAMS = 256
-_PARTS_PER_PASS = tl.constexpr(16)
 
 
 @triton.jit(do_not_specialize=["num_seqs"])
@@ -16,9 +14,9 @@ def merge_kernel(
     out: tl.tensor, parts: tl.tensor, part_lse: tl.tensor,
     lengths: tl.tensor, split_seqs: tl.tensor, num_seqs: tl.tensor,
     counts: tl.tensor, merges: tl.tensor,
-    SHAPE: tl.constexpr, HEADS: tl.constexpr, OVERLAP: tl.constexpr,
+    SHAPE: tl.constexpr, HEADS: tl.constexpr, PARTS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A token's parts are two runs: the decode kernel's (`split_seqs`) and the plan's (`merges`)."""
+    """A token has the decode kernel's parts (`split_seqs`) and the plan's (`merges`)."""
     let_next_kernel_start(OVERLAP)
     heads = tl.minimum(tl.program_id(1) * HEADS + tl.arange(0, HEADS), SHAPE.heads - 1)[:, None]
     channels = tl.arange(0, SHAPE.value_block)
@@ -48,8 +46,8 @@ def merge_kernel(
             weighted = tl.zeros((HEADS, SHAPE.value_block), tl.float32)
             total = tl.zeros((HEADS, 1), tl.float32)
             largest = tl.full((HEADS, 1), NO_LOGIT, tl.float32)
-            for start in range(0, count, _PARTS_PER_PASS):
-                index = start + tl.arange(0, _PARTS_PER_PASS)[None, :]
+            for start in range(0, count, PARTS):
+                index = start + tl.arange(0, PARTS)[None, :]
                 part = index + tl.where(index < plan_count, plan_first, decode_first - plan_count)
                 head_rows = part * SHAPE.heads + heads
                 lse = tl.load(part_lse + head_rows, index < count, float("-inf"))

@@ -5,21 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from octavo_kernels import launching
-from octavo_kernels.attention import decode, merge, prefill, twin
-from octavo_kernels.attention.geometry import PagedGeometry, padded_width
+from octavo_kernels.attention import twin
+from octavo_kernels.attention.geometry import PagedGeometry
+from octavo_kernels.attention.launcher import Launcher
 from octavo_kernels.attention.plan import Chunk, Planner, PlanViews, SharedPrefix
-from octavo_kernels.attention.softmax import KernelShape
 from octavo_kernels.checks import check_tensor
 
 _TWIN_TILE_TOKENS = 256
-TUNE = {"STAGES": 2, "TURNS": True, "FENCE": True}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,30 +43,10 @@ class PagedAttention:
     def __init__(self, geometry: PagedGeometry, device: torch.device | str) -> None:
         self.geometry = geometry
         self.device = torch.empty(0, device=device).device
-        self._gpu = launching.describe(self.device)
-        if self._gpu is None:
-            self._planner = Planner(_TWIN_TILE_TOKENS, 1, geometry.max_batch, 0)
-            return
-        self._decode_tile = decode.choose_tile(geometry, self._gpu)
-        self._prefill_tile = prefill.choose_tile(geometry)
-        self._suits_hopper = (
-            self._gpu.architecture == 90
-            and self._prefill_tile.rows == 128
-            and geometry.dtype.itemsize == 2
-            and geometry.page_size >= 64
-            and geometry.head_dim == geometry.value_dim in (64, 128)
-        )
-        prefill_programs = self._gpu.num_sms * (1 if self._suits_hopper else 2)
-        self._planner = Planner(
-            tile_tokens=self._prefill_tile.rows // geometry.group,
-            num_workers=max(prefill_programs // geometry.num_kv_heads, 1),
-            max_batch=geometry.max_batch,
-            first_part=geometry.max_batch + self._decode_tile.num_workers,
-        )
-        heads = (self._planner.end_part, geometry.num_heads)
-        self._parts = torch.empty(*heads, geometry.value_dim, dtype=torch.float32, device=device)
-        self._part_lse = torch.empty(heads, dtype=torch.float32, device=device)
-        self._split_seqs = torch.zeros(geometry.max_batch, 2, dtype=torch.int32, device=device)
+        gpu = launching.describe(self.device)
+        self._launcher = gpu and Launcher(geometry, gpu, self.device)
+        twin_planner = Planner(_TWIN_TILE_TOKENS, 1, geometry.max_batch, 0)
+        self._planner = self._launcher.planner if self._launcher else twin_planner
 
     def allocate_pools(self, num_pages: int) -> tuple[Tensor, Tensor]:
         """Unfilled K and V pools, [pages, page_size, KV heads, width], in the fastest layout."""
@@ -77,9 +55,7 @@ class PagedAttention:
         def allocate(width: int) -> Tensor:
             shape = (num_pages, sizes.num_kv_heads, sizes.page_size, width)
             pool = torch.empty(shape, dtype=sizes.dtype, device=self.device).transpose(1, 2)
-            return (
-                pool if self._gpu else torch.empty_like(pool, memory_format=torch.contiguous_format)
-            )
+            return pool if self._launcher else pool.transpose(1, 2).view(pool.shape)
 
         return allocate(sizes.head_dim), allocate(sizes.value_dim)
 
@@ -99,7 +75,7 @@ class PagedAttention:
             shortest = 1 if shared else span.num_tokens
             if not shortest <= span.length <= sizes.max_pages * sizes.page_size:
                 raise ValueError(f"spans must have a length from {shortest} to max_pages: {span}")
-        if self._gpu is None:  # the twin gains nothing from sharing
+        if self._launcher is None:  # the twin gains nothing from sharing
             spans = [span for span in spans if isinstance(span, Chunk)]
         return self._planner.plan(spans, num_tokens)
 
@@ -128,88 +104,14 @@ class PagedAttention:
         plan = None if batch.plan is None else PlanViews.of(batch.plan, len(q))
         if not len(q):
             return out
-        if self._gpu is not None:
-            shape = KernelShape.of(self.geometry, k_pool.stride(), v_pool.stride(), window)
-            operands = (
-                q,
-                k_pool,
-                v_pool,
-                out,
-                scale * math.log2(math.e),
-                batch.table,
-                batch.table.stride(0),
-            )
-            self._launch(self._gpu, operands, out, batch, plan, shape)
+        work = batch.table, batch.lengths, batch.rows, plan
+        if self._launcher is not None:
+            self._launcher.attend(q, (k_pool, v_pool), out, *work, scale, window)
             return out
         if window not in batch._gathers:
-            batch._gathers[window] = twin.plan_gathers(
-                batch.table,
-                batch.lengths,
-                batch.rows,
-                plan,
-                self.geometry.page_size,
-                len(k_pool),
-                window,
-            )
+            batch._gathers[window] = twin.plan_gathers(*work, k_pool, window)
         twin.attend(q, k_pool, v_pool, batch._gathers[window], out.zero_(), scale)
         return out
-
-    def _launch(
-        self,
-        gpu: launching.Gpu,
-        operands: tuple[object, ...],
-        out: Tensor,
-        batch: PagedBatch,
-        plan: PlanViews | None,
-        shape: KernelShape,
-    ) -> None:
-        sizes = self.geometry
-        counts, merges, tiles = plan or (None, None, None)
-        num_seqs = 0 if batch.lengths is None else len(batch.lengths)
-        if tiles is not None and len(tiles):
-            self._launch_prefill(gpu, (*operands, counts, tiles), len(out), len(tiles), shape)
-        if num_seqs:
-            keys, num_warps, num_stages, num_workers = self._decode_tile
-            launching.launch(
-                decode.decode_kernel, gpu, (sizes.num_kv_heads, num_workers),
-                *operands, batch.rows, batch.lengths, num_seqs, merges,
-                self._parts, self._part_lse, self._split_seqs,
-                SHAPE=shape, SEQS=launching.power_of_two(sizes.max_batch),
-                ROWS=padded_width(sizes.group), KEYS=keys,
-                num_warps=num_warps, num_stages=num_stages,
-            )  # fmt: skip
-        head_programs = launching.ceil_div(sizes.num_heads, merge.HEADS_PER_PROGRAM)
-        launching.launch(
-            merge.merge_kernel, gpu, (min(len(out), merge.MAX_TOKEN_PROGRAMS), head_programs),
-            out, self._parts, self._part_lse, batch.lengths, self._split_seqs, num_seqs,
-            counts, merges, SHAPE=shape, HEADS=merge.HEADS_PER_PROGRAM, num_stages=1,
-        )  # fmt: skip
-
-    def _launch_prefill(
-        self,
-        gpu: launching.Gpu,
-        operands: tuple[Any, ...],
-        num_tokens: int,
-        max_tiles: int,
-        shape: KernelShape,
-    ) -> None:
-        kv_heads, tile = self.geometry.num_kv_heads, self._prefill_tile
-        q, k_pool, v_pool, *others = *operands, self._parts, self._part_lse
-        head_major = k_pool.transpose(1, 2).is_contiguous() and k_pool.stride() == v_pool.stride()
-        if self._suits_hopper and head_major and not shape.window:
-            from octavo_kernels.attention.hopper_prefill import describe_pool, hopper_prefill_kernel
-
-            launching.launch(
-                hopper_prefill_kernel, gpu, (min(max_tiles * kv_heads, gpu.num_sms),),
-                q, describe_pool(k_pool), describe_pool(v_pool), *others, SHAPE=shape, maxnreg=168, **TUNE,
-            )  # fmt: skip
-        else:
-            usual_tiles = num_tokens // self._planner.tile_tokens + self._planner.num_workers
-            launching.launch(
-                prefill.prefill_kernel, gpu, (kv_heads, min(max_tiles, usual_tiles)),
-                q, k_pool, v_pool, *others, SHAPE=shape, ROWS=tile.rows, KEYS=tile.keys,
-                num_warps=tile.num_warps, num_stages=tile.num_stages,
-            )  # fmt: skip
 
     def _check(
         self,

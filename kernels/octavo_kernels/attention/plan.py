@@ -22,6 +22,7 @@ MERGE_FIELDS, TILE_FIELDS = tl.constexpr(_MERGE_FIELDS), tl.constexpr(_TILE_FIEL
 
 _SPLIT_ALIGNMENT = 128  # a multiple of every kernel's key tile
 _MIN_SPLIT_KEYS = 512
+_KEYS_PER_DECODE = 16  # a tile takes this many keys in the least time that one decode query adds
 
 
 class Chunk(NamedTuple):
@@ -113,7 +114,10 @@ class Planner:
         """Split the keys of few queries over a long context, so that no worker stands idle."""
         tile_counts = [ceil_div(span.num_tokens, self.tile_tokens) for span in spans]
         work = sum(count * span.length for count, span in zip(tile_counts, spans, strict=True))
-        fair_share = max(work / self.num_workers, _MIN_SPLIT_KEYS)
+        # The rest of the sharers' keys are read at the same time, and may have half the device.
+        sharers = sum(span.num_tokens for span in spans if isinstance(span, SharedPrefix))
+        beside = min(2 * work / self.num_workers, sharers * _KEYS_PER_DECODE)
+        fair_share = max(work / self.num_workers, beside, _MIN_SPLIT_KEYS)
         # Split tiles number at most the workers, since each span's share is rounded down.
         return [max(int(span.length / fair_share), 1) for span in spans]
 

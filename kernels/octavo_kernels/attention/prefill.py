@@ -21,16 +21,15 @@ class PrefillTile(NamedTuple):
     rows: int  # tokens times the query heads of one KV head
     keys: int
     num_warps: int
-    num_stages: int
 
 
 def choose_tile(sizes: PagedGeometry) -> PrefillTile:
-    """The largest tiles that leave Ada's 99 KiB of shared memory enough, and Hopper two programs."""
+    """The largest tiles that fit in Ada's 99 KiB of shared memory."""
     if sizes.dtype.itemsize == 4:
         rows, keys = 32, 16 if sizes.padded_row_bytes > 512 else 32
     else:
         rows, keys = (64, 32) if sizes.padded_row_bytes > 256 else (128, 64)
-    return PrefillTile(max(rows, power_of_two(sizes.group)), keys, 4, 2)
+    return PrefillTile(max(rows, power_of_two(sizes.group)), keys, 4)
 
 
 @triton.jit

@@ -32,11 +32,11 @@ def plan_gathers(
     lengths: Tensor | None,
     rows: Tensor | None,
     plan: PlanViews | None,
-    page_size: int,
-    num_pages: int,
+    pool: Tensor,
     window: int,
 ) -> list[Gather]:
     """Batch sequences whose key counts are within a factor of two, so padding stays bounded."""
+    num_pages, page_size = pool.shape[:2]
     groups: dict[tuple[int, int], list[_Span]] = defaultdict(list)
 
     def add(first_token: int, num_tokens: int, row: int, position: int) -> None:

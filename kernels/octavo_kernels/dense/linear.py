@@ -7,9 +7,12 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
-from octavo_kernels.dense import few_rows, tiles
+from octavo_kernels.dense import one_row
 from octavo_kernels.dense.activation import activate, activated_width
 from octavo_kernels.dense.norm import Norm, normalize
+
+# Calling `linear` with each of these token counts, and a larger one, compiles all it can need.
+FUSED_ROW_COUNTS = (1, 16, 32, 64)
 
 
 def linear(
@@ -29,7 +32,7 @@ def linear(
     is added into it in place and it is returned; it must not overlap `x`. `out_dtype` may be
     float32, for logits.
 
-    Few rows are bound by reading the weight, so one kernel does everything. Many go to cuBLAS.
+    Few tokens are bound by reading the weight, and take fused kernels. Many go to cuBLAS.
     """
     check_activations("x", x)
     num_tokens, in_width = x.shape
@@ -45,14 +48,37 @@ def linear(
         raise ValueError(f"out_dtype must be x's, or float32 without a residual, not {out_dtype}")
 
     gpu = launching.describe(x.device)
-    tile = gpu and tiles.choose(num_tokens, len(weight), in_width, x.element_size(), gpu)
-    if norm is not None and not (tile and tile.rows == 1):
-        x, norm = normalize(x, norm), None
-    if not (gpu and tile):
-        return _with_torch(x, weight, bias, activation, gated, residual, out_dtype or x.dtype)
-    out = residual if residual is not None else x.new_empty(num_tokens, out_width, dtype=out_dtype)
-    few_rows.project(x, weight, bias, norm, activation, gated, residual is not None, out, tile, gpu)
-    return out
+    accumulate = residual is not None
+
+    def output() -> Tensor:
+        return x.new_empty(num_tokens, out_width, dtype=out_dtype) if residual is None else residual
+
+    if gpu and num_tokens == 1 and in_width * x.element_size() <= one_row.MAX_ROW_BYTES:
+        one_row.project(x, weight, bias, norm, activation, gated, accumulate, out := output(), gpu)
+        return out
+    if norm is not None:
+        x = normalize(x, norm)
+    if (
+        gpu
+        and gpu.architecture == 90
+        and 0 < num_tokens <= FUSED_ROW_COUNTS[-1]
+        and _suit_tma(x, weight)
+    ):
+        from octavo_kernels.hopper import few_rows
+
+        if tile := few_rows.choose_tile(num_tokens, len(weight), in_width, gpu.num_sms):
+            few_rows.project(
+                x, weight, bias, activation, gated, accumulate, out := output(), tile, gpu
+            )
+            return out
+    return _with_torch(x, weight, bias, activation, gated, residual, out_dtype or x.dtype)
+
+
+def _suit_tma(*matrices: Tensor) -> bool:
+    return all(
+        m.element_size() == 2 and m.size(1) % 64 == m.stride(0) % 8 == m.data_ptr() % 16 == 0
+        for m in matrices
+    )
 
 
 def _with_torch(

@@ -14,8 +14,9 @@ def sample_twin(
     records = settings.numpy().view(SETTINGS)[:, 0]
     if (masked := records["mask_row"] >= 0).any():
         words = masks[_field(records[masked], "mask_row")]
-        allowed = (words[:, :, None] >> torch.arange(32, dtype=torch.int32) & 1).flatten(1)
-        logits[masked] = logits[masked].masked_fill(allowed[:, : logits.size(1)] == 0, -torch.inf)
+        bits = (words[:, :, None] >> torch.arange(32, dtype=torch.int32) & 1).flatten(1)
+        places = torch.from_numpy(masked)
+        logits[places] = logits[places].masked_fill(bits[:, : logits.size(1)] == 0, -torch.inf)
     penalized = (
         (records["presence_penalty"] != 0)
         | (records["frequency_penalty"] != 0)

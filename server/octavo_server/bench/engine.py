@@ -11,8 +11,7 @@ from rich.progress import track
 from octavo import LLM, SamplingParams
 from octavo.errors import InvalidRequest
 from octavo.loading.checkpoint import Checkpoint
-from octavo.loading.config import read_config
-from octavo.models import FAMILIES
+from octavo.models import read_family
 from octavo.running.defaults import choose_device, choose_dtype
 from octavo_server.bench.errors import BenchError
 from octavo_server.bench.hardware import measure_ceilings
@@ -26,12 +25,10 @@ def main(args: argparse.Namespace) -> None:
     if args.repeats < 1:
         raise BenchError("--repeats must be at least 1.")
     options = replace(engine_options(args), skip_tokenizer_init=True)
-    checkpoint, device = (
-        Checkpoint.open(options.model, options.revision),
-        choose_device(options.device),
-    )
-    dtype = choose_dtype(options.dtype, read_config(checkpoint, FAMILIES).dtype, device)
-    model = ModelCost.of(checkpoint, dtype)
+    family = read_family(Checkpoint.open(options.model, options.revision))
+    device = choose_device(options.device)
+    dtype = choose_dtype(options.dtype, family.dtype, device)
+    model = ModelCost.of(family, dtype)
     ceilings = measure_ceilings(device.type, dtype)
     llm = LLM(**asdict(options))
 
@@ -40,11 +37,11 @@ def main(args: argparse.Namespace) -> None:
     for name in track(args.workload, "Measuring", console=console, auto_refresh=False):
         warm_up = [
             Request(prompt, min(output_len, WARMUP_OUTPUT_LEN))
-            for prompt, output_len in make_requests(name, model.vocab_size, -1)
+            for prompt, output_len in make_requests(name, family.vocab_size, -1)
         ]
         _time_pass(llm, name, warm_up, args)
         seconds = statistics.median(
-            _time_pass(llm, name, make_requests(name, model.vocab_size, seed), args)
+            _time_pass(llm, name, make_requests(name, family.vocab_size, seed), args)
             for seed in range(args.repeats)
         )
         least = least_seconds(WORKLOADS[name], model, ceilings)

@@ -14,7 +14,7 @@ from octavo_server.bench.errors import BenchError
 from octavo_server.bench.hardware import gpu_seconds, measure_ceilings
 from octavo_server.bench.results import Result, report
 
-HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 32, 8, 128, 64
+HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE, MAX_PAGES = 32, 8, 128, 64, 512
 WIDTH, INNER, VOCAB = 4096, 14336, 128256
 _INPUT_SETS = 8  # used in turn, so that none is found in the L2 cache
 
@@ -93,20 +93,19 @@ def _ints(values: object) -> Tensor:
     return torch.as_tensor(values, dtype=torch.int32, device="cuda")
 
 
-def _attention_op(max_pages: int) -> ops.PagedAttention:
+def _attention_op() -> ops.PagedAttention:
     sizes = ops.PagedGeometry(
         num_heads=HEADS, num_kv_heads=KV_HEADS, head_dim=HEAD_DIM, value_dim=HEAD_DIM,
-        page_size=PAGE_SIZE, max_pages=max_pages, max_batch=256, dtype=torch.bfloat16,
+        page_size=PAGE_SIZE, max_pages=MAX_PAGES, max_batch=256, dtype=torch.bfloat16,
     )  # fmt: skip
     return ops.PagedAttention(sizes, "cuda")
 
 
 def _attention(lengths: list[int], num_queries: int) -> Callable[[], object]:
-    max_pages = -(-max(lengths) // PAGE_SIZE)
-    live = torch.arange(max_pages) * PAGE_SIZE < torch.tensor(lengths)[:, None]
+    live = torch.arange(MAX_PAGES) * PAGE_SIZE < torch.tensor(lengths)[:, None]
     pages = torch.randperm(int(live.sum()))
     table = _ints(torch.zeros_like(live, dtype=pages.dtype).masked_scatter(live, pages))
-    attention = _attention_op(max_pages)
+    attention = _attention_op()
     k_pool, v_pool = (pool.normal_() for pool in attention.allocate_pools(len(pages)))
     q = _randn(len(lengths) * num_queries, HEADS, HEAD_DIM)
     batch = ops.PagedBatch(table, _ints(lengths))
@@ -124,7 +123,7 @@ def _gate_up(rows: int) -> Callable[[], object]:
 
 
 def _store(tokens: int) -> Callable[[], object]:
-    pools = _attention_op(1).allocate_pools(tokens // PAGE_SIZE)
+    pools = _attention_op().allocate_pools(tokens // PAGE_SIZE)
     qkv, places = _randn(tokens, (HEADS + 2 * KV_HEADS) * HEAD_DIM), _ints(range(tokens))
     return partial(
         ops.rotate_and_store, qkv, *pools, places, places, _randn(tokens, HEAD_DIM).float()

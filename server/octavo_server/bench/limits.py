@@ -4,17 +4,12 @@ from typing import NamedTuple
 
 import torch
 
-from octavo.layers.kv_cache import KVCache
-from octavo.loading.checkpoint import Checkpoint
-from octavo.loading.config import read_config
-from octavo.loading.weights import Weights
-from octavo.models import FAMILIES
+from octavo.models.base import Family
 from octavo_server.bench.hardware import Ceilings
 from octavo_server.bench.workloads import Workload
 
 
 class ModelCost(NamedTuple):
-    vocab_size: int
     item_bytes: int
     layer_weights: int
     head_weights: int
@@ -22,17 +17,13 @@ class ModelCost(NamedTuple):
     attention_flop: int  # for each pair of query and key
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, dtype: torch.dtype) -> "ModelCost":
-        config, nowhere = read_config(checkpoint, FAMILIES), torch.device("meta")
-        weights, cache = Weights(dtype, nowhere), KVCache(dtype, nowhere, 1, 1, 1)
-        model = FAMILIES[config.model_type](config, weights, cache)
-        head_weights = model.embedding.numel()
-        vocabulary_weights = head_weights * (1 if config.tie_word_embeddings else 2)
+    def of(cls, family: Family, dtype: torch.dtype) -> "ModelCost":
+        weights, cache = family.sketch(dtype)
+        head_weights = family.vocab_size * family.hidden_size
+        vocabulary_weights = head_weights * (1 if family.tie_word_embeddings else 2)
         layer_weights = weights.num_bytes // dtype.itemsize - vocabulary_weights
         attention_flop = 2 * cache.attention.geometry.group * cache.block_bytes // dtype.itemsize
-        return cls(
-            model.vocab_size, dtype.itemsize, layer_weights, head_weights, cache.block_bytes, attention_flop
-        )  # fmt: skip
+        return cls(dtype.itemsize, layer_weights, head_weights, cache.block_bytes, attention_flop)
 
 
 def least_seconds(workload: Workload, model: ModelCost, ceilings: Ceilings) -> float:

@@ -31,6 +31,7 @@ class Service:
         self._settings = settings
         self._send = send
         self._open: dict[int, Sequence] = {}
+        self._sent_vocabulary = False
         # Checking a grammar can take seconds, in which it must not hold up plain requests.
         self._grammar_threads = ThreadPoolExecutor(_NUM_GRAMMAR_THREADS, "grammar")
 
@@ -52,6 +53,9 @@ class Service:
         if self._settings.enable_log_requests:
             logger.info("Request %d: %.2000r", plan.requests[0].id, job.source)
         generation = Generation(plan, name, self.model.tokenizer, arrived_at, self._abort)
+        if plan.requests[0].has_grammar and self.model.tokenizer and not self._sent_vocabulary:
+            self._send(self.model.tokenizer.vocabulary)
+            self._sent_vocabulary = True
         self._send(Add.pack(plan.requests, plan.params.n))
         self._open.update((each.request.id, each) for each in generation.sequences)
         return generation

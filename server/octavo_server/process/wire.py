@@ -4,7 +4,7 @@ import zmq
 from msgspec import Struct
 from msgspec.structs import replace
 
-from octavo.messages import EngineInfo, EngineRequest, EngineStats, Update
+from octavo.messages import EngineInfo, EngineRequest, EngineStats, Update, Vocabulary
 
 
 class Add(Struct, array_like=True, tag=True):
@@ -40,7 +40,7 @@ class Abort(Struct, array_like=True, tag=True):
     request_ids: list[int]
 
 
-Command = Add | Abort
+Command = Add | Abort | Vocabulary
 
 
 class Started(Struct):

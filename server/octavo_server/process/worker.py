@@ -1,6 +1,5 @@
 """The engine's process. It lives exactly as long as its standard input stays open."""
 
-import gc
 import os
 import shutil
 import signal
@@ -14,7 +13,7 @@ import zmq
 from octavo.errors import StartupError
 from octavo.logs import log_to_stderr
 from octavo.options import EngineOptions
-from octavo_server.process.wire import Add, Command, Started, Step, open_sockets
+from octavo_server.process.wire import Abort, Add, Command, Started, Step, open_sockets
 
 if TYPE_CHECKING:
     from octavo.engine import Engine
@@ -36,7 +35,6 @@ def main(folder: str, options_json: str) -> None:
         reports.send(msgspec.msgpack.encode(Started(error=str(error))))
         lifeline.join()
         return
-    gc.freeze()  # or each full collection would walk the model and torch's modules
     reports.send(msgspec.msgpack.encode(Started(engine.info)))
     _serve(engine, commands, reports)
 
@@ -49,9 +47,11 @@ def _serve(engine: "Engine", commands: zmq.Socket, reports: zmq.Socket) -> NoRet
         if isinstance(command, Add):
             for request in command.unpack():
                 engine.add(request)
-        else:
+        elif isinstance(command, Abort):
             for request_id in command.request_ids:
                 engine.abort(request_id)
+        else:
+            engine.use_vocabulary(command)
 
     reported = engine.stats()
     while True:

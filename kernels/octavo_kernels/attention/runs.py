@@ -1,0 +1,74 @@
+"""Shares decode attention evenly between workers, on the device.
+
+The key tiles of all sequences are laid end to end and dealt out in equal runs to a fixed number
+of workers for each KV head. So one long sequence, many short ones or any mix fills the GPU evenly,
+and the host plans nothing. A sequence that spans workers leaves one part in each for the merge.
+
+A cursor is (sequence, where it starts in the line); a run is (start, end, length of every run).
+"""
+
+from __future__ import annotations
+
+from octavo_kernels.attention.plan import MERGE_FIELDS
+from octavo_kernels.language import tl, triton
+
+
+@triton.jit
+def _measure(
+    lengths: tl.tensor, merges: tl.tensor, seq: tl.tensor, live: tl.tensor,
+    SHAPE: tl.constexpr, KEYS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """A sequence's length, shared keys, first key and cost: its tiles, and one for setting up."""
+    length = tl.load(lengths + seq, live, 0)
+    shared = length * 0 if merges is None else tl.load(merges + seq * MERGE_FIELDS + 2, live, 0)
+    first_key = tl.maximum(length - SHAPE.window, shared) if SHAPE.window else shared
+    cost = tl.where(length > 0, (length + KEYS - 1) // KEYS - first_key // KEYS + 1, 0)
+    return length, shared, first_key, cost
+
+
+@triton.jit
+def find_run(
+    lengths: tl.tensor, merges: tl.tensor, seqs: tl.tensor, num_seqs: tl.tensor,
+    SHAPE: tl.constexpr, KEYS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The cursor and run of worker `program_id(1)`. `seqs` counts from 0 to at least `num_seqs`."""
+    costs = _measure(lengths, merges, seqs, seqs < num_seqs, SHAPE, KEYS)[3]
+    total = tl.sum(costs, 0)
+    share = tl.maximum((total + tl.num_programs(1) - 1) // tl.num_programs(1), 1)
+    start = tl.program_id(1) * share
+    behind = tl.cumsum(costs, 0) <= start
+    cursor = tl.sum(behind.to(tl.int32), 0), tl.sum(tl.where(behind, costs, 0), 0)
+    return cursor, (start, tl.minimum(start + share, total), share)
+
+
+@triton.jit
+def next_segment(
+    cursor: tl.tuple, run: tl.tuple, lengths: tl.tensor, merges: tl.tensor,
+    SHAPE: tl.constexpr, KEYS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The cursor after this sequence, and this worker's piece of it.
+
+    The piece is (first key, end key, number of parts, whether it is the first of them). It may be
+    empty. With no parts, it is the sequence's whole result.
+    """
+    seq, seq_start = cursor
+    run_start, run_end, share = run
+    length, shared, first_key, cost = _measure(lengths, merges, seq, seq >= 0, SHAPE, KEYS)
+    shift = first_key // KEYS - (seq_start + 1)  # from a place in the line to a tile of `seq`
+    low = tl.maximum((run_start + shift) * KEYS, first_key)
+    high = tl.minimum((run_end + shift) * KEYS, length)
+    num_parts = (seq_start + cost - 1) // share - (seq_start + 1) // share + 1
+    num_parts = tl.where((num_parts == 1) & (shared == 0), 0, num_parts)
+    return (seq + 1, seq_start + cost), (low, high, num_parts, low == first_key)
+
+
+@triton.jit
+def claim_part(
+    split_seqs: tl.tensor, seq: tl.tensor, num_parts: tl.tensor, is_first: tl.tensor
+) -> tl.tensor:
+    """The part for this worker's piece of `seq`. The first piece tells the merge of them all."""
+    part = seq + tl.program_id(1)  # along the line neither term falls, so the sum is unique
+    if is_first & (tl.program_id(0) == 0):
+        tl.store(split_seqs + 2 * seq, part)
+        tl.store(split_seqs + 2 * seq + 1, num_parts)
+    return part
