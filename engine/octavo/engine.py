@@ -24,7 +24,7 @@ from octavo.scheduling.request import Request, Step
 from octavo.scheduling.scheduler import Scheduler
 
 _IDLE_WAIT_S = 0.002
-_BAD_LOGITS = "The model's logits were NaN or infinite, or no token was allowed."
+_BAD_LOGITS = "The model's logits were NaN or infinite."
 
 
 @dataclass(slots=True)
@@ -64,8 +64,7 @@ class Engine:
             self._preparing[spec.id] = spec, time.monotonic(), self._constraints.prepare(spec)
 
     def abort(self, request_id: int) -> None:
-        if preparing := self._preparing.pop(request_id, None):
-            preparing[2].cancel()
+        self._preparing.pop(request_id, None)
         if entry := self._open.pop(request_id, None):
             self._scheduler.remove(entry.request)
 

@@ -43,6 +43,8 @@ class LLM:
             review_vllm_option(name, value, f"{name}={value!r}")
         if options.get("max_model_len") in (-1, "auto"):
             del options["max_model_len"]
+        if "dtype" in options:
+            options["dtype"] = str(options["dtype"]).removeprefix("torch.")
         chosen = EngineOptions(model=str(model), **options)
         checkpoint = Checkpoint.open(chosen.model, chosen.revision)
         self._defaults = sampling_defaults(
@@ -124,7 +126,7 @@ class LLM:
             sampling_params = self.get_default_sampling_params()
         if isinstance(sampling_params, SamplingParams):
             sampling_params = [sampling_params] * len(prompts)
-        priorities = priorities or [0] * len(prompts)
+        priorities = [0] * len(prompts) if priorities is None else list(map(int, priorities))
         for name, values in (("sampling_params", sampling_params), ("priority", priorities)):
             if len(values) != len(prompts):
                 raise InvalidRequest(

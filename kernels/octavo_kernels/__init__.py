@@ -5,7 +5,7 @@ from octavo_kernels.attention.paged import PagedAttention, PagedBatch
 from octavo_kernels.attention.plan import Chunk, SharedPrefix
 from octavo_kernels.attention.qkv import rotate_and_store
 from octavo_kernels.dense.activation import activate
-from octavo_kernels.dense.linear import FUSED_ROW_COUNTS, linear
+from octavo_kernels.dense.linear import FUSED_ROW_COUNTS, allocate_weight, linear
 from octavo_kernels.dense.norm import Norm, normalize
 from octavo_kernels.launching import compile_only, overlapped_launches
 from octavo_kernels.sampling.logprobs import top_logprobs
@@ -23,6 +23,7 @@ __all__ = [
     "PagedGeometry",
     "SharedPrefix",
     "activate",
+    "allocate_weight",
     "compile_only",
     "linear",
     "normalize",

@@ -1,5 +1,7 @@
 """Refusals that every op shares. They name the argument and never read a GPU's memory."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -16,22 +18,26 @@ def check_tensor(
     strided_dims: int = 0,
 ) -> None:
     """None in `shape` is any size. All but the first `strided_dims` dimensions must be dense."""
-    if tensor.shape != shape and (
-        tensor.ndim != len(shape)
-        or any(want not in (None, got) for want, got in zip(shape, tensor.shape, strict=True))
-    ):
+    actual = tensor.shape
+    if actual != shape and not _fits(actual, shape):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} must have shape [{wanted}], not {list(tensor.shape)}")
     if tensor.dtype != dtype:
         raise ValueError(f"{name} must have dtype {dtype}, not {tensor.dtype}")
     if tensor.device != device:
         raise ValueError(f"{name} must be on {device}, not {tensor.device}")
-    if not tensor.is_contiguous():
+    if strided_dims < len(actual) and not tensor.is_contiguous():
         dense_stride = 1
         for dim in reversed(range(strided_dims, tensor.ndim)):
             if tensor.size(dim) > 1 and tensor.stride(dim) != dense_stride:
                 raise ValueError(f"{name} must be contiguous from dimension {strided_dims} on")
             dense_stride *= tensor.size(dim)
+
+
+@lru_cache(1024)
+def _fits(actual: torch.Size, shape: tuple[int | None, ...]) -> bool:
+    pairs = zip(shape, actual, strict=False)
+    return len(actual) == len(shape) and all(want in (None, got) for want, got in pairs)
 
 
 def check_activations(name: str, x: Tensor) -> None:

@@ -33,6 +33,9 @@ def let_next_kernel_start(OVERLAP: tl.constexpr) -> None:
 
 @triton.jit
 def wait_for_previous_kernel(OVERLAP: tl.constexpr) -> None:
-    """Call once, on every path and outside loops. Before it, read constants and write nothing."""
+    """Call once, on every path and outside loops. Before it, read constants and write nothing.
+
+    Only a kernel that is independent of the one before it may work first and wait last.
+    """
     if OVERLAP:
         gdc_wait()

@@ -18,10 +18,9 @@ from octavo_kernels.language import triton
 class Gpu(NamedTuple):
     architecture: int  # 90 is Hopper
     num_sms: int
-    shared_bytes: int  # the most that one program may use
 
 
-_INTERPRETER = Gpu(architecture=80, num_sms=8, shared_bytes=99 << 10)
+_INTERPRETER = Gpu(architecture=80, num_sms=8)
 _overlapping: ContextVar[bool] = ContextVar("overlapping", default=False)
 _compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
 
@@ -32,8 +31,7 @@ def describe(device: torch.device) -> Gpu | None:
     if device.type != "cuda":
         return _INTERPRETER if triton.knobs.runtime.interpret else None
     card = torch.cuda.get_device_properties(device)
-    shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Gpu(card.major * 10 + card.minor, card.multi_processor_count, shared_bytes)
+    return Gpu(card.major * 10 + card.minor, card.multi_processor_count)
 
 
 def launch(kernel: Any, gpu: Gpu, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:

@@ -45,7 +45,6 @@ def model(request, tmp_path_factory):
 
 @cache
 def oracle(model):
-    # Pythia's activations are so large that the oracle's own fp32 rounding would be near 1e-3.
     dtype = torch.float64 if "pythia" in model else torch.float32
     implementation = "sdpa" if "pythia" in model else "eager"
     return AutoModelForCausalLM.from_pretrained(
@@ -77,7 +76,9 @@ def check_against_transformers(model, specs, answers):
         rows, tokens = expected[-len(entries) :], tokens[-len(entries) :]
         ours = torch.tensor([[entry.logprob, *entry.top_logprobs] for entry in entries])
         theirs = torch.cat([rows.gather(1, tokens[:, None]), rows.topk(3).values], 1)
-        torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+        # On Pythia, transformers in fp32 is itself up to 1.1e-3 from its float64 result.
+        torch.testing.assert_close(ours, theirs, atol=2e-3 if "pythia" in model else 1e-3, rtol=0)
+        assert (ours - theirs).abs().mean() < 2e-4
         assert answer.tokens == [entry.top_ids[0] for entry in answer.logprobs]
 
 

@@ -203,6 +203,7 @@ def test_refuses_bad_geometry(change):
     "spans",
     [
         [Chunk(0, 5, 0, 4)],
+        [SharedPrefix(0, 5, 0, 17)],
         [Chunk(6, 5, 0, 5)],
         [Chunk(0, 5, 0, 10**6)],
         [Chunk(0, 5, 0, 5), Chunk(4, 2, 1, 2)],

@@ -16,11 +16,8 @@ from tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run for real")
 
-GPUS = [
-    launching.Gpu(80, 108, 163 << 10),
-    launching.Gpu(89, 128, 99 << 10),
-    launching.Gpu(90, 132, 227 << 10),
-]
+SHARED_KIB = {80: 163, 89: 99, 90: 227}
+GPUS = [launching.Gpu(80, 108), launching.Gpu(89, 128), launching.Gpu(90, 132)]
 MODELS = {
     "wide": ("qwen3", "bfloat16", {"head_dim": 128, "hidden_size": 1024, "num_attention_heads": 8}),
     "awkward": (
@@ -72,4 +69,4 @@ def test_compiles_within_shared_memory(model, gpu, tmp_path, monkeypatch):
 
     assert len({kernel.name for kernel in compiled}) >= 9
     for kernel in compiled:
-        assert kernel.metadata.shared <= gpu.shared_bytes, kernel.name
+        assert kernel.metadata.shared <= SHARED_KIB[gpu.architecture] << 10, kernel.name

@@ -45,15 +45,15 @@ class GrammarCompiler:
         self._cache: dict[str, Future[CompiledGrammar]] = {}  # least recently used first
 
     def compile(self, grammar: str) -> Future[CompiledGrammar]:
-        """With a lexer each, requests are masked in parallel. So only a slow grammar is shared."""
-        first = self._cache.pop(grammar, None)
-        is_new = first is None or (first.done() and not _is_usable(first))
-        if first is None or is_new:
-            first = self._threads.submit(self._compile, grammar)
+        """A request's grammar: its own, to be masked in parallel, unless it is slow to compile."""
+        cached = self._cache.pop(grammar, None)
+        if cached and cached.done() and not _is_usable(cached):
+            cached = None
+        first = cached or self._threads.submit(self._compile, grammar)
         self._cache[grammar] = first
         if len(self._cache) > _MAX_CACHED:
             del self._cache[next(iter(self._cache))]
-        if is_new:
+        if cached is None:
             return first
 
         own: Future[CompiledGrammar] = Future()

@@ -33,7 +33,7 @@ class Linear:
     ) -> Linear:
         """One projection whose outputs are those of the named ones, side by side."""
         total = sum(out_widths.values())
-        layer = cls(weights.empty(total, in_width), weights.empty(total) if bias else None)
+        layer = cls(weights.matrix(total, in_width), weights.empty(total) if bias else None)
         end = 0
         for name, width in out_widths.items():
             rows = slice(end, end := end + width)
@@ -53,10 +53,10 @@ class Linear:
         cls, weights: Weights, name: str, width: int, num_heads: int, bias: bool
     ) -> Linear:
         """Stored as [head][q, k, v]; held as [q, k, v][head]."""
-        layer = cls(weights.empty(3 * width, width), weights.empty(3 * width) if bias else None)
+        layer = cls(weights.matrix(3 * width, width), weights.empty(3 * width) if bias else None)
         for suffix, tensor in (("weight", layer.weight), ("bias", layer.bias)):
             if tensor is not None:
-                by_head = tensor.view(3, num_heads, -1).transpose(0, 1)
+                by_head = tensor.unflatten(0, (3, num_heads, -1)).transpose(0, 1)
                 weights.want(f"{name}.{suffix}", *tensor.shape, into=by_head)
         return layer
 

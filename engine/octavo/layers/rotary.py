@@ -12,6 +12,10 @@ from octavo.loading.config import Config, Rope
 def angle_table(config: Config, rotated_dim: int, length: int, device: torch.device) -> Tensor:
     """fp32 [length, rotated_dim], as `rotate_and_store` takes it."""
     rope, trained_length = config.rope_parameters, config.unstretched_length
+    if rotated_dim % 2 or not rotated_dim:
+        raise StartupError(
+            f"RoPE cannot rotate {rotated_dim} channels: check the model's config.json."
+        )
     frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, rotated_dim, 2) / rotated_dim)
     magnitude = 1.0
     match rope.rope_type:

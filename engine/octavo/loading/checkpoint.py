@@ -50,8 +50,8 @@ class Checkpoint:
         return frozenset()
 
     def weight_files(self) -> list[Path]:
-        shards = self.read_json(_INDEX_FILE).get("weight_map", {}).values()
-        names = sorted(set(shards)) or [_SINGLE_FILE]
+        shards = self.read_json(_INDEX_FILE).get("weight_map") or {}
+        names = sorted(set(shards.values())) or [_SINGLE_FILE]
         paths = [self.folder / name for name in names]
         if not Path(self.name).expanduser().is_dir() and not all(map(Path.exists, paths)):
             folder = _download(self.name, self.revision, names)
@@ -84,6 +84,6 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             "is neither a folder nor a model on the hub: "
             "check the name, and set HF_TOKEN if it is private"
         )
-    except OSError as error:
-        problem = f"could not be downloaded ({error.strerror or error}): check the disk and network"
+    except Exception as error:  # the disk's errors, and those of whichever HTTP client the hub uses
+        problem = f"could not be downloaded ({error!r:.200}): check the disk and the network"
     raise StartupError(f"Model {name!r} {problem}.")

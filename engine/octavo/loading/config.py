@@ -79,8 +79,11 @@ def read_config(checkpoint: Checkpoint, families: Mapping[str, type[C]]) -> C:
             f"support: choose a text generator of type {', '.join(sorted(families))}."
         )
     if quantization := fields.get("quantization_config"):
+        method = (
+            quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+        )
         raise StartupError(
-            f"{name} is quantized with {quantization.get('quant_method')}, which Octavo does not "
+            f"{name} is quantized with {method}, which Octavo does not "
             "support: choose the unquantized checkpoint."
         )
     try:

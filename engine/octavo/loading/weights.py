@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from octavo.errors import StartupError
+from octavo_kernels import allocate_weight
 
 # Older checkpoints store masks and angles that are not learned.
 _NOT_WEIGHTS = re.compile(r"\.(rotary_emb\.\w+|attention\.(masked_)?bias)$")
@@ -38,6 +39,9 @@ class Weights:
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
+    def matrix(self, out_width: int, in_width: int) -> Tensor:
+        return allocate_weight(out_width, in_width, self.dtype, self.device)
+
     def want(self, name: str, *shape: int, into: Tensor | None = None) -> Tensor:
         """The tensor that the checkpoint's `name` will be copied to."""
         target = self.empty(*shape) if into is None else into
@@ -48,7 +52,7 @@ class Weights:
         self._unused.add(name)
 
     def fill_randomly(self, seed: int) -> None:
-        generator = torch.Generator(self.device).manual_seed(seed)
+        generator = torch.Generator(self.device).manual_seed(seed % 2**64)
         for slot in self._slots.values():
             slot.target.uniform_(-1e-3, 1e-3, generator=generator)
 

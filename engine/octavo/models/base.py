@@ -52,7 +52,9 @@ class Family(Config, kw_only=True):
         self, weights: Weights, embedding_name: str, head_name: str
     ) -> tuple[Tensor, Linear]:
         """The embedding and the head, which may be one matrix."""
-        embedding = weights.want(f"{embedding_name}.weight", self.vocab_size, self.hidden_size)
+        shape = self.vocab_size, self.hidden_size
+        shared = weights.matrix(*shape) if self.tie_word_embeddings else None
+        embedding = weights.want(f"{embedding_name}.weight", *shape, into=shared)
         if self.tie_word_embeddings:
             weights.allow_unused(f"{head_name}.weight")
             return embedding, Linear(embedding)

@@ -1,5 +1,10 @@
 """What the engine chooses where the user does not."""
 
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
 import torch
 
 from octavo.errors import StartupError
@@ -16,6 +21,15 @@ def choose_device(name: str) -> torch.device:
             f"{torch.cuda.get_device_name()} is older than Ampere, which the kernels need: "
             "pass --device cpu."
         )
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if (
+        not has_compiler
+        or not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists()
+    ):
+        raise StartupError(
+            "Triton needs a C compiler and Python's headers: install gcc and python3-dev, "
+            "or pass --device cpu."
+        )
     return torch.device("cuda", torch.cuda.current_device())
 
 
@@ -31,7 +45,9 @@ def choose_dtype(name: str, stored: str | None, device: torch.device) -> torch.d
     return torch.float32
 
 
-def choose_batch_limits(options: EngineOptions, device: torch.device) -> tuple[int, int]:
+def choose_batch_limits(
+    options: EngineOptions, device: torch.device, max_length: int
+) -> tuple[int, int]:
     """The most sequences and the most tokens in one step."""
     if device.type == "cpu":
         num_seqs, num_tokens = 64, 512
@@ -41,4 +57,4 @@ def choose_batch_limits(options: EngineOptions, device: torch.device) -> tuple[i
         num_seqs, num_tokens = 256, 2048
     num_seqs = options.max_num_seqs or num_seqs
     num_tokens = options.max_num_batched_tokens or max(num_tokens, num_seqs)
-    return min(num_seqs, num_tokens), num_tokens
+    return min(num_seqs, num_tokens), min(num_tokens, num_seqs * max_length)

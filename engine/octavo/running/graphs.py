@@ -14,7 +14,7 @@ _MIN_PLANNED = 16
 
 def graph_shapes(max_num_seqs: int, max_num_tokens: int) -> list[BatchShape]:
     """Padded shapes, and the full step, which is the usual one while prompts are waiting."""
-    decode_only = _sizes(1, min(max_num_seqs, _MAX_DECODE_ONLY), max_num_tokens)
+    decode_only = _sizes(1, min(max_num_seqs, _MAX_DECODE_ONLY), max_num_seqs)
     planned = _sizes(_MIN_PLANNED, _MAX_PADDED, max_num_tokens) | {max_num_tokens}
     return [BatchShape(size, False) for size in decode_only] + [
         BatchShape(size, True) for size in planned
@@ -24,7 +24,8 @@ def graph_shapes(max_num_seqs: int, max_num_tokens: int) -> list[BatchShape]:
 def _sizes(first: int, covered: int, most: int) -> set[int]:
     sizes = [first]
     while (size := sizes[-1]) < covered:
-        spacing = 16 if size < 64 else 32 if size < 256 else 1 << size.bit_length() - 3
+        quarter = 1 << max(size.bit_length() - 3, 0)  # four sizes for each doubling
+        spacing = 16 if size < 64 else max(quarter, 32)
         sizes.append(size + min(size, spacing))
     return {min(size, most) for size in sizes}
 

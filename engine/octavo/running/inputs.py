@@ -12,7 +12,7 @@ from octavo.layers.batch import Batch
 from octavo.layers.kv_cache import KVCache
 from octavo.running.shared_prefixes import find_groups
 from octavo.running.transfer import upload, upload_into
-from octavo.scheduling.request import Piece, TableWrite
+from octavo.scheduling.request import Piece, Step, TableWrite
 from octavo_kernels import Chunk, PagedBatch, SharedPrefix
 
 
@@ -32,6 +32,12 @@ class Arrangement(NamedTuple):
     num_tokens: int
 
 
+class _Grouping(NamedTuple):
+    rows: list[int]  # of the decodes, as scheduled
+    order: list[int]
+    spans: list[SharedPrefix]
+
+
 class Inputs:
     """Owns the block table, the tokens drawn last, and the buffer that every step is written to."""
 
@@ -39,6 +45,7 @@ class Inputs:
         self._attention, sizes = cache.attention, cache.attention.geometry
         self._block_size, self._max_rows = sizes.page_size, sizes.max_batch
         self._shares_prefixes = not cache.has_windows and self._attention.device.type == "cuda"
+        self._grouping = _Grouping([], [], [])
         self._host_table = np.zeros((sizes.max_batch, sizes.max_pages), np.int32)
         self._table = torch.from_numpy(self._host_table).to(self._attention.device)
         # Drawn tokens and the step's own lie in one buffer, so one gather collects the inputs.
@@ -64,12 +71,18 @@ class Inputs:
         on_device = upload(changes, self._table.device)
         self._table.view(-1).index_put_((on_device[0],), on_device[1])
 
-    def arrange(self, pieces: list[Piece]) -> Arrangement:
+    def arrange(self, step: Step) -> Arrangement:
+        pieces = step.pieces
         decodes = [piece for piece in pieces if piece.num_tokens == 1]
         prefills = [] if len(decodes) == len(pieces) else [p for p in pieces if p.num_tokens > 1]
         spans: list[Chunk | SharedPrefix] = []
-        if self._shares_prefixes and len(decodes) > 1:
-            decodes = self._group(decodes, spans)
+        if self._shares_prefixes:
+            rows = [piece.row for piece in decodes]
+            if step.admissions or rows != self._grouping.rows:  # else the sequences only grew
+                self._grouping = self._group(rows, [piece.start for piece in decodes])
+            if self._grouping.spans:
+                decodes = [decodes[index] for index in self._grouping.order]
+                spans += self._grouping.spans
         num_tokens = len(decodes)
         for piece in prefills:
             spans.append(
@@ -116,18 +129,17 @@ class Inputs:
         )
         return Batch(self._buffer.index_select(0, sources), positions, slots, paged)
 
-    def _group(self, decodes: list[Piece], spans: list[Chunk | SharedPrefix]) -> list[Piece]:
-        rows = np.array([piece.row for piece in decodes])
-        positions = np.array([piece.start for piece in decodes])
+    def _group(self, rows: list[int], positions: list[int]) -> _Grouping:
         order: list[int] = []
-        for members, num_blocks in find_groups(self._host_table, rows, positions, self._block_size):
-            row = int(rows[members[0]])
-            spans.append(SharedPrefix(len(order), len(members), row, num_blocks * self._block_size))
+        spans = []
+        groups = find_groups(
+            self._host_table, np.array(rows), np.array(positions), self._block_size
+        )
+        for members, num_blocks in groups:
+            length = num_blocks * self._block_size
+            spans.append(SharedPrefix(len(order), len(members), rows[members[0]], length))
             order += members.tolist()
-        if not order:
-            return decodes
-        order += sorted(set(range(len(decodes))).difference(order))
-        return [decodes[index] for index in order]
+        return _Grouping(rows, order + sorted(set(range(len(rows))).difference(order)), spans)
 
 
 def _aligned(count: int) -> int:

@@ -1,5 +1,7 @@
 """Whether the weights fit, and how much memory the KV pool may take."""
 
+from pathlib import Path
+
 import psutil
 import torch
 
@@ -12,6 +14,7 @@ GIB = 1 << 30
 _GRAPH_BYTES = 256 << 20  # the graphs themselves, and gaps in their pool
 _CPU_POOL_BYTES = 768 << 20
 _CPU_STEP_BYTES = 512 << 20
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def check_weights_fit(weights: Weights, device: torch.device, options: EngineOptions) -> None:
@@ -59,7 +62,10 @@ def _settle(
 
 def _available_bytes(device: torch.device, options: EngineOptions) -> int:
     if device.type == "cpu":
-        return psutil.virtual_memory().available
+        available = psutil.virtual_memory().available
+        if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
+            available = min(available, int(limit) - psutil.Process().memory_info().rss)
+        return available
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     # The share counts tensors. The context and the kernels' code live in what it leaves over.

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 
 from octavo.messages import MAX_LOGPROBS, EngineRequest, Sampling
+from octavo.models.base import CausalModel
 from octavo.running.runner import Runner
 from octavo.running.sampler import Masks
 from octavo.scheduling.request import Admission, Piece, Step
-from octavo_kernels import FUSED_ROW_COUNTS
+from octavo_kernels import FUSED_ROW_COUNTS, overlapped_launches
 
 T = TypeVar("T")
 
@@ -20,17 +21,24 @@ _EVERY_OPTION = Sampling(top_k=1, top_p=0.5, presence_penalty=1.0, logit_bias={0
 class Rehearsal:
     """Its steps use every option, and all their pieces read and write block 0."""
 
-    def __init__(self, runner: Runner, max_num_seqs: int, max_length: int, vocab_size: int) -> None:
+    def __init__(
+        self, runner: Runner, model: CausalModel, max_num_seqs: int, max_length: int
+    ) -> None:
         self._runner, self._max_num_seqs, self._max_length = runner, max_num_seqs, max_length
-        self._mask_words = -(-vocab_size // 32)
+        self._model = model
 
     def call_each_kernel(self) -> None:
         """Prefill attention comes first, being the slowest to compile."""
         most = self._runner.max_num_tokens
+        # (2, 2) is decode alone for more than one query.
         sizes = [(most, self._max_num_seqs), (2, 2), *((count, 1) for count in FUSED_ROW_COUNTS)]
         for num_tokens, num_pieces in sizes:
             step = self._step(min(num_tokens, most), num_pieces)
             self._runner.sampler.draw(self._runner.forward(step), self._masks(step))
+        embedding = self._model.embedding
+        with overlapped_launches():
+            for count in FUSED_ROW_COUNTS:
+                self._model.logits(embedding.new_zeros(count, embedding.size(1)))
 
     def measure_worst_step(self) -> int:
         """The graphs' own pool, and beside it the more that a forward pass or a draw can need."""
@@ -56,7 +64,7 @@ class Rehearsal:
 
     def _masks(self, step: Step) -> Masks:
         rows = [piece.row for piece in step.pieces]
-        return Masks(rows, np.full((len(rows), self._mask_words), -1, np.int32))
+        return Masks(rows, np.full((len(rows), -(-self._model.vocab_size // 32)), -1, np.int32))
 
 
 def _measured(work: Callable[[], T]) -> tuple[T, int]:

@@ -26,7 +26,7 @@ class Runner:
     def forward(self, step: Step) -> Hidden:
         if step.table_writes:
             self._inputs.write_tables(step.table_writes)
-        arrangement = self._inputs.arrange(step.pieces)
+        arrangement = self._inputs.arrange(step)
         shape = BatchShape(arrangement.num_tokens, bool(arrangement.spans))
         padded = self._graphs.pad(shape) if self._graphs else None
         self._inputs.write_step(arrangement, padded or shape)

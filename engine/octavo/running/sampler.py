@@ -16,8 +16,7 @@ from octavo.running.transfer import download, upload, upload_into
 from octavo.scheduling.request import Admission, Piece
 from octavo_kernels import MAX_SEEN, SETTINGS, overlapped_launches, sample, top_logprobs
 
-_MIN_TEMPERATURE = 1e-5  # anything lower is greedy
-_TINY = float(np.finfo(np.float32).tiny)
+_NO_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
 _PROMPT_ROWS_AT_ONCE = 256  # bounds the logits of a long prompt
 
 
@@ -96,23 +95,15 @@ class Sampler:
     def admit(self, admission: Admission) -> None:
         spec, row, outputs = admission
         sampling = spec.sampling
-        penalties = (
-            sampling.presence_penalty,
-            sampling.frequency_penalty,
-            sampling.repetition_penalty,
-        )
-        self._settings[row] = (
-            sampling.temperature if sampling.temperature >= _MIN_TEMPERATURE else 0.0,
-            max(sampling.top_p, _TINY),
-            sampling.min_p,
-            *penalties,
-            self._seeds.getrandbits(63) if sampling.seed is None else sampling.seed,
-            *(sampling.top_k, 0, row, -1),
-        )
+        record = self._settings[row]
+        for name in ("temperature", "min_p", "top_k", "top_p", *_NO_PENALTIES):
+            record[name] = getattr(sampling, name)
+        record["seed"] = self._seeds.getrandbits(63) if sampling.seed is None else sampling.seed
+        record["row"], record["mask_row"] = row, -1
         self._biases.pop(row, None)
         if bias := sampling.logit_bias:
             self._biases[row] = np.array(list(bias)), np.array(list(bias.values()), np.float32)
-        if penalties != (0, 0, 1):
+        if any(getattr(sampling, name) != off for name, off in _NO_PENALTIES.items()):
             seen = np.zeros(self._model.vocab_size, np.int16)
             seen[spec.prompt] = 1
             tokens, counts = np.unique(np.array(outputs, np.int64), return_counts=True)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 _MIN_MEMBERS = 3
+_MAX_GROUPS, _MAX_SUBGROUPS = 16, 8  # each costs the host time, whenever the batch changes
 _MIN_SHARED_TOKENS = 256
 _MIN_SAVED_TOKENS = 8192  # about what the extra kernel costs to start
 
@@ -30,7 +31,8 @@ def find_groups(
         blocks = table[rows[members], column]
         distinct, counts = np.unique(blocks, return_counts=True)
         groups = []
-        for block in distinct[counts >= _MIN_MEMBERS]:
+        largest = np.argsort(-counts, kind="stable")[: _MAX_GROUPS if levels else _MAX_SUBGROUPS]
+        for block in distinct[largest[counts[largest] >= _MIN_MEMBERS]]:
             sharers = members[blocks == block]
             onward = table[rows[sharers], column : full_blocks[sharers].min()]
             depth = column + 1 + int((onward == onward[0]).all(0).nonzero()[0][-1])

@@ -3,10 +3,9 @@
 import atexit
 import gc
 import logging
+import re
 import time
 from functools import partial
-
-import torch
 
 from octavo.errors import StartupError
 from octavo.layers.kv_cache import KVCache
@@ -29,9 +28,11 @@ def start_runner(options: EngineOptions) -> tuple[Runner, EngineInfo]:
     started_at = time.monotonic()
     try:
         started = _start(options)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:  # the allocators, the driver and cuBLAS each have their words
+        if not re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)):
+            raise
         raise StartupError(
-            "Too little GPU memory: free some, or lower --max-num-batched-tokens, "
+            "Too little memory: free some, or lower --max-num-batched-tokens, "
             "--max-num-seqs or --gpu-memory-utilization."
         ) from None
     gc.freeze()  # or a full collection would walk all that was imported, in the middle of a step
@@ -45,8 +46,8 @@ def _start(options: EngineOptions) -> tuple[Runner, EngineInfo]:
     checkpoint = Checkpoint.open(options.model, options.revision)
     family = read_family(checkpoint)
     dtype = choose_dtype(options.dtype, family.dtype, device)
-    max_num_seqs, max_num_tokens = choose_batch_limits(options, device)
     longest = family.context_limit(options.max_model_len)
+    max_num_seqs, max_num_tokens = choose_batch_limits(options, device, longest)
 
     memory.check_weights_fit(family.sketch(dtype)[0], device, options)
     weights = Weights(dtype, device)
@@ -60,7 +61,7 @@ def _start(options: EngineOptions) -> tuple[Runner, EngineInfo]:
     else:
         fill_weights = partial(weights.load, checkpoint.weight_files())
     if device.type == "cuda":
-        rehearsal = Rehearsal(runner, max_num_seqs, longest, model.vocab_size)
+        rehearsal = Rehearsal(runner, model, max_num_seqs, longest)
         with compile_only():
             rehearsal.call_each_kernel()
             fill_weights()

@@ -53,7 +53,7 @@ class BlockTables:
         request.blocks, request.num_computed = [], 0
 
     def withdraw(self, request: Request) -> None:
-        """Take what a failed request computed out of the cache."""
+        """Take a failed request's blocks out of the cache: its hits too, as any may hold NaN."""
         for block_hash in request.block_hashes:
             self.pool.withdraw(block_hash)
 

@@ -122,10 +122,9 @@ class Launcher:
             )  # fmt: skip
         else:
             workers = self._workers(decode.PROGRAMS_PER_SM)
-            grid = (
-                sizes.num_kv_heads,
-                workers // _LONE_PARTS * _LONE_PARTS or workers,
-            )  # whole merge passes
+            if workers % _LONE_PARTS <= workers // 16:  # not worth another pass of the merge
+                workers -= workers % _LONE_PARTS
+            grid = sizes.num_kv_heads, workers
             launch(
                 decode.decode_kernel, self._gpu, grid, *args,
                 SHAPE=shape, SEQS=seqs, ROWS=heads, KEYS=decode.tile_keys(sizes), num_stages=3,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -53,9 +54,10 @@ class PagedAttention:
         sizes = self.geometry
 
         def allocate(width: int) -> Tensor:
-            shape = (num_pages, sizes.num_kv_heads, sizes.page_size, width)
-            pool = torch.empty(shape, dtype=sizes.dtype, device=self.device).transpose(1, 2)
-            return pool if self._launcher else pool.transpose(1, 2).view(pool.shape)
+            empty = partial(torch.empty, dtype=sizes.dtype, device=self.device)
+            if self._launcher is None:
+                return empty(num_pages, sizes.page_size, sizes.num_kv_heads, width)
+            return empty(num_pages, sizes.num_kv_heads, sizes.page_size, width).transpose(1, 2)
 
         return allocate(sizes.head_dim), allocate(sizes.value_dim)
 
@@ -72,6 +74,8 @@ class PagedAttention:
             shared = isinstance(span, SharedPrefix)
             if end_token > (min(num_tokens, sizes.max_batch) if shared else num_tokens):
                 raise ValueError(f"spans must lie within the call's queries: {span}")
+            if shared and span.length % sizes.page_size:
+                raise ValueError(f"spans must share whole pages: {span}")
             shortest = 1 if shared else span.num_tokens
             if not shortest <= span.length <= sizes.max_pages * sizes.page_size:
                 raise ValueError(f"spans must have a length from {shortest} to max_pages: {span}")
@@ -123,9 +127,11 @@ class PagedAttention:
         scale: float,
         window: int,
     ) -> None:
-        sizes, device = self.geometry, self.device
-        check_tensor("q", q, (len(q), sizes.num_heads, sizes.head_dim), sizes.dtype, device)
-        check_tensor("out", out, (len(q), sizes.num_heads, sizes.value_dim), sizes.dtype, device)
+        sizes, device, num_tokens = self.geometry, self.device, q.size(0)
+        check_tensor("q", q, (num_tokens, sizes.num_heads, sizes.head_dim), sizes.dtype, device)
+        check_tensor(
+            "out", out, (num_tokens, sizes.num_heads, sizes.value_dim), sizes.dtype, device
+        )
         pages = (len(k_pool), sizes.page_size, sizes.num_kv_heads)
         check_tensor(
             "k_pool", k_pool, (*pages, sizes.head_dim), sizes.dtype, device, strided_dims=3
@@ -137,12 +143,12 @@ class PagedAttention:
         check_tensor("batch.table", batch.table, table_shape, torch.int32, device, strided_dims=1)
         if batch.plan is not None:
             check_tensor("batch.plan", batch.plan, (batch.plan.numel(),), torch.int32, device)
-        elif batch.lengths is None or len(batch.lengths) != len(q):
+        elif batch.lengths is None or len(batch.lengths) != num_tokens:
             raise ValueError("batch.lengths must have an entry for each query, as there is no plan")
         if batch.lengths is not None:
             num_seqs = len(batch.lengths)
             check_tensor("batch.lengths", batch.lengths, (num_seqs,), torch.int32, device)
-            if num_seqs > min(sizes.max_batch, len(q)):
+            if num_seqs > min(sizes.max_batch, num_tokens):
                 raise ValueError(f"batch.lengths has {num_seqs} entries: over max_batch or len(q)")
             if batch.rows is not None:
                 check_tensor("batch.rows", batch.rows, (num_seqs,), torch.int32, device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,11 +35,11 @@ def rotate_and_store(
     without bias.
     """
     check_activations("qkv", qkv)
-    dtype, device = qkv.dtype, qkv.device
+    num_tokens, dtype, device = qkv.size(0), qkv.dtype, qkv.device
     check_tensor("k_pool", k_pool, (None,) * 4, dtype, device, strided_dims=3)
     check_tensor("v_pool", v_pool, (*k_pool.shape[:3], None), dtype, device, strided_dims=3)
-    check_tensor("slots", slots, (len(qkv),), torch.int32, device)
-    check_tensor("positions", positions, (len(qkv),), torch.int32, device)
+    check_tensor("slots", slots, (num_tokens,), torch.int32, device)
+    check_tensor("positions", positions, (num_tokens,), torch.int32, device)
     check_tensor("angles", angles, (None, None), torch.float32, device)
     (_, page_size, kv_heads, key_dim), value_dim = k_pool.shape, v_pool.size(3)
     heads, leftover = divmod(qkv.size(1) - kv_heads * (key_dim + value_dim), key_dim)
@@ -55,14 +56,16 @@ def rotate_and_store(
                 raise ValueError(f"{name} must be an RMS norm without bias")
 
     gpu = launching.describe(device)
-    if gpu is None or not len(qkv):
+    if gpu is None:
         return _twin(qkv, k_pool, v_pool, slots, positions, angles, bias, q_norm, k_norm, heads)
-    q = qkv.new_empty(len(qkv), heads, key_dim)
+    q = qkv.new_empty(num_tokens, heads, key_dim)
+    if not num_tokens:
+        return q
     q_gain, q_eps = q_norm[:2] if q_norm else (None, 0.0)
     k_gain, k_eps = k_norm[:2] if k_norm else (None, 0.0)
     programs = sum(launching.ceil_div(n, _HEADS_PER_PROGRAM) for n in (heads, kv_heads, kv_heads))
     launching.launch(
-        _rotate_and_store_kernel, gpu, (len(qkv) * programs,),
+        _rotate_and_store_kernel, gpu, (num_tokens * programs,),
         qkv, qkv.stride(0), bias, q_gain, q_eps, k_gain, k_eps,
         positions, angles, slots, q, k_pool, v_pool,
         K_STRIDES=k_pool.stride(), V_STRIDES=v_pool.stride(), PAGE_SIZE=page_size,
@@ -85,21 +88,23 @@ def _twin(
     heads: int,
 ) -> Tensor:
     (_, page_size, kv_heads, key_dim), value_dim = k_pool.shape, v_pool.size(3)
-    qkv = qkv.clone() if bias is None else qkv + bias
-    qk = qkv[:, : (heads + kv_heads) * key_dim].unflatten(1, (heads + kv_heads, key_dim))
-    q, k = qk[:, :heads], qk[:, heads:]
-    v = qkv[:, -kv_heads * value_dim :].unflatten(1, (kv_heads, value_dim))
-    for part, norm in ((q, q_norm), (k, k_norm)):
-        if norm is not None:
-            part.copy_(normalize_twin(part, norm))
-    cos, sin = angles.index_select(0, positions)[:, None].chunk(2, -1)
-    rotated = qk[..., : angles.size(1)]
-    first, second = rotated.chunk(2, -1)
-    rotated.copy_(torch.cat([first * cos - second * sin, first * sin + second * cos], -1))
-    if (slots < 0).any():
-        k, v, slots = (tensor[slots >= 0] for tensor in (k, v, slots))
-    where = slots // page_size, slots % page_size
-    k_pool[where], v_pool[where] = k, v
+    qkv = qkv if bias is None else qkv + bias
+    qk, v = qkv.split_with_sizes([(heads + kv_heads) * key_dim, kv_heads * value_dim], 1)
+    qk, v = qk.view(-1, heads + kv_heads, key_dim), v.view(-1, kv_heads, value_dim)
+    if q_norm or k_norm:
+        parts = zip(qk.split_with_sizes([heads, kv_heads], 1), (q_norm, k_norm), strict=True)
+        qk = torch.cat([normalize_twin(part, norm) if norm else part for part, norm in parts], 1)
+    half = angles.size(1) // 2
+    cos, sin = angles.index_select(0, positions).view(-1, 2, 1, half).unbind(1)
+    first, second, rest = qk.split_with_sizes([half, half, key_dim - 2 * half], 2)
+    turned = (first * cos).addcmul_(second, sin, value=-1), (first * sin).addcmul_(second, cos)
+    q, k = torch.cat([*turned, rest], 2).to(qkv.dtype).split_with_sizes([heads, kv_heads], 1)
+    places = slots.numpy().astype(np.int64)
+    if (places < 0).any():
+        k, v, places = k[slots >= 0], v[slots >= 0], places[places >= 0]
+    where = tuple(map(torch.from_numpy, np.divmod(places, page_size)))
+    k_pool.index_put_(where, k)
+    v_pool.index_put_(where, v)
     return q.contiguous()
 
 

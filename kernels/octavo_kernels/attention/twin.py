@@ -11,6 +11,8 @@ from torch import Tensor
 
 from octavo_kernels.attention.plan import PlanViews, Tile
 
+_MAX_GATHERED_KEYS = 8192  # sequences that share pages would otherwise copy them many times at once
+
 
 class Gather(NamedTuple):
     """Sequences with equally many queries, their keys padded to one length."""
@@ -55,8 +57,10 @@ def plan_gathers(
         for tile in map(Tile._make, plan.tiles[: int(plan.counts[0])].tolist()):
             add(tile.first_token, tile.num_tokens, tile.row, tile.position)
     return [
-        _gather(spans, num_tokens, table, page_size, num_pages, window)
-        for (num_tokens, _), spans in groups.items()
+        _gather(spans[start : start + at_once], num_tokens, table, page_size, num_pages, window)
+        for (num_tokens, size_class), spans in groups.items()
+        for at_once in [max(_MAX_GATHERED_KEYS >> size_class, 1)]
+        for start in range(0, len(spans), at_once)
     ]
 
 
@@ -85,12 +89,12 @@ def attend(
 ) -> None:
     for tokens, slots, visible in gathers:
         k, v = _read(k_pool, slots), _read(v_pool, slots)
-        queries = q.index_select(0, tokens)
-        if len(tokens) == len(slots):  # a KV head's query heads stand in for queries
-            queries = queries.view(len(slots), k.size(1), -1, q.size(2))
+        queries, (num_seqs, kv_heads, _, width) = q.index_select(0, tokens), k.shape
+        if tokens.size(0) == num_seqs:  # a KV head's query heads stand in for queries
+            queries = queries.view(num_seqs, kv_heads, -1, width)
             result = F.scaled_dot_product_attention(queries, k, v, visible, scale=scale)
         else:
-            queries = queries.view(len(slots), -1, *q.shape[1:]).transpose(1, 2)
+            queries = queries.view(num_seqs, -1, q.size(1), width).transpose(1, 2)
             result = F.scaled_dot_product_attention(
                 queries, k, v, visible, scale=scale, enable_gqa=True
             ).transpose(1, 2)
@@ -99,8 +103,7 @@ def attend(
 
 def _read(pool: Tensor, slots: Tensor) -> Tensor:
     """The pool's rows at `slots`, as [sequences, KV heads, keys, width]."""
+    _, page_size, *row = pool.shape
     if pool.is_contiguous():
-        rows = pool.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape)
-    else:
-        rows = pool[slots // pool.size(1), slots % pool.size(1)]
-    return rows.transpose(1, 2)
+        return F.embedding(slots, pool.view(-1, row[0] * row[1])).unflatten(2, row).transpose(1, 2)
+    return pool[slots // page_size, slots % page_size].transpose(1, 2)

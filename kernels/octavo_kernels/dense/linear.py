@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from octavo_kernels import launching
@@ -13,6 +14,16 @@ from octavo_kernels.dense.norm import Norm, normalize
 
 # Calling `linear` with each of these token counts, and a larger one, compiles all it can need.
 FUSED_ROW_COUNTS = (1, 16, 32, 64)
+
+
+def allocate_weight(
+    out_width: int, in_width: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """An unfilled [out, in] weight, in the layout that `linear` is quickest with."""
+    if dtype == torch.float32 and launching.describe(device) is None:
+        # For a few tokens, a CPU's BLAS is over twice as quick with the inputs outermost.
+        return torch.empty(in_width, out_width, dtype=dtype, device=device).t()
+    return torch.empty(out_width, in_width, dtype=dtype, device=device)
 
 
 def linear(
@@ -36,10 +47,13 @@ def linear(
     """
     check_activations("x", x)
     num_tokens, in_width = x.shape
-    check_tensor("weight", weight, (None, in_width), x.dtype, x.device)
-    out_width = activated_width("weight", len(weight), activation, gated)
+    gpu = launching.describe(x.device)
+    num_rows = weight.size(0)
+    shape = num_rows, in_width
+    check_tensor("weight", weight, shape, x.dtype, x.device, strided_dims=0 if gpu else 2)
+    out_width = activated_width("weight", num_rows, activation, gated)
     if bias is not None:
-        check_tensor("bias", bias, (len(weight),), x.dtype, x.device)
+        check_tensor("bias", bias, (num_rows,), x.dtype, x.device)
     if norm is not None:
         norm.check("norm", in_width, x)
     if residual is not None:
@@ -47,7 +61,6 @@ def linear(
     if out_dtype not in (None, x.dtype) and (out_dtype != torch.float32 or residual is not None):
         raise ValueError(f"out_dtype must be x's, or float32 without a residual, not {out_dtype}")
 
-    gpu = launching.describe(x.device)
     accumulate = residual is not None
 
     def output() -> Tensor:
@@ -66,7 +79,7 @@ def linear(
     ):
         from octavo_kernels.hopper import few_rows
 
-        if tile := few_rows.choose_tile(num_tokens, len(weight), in_width, gpu.num_sms):
+        if tile := few_rows.choose_tile(num_tokens, num_rows, in_width, gpu.num_sms):
             few_rows.project(
                 x, weight, bias, activation, gated, accumulate, out := output(), tile, gpu
             )
@@ -96,7 +109,12 @@ def _with_torch(
             return residual.addmm_(x, weight.t())
         if out_dtype != x.dtype:
             return torch.mm(x, weight.t(), out_dtype=out_dtype)
-    out = torch.nn.functional.linear(x, weight, bias)
+    if x.dtype == torch.bfloat16 and x.is_cpu and len(x) == 1:
+        # oneDNN repacks the weight on every call, which for one token is most of the work.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            out = F.linear(x, weight, bias)
+    else:
+        out = F.linear(x, weight, bias)
     if activation is not None:
         out = activate(out, activation, gated=gated)
     return out.to(out_dtype) if residual is None else residual.add_(out)

@@ -14,7 +14,7 @@ try:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 except ModuleNotFoundError:
-    raise BenchError("plots need matplotlib: pip install 'octavo[plot]'") from None
+    raise BenchError("plots need matplotlib: pip install matplotlib") from None
 
 _PANELS = {
     "ttft_ms": "Time to first token",
