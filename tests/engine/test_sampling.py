@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from driving import run, start_engine
-from octavo.messages import EngineRequest, Sampling
+from octavo.messages import EngineRequest, Sampling, TokenRules
 from tiny_models import save_tiny_model
 
 PENALTIES = {"presence_penalty": 0.6, "frequency_penalty": -0.9, "repetition_penalty": 1.2}
@@ -72,3 +72,22 @@ def test_nan_ends_only_its_own_request(model):
     answers = run(engine, [EngineRequest(1, [500] * 40, 5), healthy])
     assert (answers[1].finish_reason, answers[1].tokens) == ("error", [])
     assert answers[0].tokens == expected
+
+
+def test_a_batch_larger_than_the_logits_made_at_once(model):
+    limits = {"max_num_seqs": 300, "max_num_batched_tokens": 600, "num_gpu_blocks_override": 300}
+    engine = start_engine(model, block_size=16, **limits)
+    specs = [
+        EngineRequest(
+            i, [3], 2, Sampling(logit_bias={i: 100.0}), logprobs=0 if i % 7 else None,
+            rules=TokenRules(allowed_token_ids=[i + 1]) if i % 5 == 0 else None,
+        )
+        for i in range(300)
+    ]  # fmt: skip
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(model)(torch.tensor([[3]])).logits[0, 0]
+    for i, answer in run(engine, specs).items():
+        token = i + (i % 5 == 0)
+        assert answer.tokens == [token, token]
+        if i % 7:
+            assert abs(answer.logprobs[0].logprob - logits.log_softmax(0)[token]) < 1e-4

@@ -52,7 +52,7 @@ def choose_batch_limits(
     if device.type == "cpu":
         num_seqs, num_tokens = 64, 512
     elif torch.cuda.get_device_properties(device).total_memory >= 70 << 30:
-        num_seqs, num_tokens = 1024, 8192
+        num_seqs, num_tokens = 512, 8192
     else:
         num_seqs, num_tokens = 256, 2048
     num_seqs = options.max_num_seqs or num_seqs

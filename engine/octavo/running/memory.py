@@ -11,7 +11,6 @@ from octavo.loading.weights import Weights
 from octavo.options import EngineOptions
 
 GIB = 1 << 30
-_GRAPH_BYTES = 256 << 20  # the graphs themselves, and gaps in their pool
 _CPU_POOL_BYTES = 768 << 20
 _CPU_STEP_BYTES = 512 << 20
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -30,7 +29,7 @@ def gpu_pool_bytes(
     options: EngineOptions, device: torch.device, cache: KVCache, step_bytes: int
 ) -> int:
     """All that the worst step leaves."""
-    available = _available_bytes(device, options) - step_bytes - _GRAPH_BYTES
+    available = _available_bytes(device, options) - step_bytes
     return _settle(options, cache, available, available, "Raise --gpu-memory-utilization")
 
 
@@ -68,9 +67,9 @@ def _available_bytes(device: torch.device, options: EngineOptions) -> int:
         return available
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    # The share counts tensors. The context and the kernels' code live in what it leaves over.
+    # The share counts tensors. The context, the kernels' code and the graphs live in what it leaves over.
     share = int(total * options.gpu_memory_utilization)
-    return min(share - torch.cuda.memory_reserved(device), free - GIB // 2)
+    return min(share - torch.cuda.memory_reserved(device), free - GIB)
 
 
 def _require(needed: int, available: int, what: str, remedy: str) -> None:

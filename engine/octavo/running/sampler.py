@@ -17,7 +17,8 @@ from octavo.scheduling.request import Admission, Piece
 from octavo_kernels import MAX_SEEN, SETTINGS, overlapped_launches, sample, top_logprobs
 
 _NO_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
-_PROMPT_ROWS_AT_ONCE = 256  # bounds the logits of a long prompt
+# Logits are made for this many rows at once, which bounds their memory. Logprobs need a copy.
+_ROWS_AT_ONCE, _SCORED_ROWS_AT_ONCE = 256, 128
 
 
 class Hidden(NamedTuple):
@@ -61,7 +62,7 @@ class Draws:
 
     pieces: list[Piece]
     drawn: Tensor | None = None
-    scores: tuple[list[int], _Scores] | None = None
+    scores: list[tuple[list[int], _Scores]] = field(default_factory=list)  # by request ids
     prompt_scores: list[tuple[int, int, _Scores]] = field(default_factory=list)
     done: torch.cuda.Event | None = None
 
@@ -75,7 +76,9 @@ class Draws:
                 (piece.spec.id, None if failed else token)
                 for piece, (token, failed) in zip(self.pieces, drawn, strict=True)
             ],
-            dict(zip(self.scores[0], self.scores[1].read(), strict=True)) if self.scores else {},
+            dict(
+                pair for ids, scores in self.scores for pair in zip(ids, scores.read(), strict=True)
+            ),
             [
                 (request_id, start, scores.read())
                 for request_id, start, scores in self.prompt_scores
@@ -99,7 +102,7 @@ class Sampler:
         for name in ("temperature", "min_p", "top_k", "top_p", *_NO_PENALTIES):
             record[name] = getattr(sampling, name)
         record["seed"] = self._seeds.getrandbits(63) if sampling.seed is None else sampling.seed
-        record["row"], record["mask_row"] = row, -1
+        record["row"] = row
         self._biases.pop(row, None)
         if bias := sampling.logit_bias:
             self._biases[row] = np.array(list(bias)), np.array(list(bias.values()), np.float32)
@@ -133,35 +136,37 @@ class Sampler:
         return draws
 
     def _sample(self, states: Tensor, masks: Masks | None, draws: Draws) -> None:
-        pieces = draws.pieces
-        rows = [piece.row for piece in pieces]
-        bits = self._no_masks
+        pieces, bits = draws.pieces, self._no_masks
+        self._settings["mask_row"] = -1
         if masks is not None:
             self._settings["mask_row"][masks.rows] = range(len(masks.rows))
             bits = upload(masks.bits, self._device)
+        is_scored = any(piece.spec.logprobs is not None for piece in pieces)
+        at_once = _SCORED_ROWS_AT_ONCE if is_scored else _ROWS_AT_ONCE
+        for start in range(0, len(pieces), at_once):
+            some = slice(start, start + at_once)
+            self._sample_some(states[some], pieces[some], bits, draws)
+        draws.drawn = download(self._drawn)
+
+    def _sample_some(self, states: Tensor, pieces: list[Piece], bits: Tensor, draws: Draws) -> None:
+        rows = [piece.row for piece in pieces]
         settings = self._settings.take(rows)
         settings["position"] = [piece.start + piece.num_tokens for piece in pieces]
-        if masks is not None:
-            self._settings["mask_row"] = -1
         records = upload(settings.view(np.int32).reshape(len(rows), -1), self._device)
         scored = [index for index, piece in enumerate(pieces) if piece.spec.logprobs is not None]
-
         with overlapped_launches():
             logits = self._model.logits(states)
             if scored:  # logprobs are of the model's own distribution, and sampling alters it
-                indexes, scored_rows = upload(
-                    np.array([scored, [rows[i] for i in scored]]), self._device
-                )
-                raw_logits = logits.index_select(0, indexes)
+                places = upload(np.array([scored, [rows[index] for index in scored]]), self._device)
+                raw_logits = logits.index_select(0, places[0])
             if self._biases:
                 self._add_biases(logits, rows)
             sample(logits, records, self._seen, bits, self._drawn)
-        draws.drawn = download(self._drawn)
         if scored:
             specs = [pieces[index].spec for index in scored]
-            tokens = self._drawn[:, 0].index_select(0, scored_rows)
+            tokens = self._drawn[:, 0].index_select(0, places[1])
             scores = _Scores(raw_logits, tokens, [spec.logprobs or 0 for spec in specs])
-            draws.scores = [spec.id for spec in specs], scores
+            draws.scores.append(([spec.id for spec in specs], scores))
 
     def _add_biases(self, logits: Tensor, rows: list[int]) -> None:
         biases = [
@@ -179,8 +184,8 @@ class Sampler:
     def _score_prompt(self, piece: Piece, states: Tensor, draws: Draws) -> None:
         spec = piece.spec
         following = spec.prompt[piece.start + 1 : piece.start + 1 + len(states)]
-        for offset in range(0, len(following), _PROMPT_ROWS_AT_ONCE):
-            tokens = np.array(following[offset : offset + _PROMPT_ROWS_AT_ONCE], np.int32)
+        for offset in range(0, len(following), _SCORED_ROWS_AT_ONCE):
+            tokens = np.array(following[offset : offset + _SCORED_ROWS_AT_ONCE], np.int32)
             with overlapped_launches():
                 logits = self._model.logits(states[offset : offset + len(tokens)])
             counts = [spec.prompt_logprobs or 0] * len(tokens)
