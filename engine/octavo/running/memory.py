@@ -67,7 +67,7 @@ def _available_bytes(device: torch.device, options: EngineOptions) -> int:
         return available
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    # The share counts tensors. The context, the kernels' code and the graphs live in what it leaves over.
+    # The share counts tensors. The context, kernels and graphs live in what it leaves over.
     share = int(total * options.gpu_memory_utilization)
     return min(share - torch.cuda.memory_reserved(device), free - GIB)
 
