@@ -22,10 +22,11 @@ if TYPE_CHECKING:
 def main(folder: str, options_json: str) -> None:
     # A supervisor may signal every process, but only the front end knows when requests are done.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # Before the lifeline, which removes the folder if the parent is already gone.
+    commands, reports = open_sockets(folder, inbox="commands", outbox="reports")
     lifeline = threading.Thread(target=_exit_with_parent, args=[folder], daemon=True)
     lifeline.start()
     log_to_stderr()
-    commands, reports = open_sockets(folder, inbox="commands", outbox="reports")
 
     from octavo.engine import Engine
 
