@@ -11,7 +11,7 @@ import torch
 
 from driving import run, start_engine
 from octavo.messages import EngineRequest
-from octavo_kernels import FUSED_ROW_COUNTS, launching
+from octavo_kernels import FUSED_ROW_COUNTS, launching, linear
 from tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run for real")
@@ -46,9 +46,8 @@ def test_interpreted(subject):
     assert result.returncode == 0, result.stdout[-4000:]
 
 
-@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
-@pytest.mark.parametrize("model", MODELS)
-def test_compiles_within_shared_memory(model, gpu, tmp_path, monkeypatch):
+def compile_for(gpu, monkeypatch):
+    """From here on ops only compile, for `gpu`, into the list that is returned."""
     triton = pytest.importorskip("triton")
     target = triton.backends.compiler.GPUTarget("cuda", gpu.architecture, 32)
     driver = SimpleNamespace(
@@ -60,6 +59,13 @@ def test_compiles_within_shared_memory(model, gpu, tmp_path, monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(launching, "describe", lambda _: gpu)
     monkeypatch.setattr(launching, "_compiling", SimpleNamespace(get=lambda: compiled))
+    return compiled
+
+
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
+@pytest.mark.parametrize("model", MODELS)
+def test_compiles_within_shared_memory(model, gpu, tmp_path, monkeypatch):
+    compiled = compile_for(gpu, monkeypatch)
     model_type, dtype, changes = MODELS[model]
     engine = start_engine(
         save_tiny_model(model_type, tmp_path, num_hidden_layers=1, **changes), dtype=dtype
@@ -70,3 +76,22 @@ def test_compiles_within_shared_memory(model, gpu, tmp_path, monkeypatch):
     assert len({kernel.name for kernel in compiled}) >= 9
     for kernel in compiled:
         assert kernel.metadata.shared <= SHARED_KIB[gpu.architecture] << 10, kernel.name
+
+
+@pytest.mark.parametrize("num_tokens", FUSED_ROW_COUNTS[1:])
+def test_hoppers_projections_fit_at_real_widths(num_tokens, monkeypatch):
+    compiled = compile_for(GPUS[-1], monkeypatch)
+    for out_width, in_width, activation in [
+        (6144, 4096, None),
+        (4096, 14336, None),
+        (8192, 28672, None),
+        (128256, 4096, None),
+        (6144, 1024, "silu"),
+        (28672, 4096, "silu"),
+    ]:
+        x, weight = (
+            torch.empty(rows, in_width, dtype=torch.bfloat16, device="meta")
+            for rows in (num_tokens, out_width)
+        )
+        linear(x, weight, activation=activation, gated=bool(activation))
+    assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_KIB[90] << 10
