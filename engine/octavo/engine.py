@@ -7,15 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 
 from octavo.constraints import Constraint, ConstraintFactory
-from octavo.messages import (
-    EngineRequest,
-    EngineStats,
-    FinishReason,
-    Start,
-    TokenLogprobs,
-    Update,
-    Vocabulary,
-)
+from octavo.messages import EngineRequest, EngineStats, Start, TokenLogprobs, Update, Vocabulary
 from octavo.options import EngineOptions
 from octavo.running.sampler import Draws, Masks
 from octavo.running.startup import start_runner
@@ -65,8 +57,8 @@ class Engine:
 
     def abort(self, request_id: int) -> None:
         self._preparing.pop(request_id, None)
-        if entry := self._open.pop(request_id, None):
-            self._scheduler.remove(entry.request)
+        if request_id in self._open:
+            self._close(request_id)
 
     def stats(self) -> EngineStats:
         stats = self._scheduler.stats()
@@ -149,8 +141,7 @@ class Engine:
         if constraint is not None and token is not None:
             constraint.advance(token)
         if (constraint is not None and constraint.error) or token is None:
-            del self._open[spec.id]
-            self._scheduler.remove(request, failed=token is None)
+            self._close(spec.id, failed=token is None)
             error = (constraint and constraint.error) or _BAD_LOGITS
             return Update(spec.id, None, "error", error=error)
 
@@ -160,15 +151,15 @@ class Engine:
         if num_outputs == 1:
             scored = None if spec.prompt_logprobs is None else entry.prompt_logprobs
             update.start = Start(request.num_cached or 0, entry.queued_s or 0.0, scored)
-        reason: FinishReason | None = None
         if spec.max_tokens == 0:
-            update.token, update.logprobs, reason = None, None, "length"
+            update.token, update.logprobs, update.finish_reason = None, None, "length"
         elif token in spec.stop_token_ids or (constraint is not None and constraint.is_complete):
-            reason = "stop"
+            update.finish_reason = "stop"
         elif num_outputs == spec.max_tokens:
-            reason = "length"
-        if reason is not None:
-            update.finish_reason = reason
-            del self._open[spec.id]
-            self._scheduler.remove(request)
+            update.finish_reason = "length"
+        if update.finish_reason is not None:
+            self._close(spec.id)
         return update
+
+    def _close(self, request_id: int, *, failed: bool = False) -> None:
+        self._scheduler.remove(self._open.pop(request_id).request, failed=failed)

@@ -6,6 +6,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from octavo.constraints.bitmask import num_words
 from octavo.messages import MAX_LOGPROBS, EngineRequest, Sampling
 from octavo.models.base import CausalModel
 from octavo.running.runner import Runner
@@ -64,7 +65,7 @@ class Rehearsal:
 
     def _masks(self, step: Step) -> Masks:
         rows = [piece.row for piece in step.pieces]
-        return Masks(rows, np.full((len(rows), -(-self._model.vocab_size // 32)), -1, np.int32))
+        return Masks(rows, np.full((len(rows), num_words(self._model.vocab_size)), -1, np.int32))
 
 
 def _measured(work: Callable[[], T]) -> tuple[T, int]:

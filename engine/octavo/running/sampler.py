@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from octavo.constraints.bitmask import num_words
 from octavo.messages import TokenLogprobs
 from octavo.models.base import CausalModel
 from octavo.running.transfer import download, upload, upload_into
@@ -92,7 +93,7 @@ class Sampler:
         self._settings = np.zeros(len(drawn), SETTINGS)
         self._biases: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # by row: tokens and amounts
         self._seen = drawn.new_empty(len(drawn), model.vocab_size, dtype=torch.int16)
-        self._no_masks = drawn.new_zeros(1, -(-model.vocab_size // 32))
+        self._no_masks = drawn.new_zeros(1, num_words(model.vocab_size))
         self._seeds = random.Random(seed)
 
     def admit(self, admission: Admission) -> None:
