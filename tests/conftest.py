@@ -15,6 +15,8 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("compiles") and torch.cuda.is_available():
+        pytest.skip("the kernels run for real")
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from octavo_kernels.attention.qkv import rotate_and_store
 from octavo_kernels.dense.activation import activate
 from octavo_kernels.dense.linear import FUSED_ROW_COUNTS, allocate_weight, linear
 from octavo_kernels.dense.norm import Norm, normalize
-from octavo_kernels.launching import compile_only, overlapped_launches
+from octavo_kernels.launching import batch_invariant, compile_only, overlapped_launches
 from octavo_kernels.sampling.logprobs import top_logprobs
 from octavo_kernels.sampling.sample import sample
 from octavo_kernels.sampling.settings import MAX_SEEN, SETTINGS
@@ -24,6 +24,7 @@ __all__ = [
     "SharedPrefix",
     "activate",
     "allocate_weight",
+    "batch_invariant",
     "compile_only",
     "linear",
     "normalize",

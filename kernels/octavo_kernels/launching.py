@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
+from octavo_kernels.fp8 import FP8
 from octavo_kernels.language import triton
 
 
@@ -22,6 +23,7 @@ class Gpu(NamedTuple):
 
 _INTERPRETER = Gpu(architecture=80, num_sms=8)
 _overlapping: ContextVar[bool] = ContextVar("overlapping", default=False)
+_invariant: ContextVar[bool] = ContextVar("invariant", default=False)
 _compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
 
 
@@ -36,26 +38,44 @@ def describe(device: torch.device) -> Gpu | None:
 
 def launch(kernel: Any, gpu: Gpu, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     overlap = gpu.architecture >= 90 and _overlapping.get()
-    constants.update(OVERLAP=overlap, launch_pdl=overlap, enable_fp_fusion=True)
+    constants = {"OVERLAP": overlap, "launch_pdl": overlap, "enable_fp_fusion": True} | constants
+    args = tuple(map(_fp8_as_bytes, args))
     if (compiled := _compiling.get()) is not None:
         compiled.append(kernel.warmup(*args, grid=grid, **constants))
     else:
         kernel.run(*args, grid=grid, warmup=False, **constants)
 
 
-@contextmanager
-def overlapped_launches() -> Iterator[None]:
+def _fp8_as_bytes(arg: Any) -> Any:
+    return arg.view(torch.uint8) if isinstance(arg, torch.Tensor) and arg.dtype == FP8 else arg
+
+
+def overlapped_launches() -> AbstractContextManager[None]:
     """Let each kernel start, and fetch its weights, while the one before it still runs.
 
     The caller promises that no kernel in flight writes weights, biases, angle tables, positions,
     slots, or a batch's lengths, rows or plan. Copies from the host are safe. Needs Hopper or later;
     elsewhere it changes nothing.
     """
-    token = _overlapping.set(True)
+    return _holding(_overlapping, True)
+
+
+def batch_invariant(enabled: bool = True) -> AbstractContextManager[None]:
+    """On a GPU, `linear` gives a token the same bits whichever tokens are beside it."""
+    return _holding(_invariant, enabled)
+
+
+def is_batch_invariant() -> bool:
+    return _invariant.get()
+
+
+@contextmanager
+def _holding(setting: ContextVar[bool], value: bool) -> Iterator[None]:
+    token = setting.set(value)
     try:
         yield
     finally:
-        _overlapping.reset(token)
+        setting.reset(token)
 
 
 @contextmanager

@@ -4,20 +4,19 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
+from compiling import GPUS, SHARED_KIB, compile_for
 from driving import run, start_engine
 from octavo.messages import EngineRequest
-from octavo_kernels import FUSED_ROW_COUNTS, launching, linear
+from octavo_kernels import FUSED_ROW_COUNTS, linear
 from tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run for real")
 
-SHARED_KIB = {80: 163, 89: 99, 90: 227}
-GPUS = [launching.Gpu(80, 108), launching.Gpu(89, 128), launching.Gpu(90, 132)]
+SUBJECTS = sorted(set(Path(__file__).parent.glob("test_*.py")) - {Path(__file__)})
 MODELS = {
     "wide": ("qwen3", "bfloat16", {"head_dim": 128, "hidden_size": 1024, "num_attention_heads": 8}),
     "awkward": (
@@ -29,37 +28,15 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("subject", ["attention", "qkv", "dense", "sampling"])
+@pytest.mark.parametrize("subject", SUBJECTS, ids=lambda path: path.stem)
 def test_interpreted(subject):
     pytest.importorskip("triton")
     # Triton decides at import whether it interprets, hence a process of its own.
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qx",
-        Path(__file__).with_name(f"test_{subject}.py"),
-    ]
+    command = [sys.executable, "-m", "pytest", "-qx", "-m", "not compiles", subject]
     result = subprocess.run(
         command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout[-4000:]
-
-
-def compile_for(gpu, monkeypatch):
-    """From here on ops only compile, for `gpu`, into the list that is returned."""
-    triton = pytest.importorskip("triton")
-    target = triton.backends.compiler.GPUTarget("cuda", gpu.architecture, 32)
-    driver = SimpleNamespace(
-        get_current_device=lambda: gpu.architecture,
-        get_current_stream=lambda _: 0,
-        get_current_target=lambda: target,
-    )
-    compiled = []
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(launching, "describe", lambda _: gpu)
-    monkeypatch.setattr(launching, "_compiling", SimpleNamespace(get=lambda: compiled))
-    return compiled
 
 
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
