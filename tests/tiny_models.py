@@ -1,64 +1,100 @@
 """Tiny random checkpoints of each family, written by transformers."""
 
+import copy
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCAB_SIZE = 512
 
+# fmt: off
 _COMMON = {
-    "vocab_size": VOCAB_SIZE,
-    "initializer_range": 0.1,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": None,
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 512,
+    "vocab_size": VOCAB_SIZE, "initializer_range": 0.1,
+    "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None,
 }
+_SIZES = {
+    "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "max_position_embeddings": 512,
+}
+_GROUPED = _SIZES | {"num_key_value_heads": 2, "head_dim": 32}
 _STRETCHED = {"rope_theta": 10000.0, "factor": 8.0, "original_max_position_embeddings": 64}
+_YARN = _STRETCHED | {"rope_type": "yarn", "beta_fast": 4.0, "beta_slow": 1.0}
+_DEEPSEEK_V3 = _SIZES | {
+    "num_key_value_heads": 4, "kv_lora_rank": 64, "q_lora_rank": 48,
+    "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 16,
+    "moe_intermediate_size": 32, "n_routed_experts": 8, "n_shared_experts": 1, "n_group": 4,
+    "topk_group": 2, "num_experts_per_tok": 3, "first_k_dense_replace": 1,
+    "routed_scaling_factor": 2.5, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
+# With few indexer heads, many scores tie at zero and transformers disagrees with itself.
+_INDEXER = {"index_n_heads": 32, "index_head_dim": 32}
+
 TINY_CONFIGS = {
-    "llama": {
-        "num_key_value_heads": 2,
-        "head_dim": 32,
+    "llama": _GROUPED | {
         "rope_parameters": _STRETCHED
         | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
     },
-    "mistral": {"num_key_value_heads": 1, "head_dim": 32, "sliding_window": 24},
-    "qwen2": {
-        "hidden_size": 96,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "use_sliding_window": True,
-        "sliding_window": 24,
-        "max_window_layers": 1,
+    "mistral": _GROUPED | {"num_key_value_heads": 1, "sliding_window": 24},
+    "qwen2": _SIZES | {
+        "hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 2,
+        "use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1,
         "tie_word_embeddings": True,
     },
-    "qwen3": {
-        "num_key_value_heads": 2,
-        "head_dim": 32,
-        "rope_parameters": _STRETCHED | {"rope_type": "yarn", "beta_fast": 4.0, "beta_slow": 1.0},
+    "qwen3": _GROUPED | {"rope_parameters": _YARN},
+    "gpt_neox": _SIZES | {"hidden_size": 128},
+    "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v32": _DEEPSEEK_V3 | _INDEXER | {"index_topk": 24},
+    "deepseek_v4": _INDEXER | {
+        "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4,
+        "max_position_embeddings": 512, "num_key_value_heads": 1, "head_dim": 128,
+        "partial_rotary_factor": 0.125, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 32,
+        "sliding_window": 24, "index_topk": 8, "hc_mult": 4,
+        "layer_types": [
+            "sliding_attention", "compressed_sparse_attention",
+            "heavily_compressed_attention", "compressed_sparse_attention",
+        ],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 32},
+        "mlp_layer_types": ["hash_moe", "moe", "moe", "moe"], "moe_intermediate_size": 32,
+        "n_routed_experts": 8, "num_experts_per_tok": 2, "swiglu_limit": 1.0,
+        "rope_theta": 10000.0, "compress_rope_theta": 160000.0,
+        "rope_parameters": {key: _YARN[key] for key in _YARN if key != "rope_theta"},
     },
-    "gpt_neox": {
-        "hidden_size": 128,
-        "use_parallel_residual": True,
+    "qwen3_5_text": _GROUPED | {
+        "num_hidden_layers": 4, "head_dim": 64,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "linear_conv_kernel_dim": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2, "linear_num_value_heads": 4,
         "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": 10000.0,
-            "partial_rotary_factor": 0.25,
+            "rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.25,
+            "mrope_section": [3, 3, 2], "mrope_interleaved": True,
         },
     },
 }
+# fmt: on
+
+
+def tiny_config(model_type, **changes):
+    fields = copy.deepcopy(_COMMON | TINY_CONFIGS[model_type] | changes)  # transformers edits them
+    return AutoConfig.for_model(model_type, **fields)
+
+
+def random_model(config, auto_class=AutoModelForCausalLM):
+    """A fresh model's constant biases, norms, sinks and routing tables would hide mistakes."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = auto_class.from_config(config)
+        for name, tensor in model.state_dict().items():
+            if name.endswith("sinks"):
+                tensor.normal_(1, 1)
+            elif name.endswith("tid2eid"):
+                order = torch.rand(len(tensor), config.n_routed_experts).argsort()
+                tensor.copy_(order[:, : tensor.size(1)])
+            elif tensor.is_floating_point() and tensor.min() == tensor.max():
+                tensor += 0.1 * torch.randn_like(tensor)
+    return model
 
 
 def save_tiny_model(model_type, folder, max_shard_size="5GB", **changes):
-    config = AutoConfig.for_model(model_type, **_COMMON | TINY_CONFIGS[model_type] | changes)
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(config)
-        for parameter in model.parameters():
-            if parameter.min() == parameter.max():  # constant biases and norms would hide mistakes
-                parameter += 0.1 * torch.randn_like(parameter)
+    model = random_model(tiny_config(model_type, **changes))
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return folder

@@ -13,7 +13,7 @@ from driving import run, start_engine
 from octavo.errors import StartupError
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineRequest, Sampling
-from octavo.models import FAMILIES, read_family
+from octavo.models import read_family
 from tiny_models import save_tiny_model
 
 SIZES = {
@@ -65,7 +65,7 @@ def test_dummy_weights_need_only_a_config(folder):
     assert len(answer_of(folder, load_format="dummy")) == 10
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "gpt_neox"])
 @pytest.mark.parametrize(
     "fields",
     [
@@ -80,6 +80,7 @@ def test_defaults_and_older_names_agree_with_transformers(model_type, fields, tm
     ours, theirs = read_family(Checkpoint.open(str(tmp_path))), AutoConfig.from_pretrained(tmp_path)
     derived = {
         "dtype",
+        "wrapped",
         "rope_parameters",
         "head_dim",
         "num_key_value_heads",

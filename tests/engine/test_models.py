@@ -9,10 +9,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from driving import run, start_engine
 from octavo.messages import EngineRequest, Sampling
-from tiny_models import TINY_CONFIGS, save_tiny_model
+from octavo.models import FAMILIES
+from tiny_models import save_tiny_model
 
 NEW_TOKENS = 12
-VARIANTS = {name: (name, {}) for name in TINY_CONFIGS} | {
+VARIANTS = {name: (name, {}) for name in FAMILIES} | {
     "llama-biased": (
         "llama",
         {

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from octavo.errors import StartupError
-from octavo.loading.config import Config, Rope
+from octavo.layers.kv_cache import KVCache
+from octavo.loading.config import Rope
 
 
-def angle_table(config: Config, rotated_dim: int, length: int, device: torch.device) -> Tensor:
+def angle_table(rope: Rope, rotated_dim: int, cache: KVCache) -> Tensor:
     """fp32 [length, rotated_dim], as `rotate_and_store` takes it."""
-    rope, trained_length = config.rope_parameters, config.unstretched_length
+    length, device = cache.max_length, cache.device
+    trained_length = rope.original_max_position_embeddings
     if rotated_dim % 2 or not rotated_dim:
         raise StartupError(
             f"RoPE cannot rotate {rotated_dim} channels: check the model's config.json."

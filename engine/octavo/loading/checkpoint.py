@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from octavo.errors import StartupError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
@@ -44,10 +46,21 @@ class Checkpoint:
 
     def end_token_ids(self) -> frozenset[int]:
         """The tokens that end an answer, from `generation_config.json` or else `config.json`."""
-        for file_name in ("generation_config.json", "config.json"):
-            if (ids := self.read_json(file_name).get("eos_token_id")) is not None:
+        config = self.read_json("config.json")
+        for fields in (self.read_json("generation_config.json"), config, config.get("text_config")):
+            if isinstance(fields, dict) and (ids := fields.get("eos_token_id")) is not None:
                 return frozenset(ids if isinstance(ids, list) else [ids])
         return frozenset()
+
+    def tensor_names(self) -> list[str]:
+        if shards := self.read_json(_INDEX_FILE).get("weight_map"):
+            return list(shards)
+        [path] = self.weight_files()
+        try:
+            with safe_open(path, framework="numpy") as file:
+                return list(file.keys())
+        except (SafetensorError, OSError):
+            return []  # loading says what is wrong with the file
 
     def weight_files(self) -> list[Path]:
         shards = self.read_json(_INDEX_FILE).get("weight_map") or {}

@@ -4,7 +4,7 @@ transformers could do this, but importing it beside torch takes longer than the 
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -14,14 +14,24 @@ from octavo.loading.checkpoint import Checkpoint
 
 Size = Annotated[int, Meta(gt=0)]
 Positive = Annotated[float, Meta(gt=0)]
+Fields = dict[str, Any]
+
+# Models that hold a text model beside a vision or audio tower, and that text model's usual type.
+WRAPPERS = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+}
 
 
 class Rope(Struct, kw_only=True):
     rope_type: str = "default"
     rope_theta: Positive = 10000.0
-    partial_rotary_factor: Positive | None = None
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
     factor: Positive = 1.0
-    original_max_position_embeddings: Size | None = None
+    original_max_position_embeddings: Size
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     beta_fast: Positive = 32.0
@@ -30,31 +40,63 @@ class Rope(Struct, kw_only=True):
     attention_factor: float | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    short_factor: list[Positive] = []
+    long_factor: list[Positive] = []
 
 
 class Config(Struct, kw_only=True):
     """What every family has. The names and defaults are those of transformers."""
 
+    other_names: ClassVar[Mapping[str, str]] = {}  # a name in some files: the field that it sets
+    rope_defaults: ClassVar[Fields] = {}
+
     model_type: str
     vocab_size: Size
     hidden_size: Size
-    intermediate_size: Size
     num_hidden_layers: Size
     num_attention_heads: Size
     max_position_embeddings: Size = 2048
     tie_word_embeddings: bool = False
     dtype: str | None = None
-    rope_parameters: Rope
+    rope_parameters: Rope  # where layers differ, that of those that see furthest
+    wrapped: bool = False
 
-    @property
-    def unstretched_length(self) -> int:
-        return self.rope_parameters.original_max_position_embeddings or self.max_position_embeddings
+    @classmethod
+    def in_current_names(cls, fields: Fields) -> Fields:
+        """A file's fields as this class names them. A family with more history extends this."""
+        fields = fields | {
+            new: fields[old] for old, new in cls.other_names.items() if old in fields
+        }
+        stated = fields.get("rope_scaling") or fields.get("rope_parameters")
+        beside = {name: fields.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+        return fields | {"rope_parameters": cls.rope_from(fields, beside, stated)}
+
+    @classmethod
+    def rope_from(cls, fields: Fields, *sources: Fields | None) -> Fields:
+        """The fields of a `Rope`. A later source wins, and null says nothing."""
+        longest = cls.setting(fields, "max_position_embeddings")
+        rope = {"original_max_position_embeddings": longest, **cls.rope_defaults}
+        for source in sources:
+            stated = {key: value for key, value in dict(source or {}).items() if value is not None}
+            rope |= {"rope_type": stated["type"], **stated} if "type" in stated else stated
+        if trained := cls.setting(fields, "original_max_position_embeddings"):
+            rope["original_max_position_embeddings"] = trained
+        if rope.get("rope_type") in ("yarn", "longrope"):
+            rope.setdefault("factor", longest / rope["original_max_position_embeddings"])
+        return rope
+
+    @classmethod
+    def setting(cls, fields: Fields, name: str) -> Any:
+        """What the file says of a field, or else the family's default, or else None."""
+        defaults = {each.name: each.default for each in msgspec.structs.fields(cls)}
+        value = fields.get(name, defaults.get(name))
+        return None if value is msgspec.NODEFAULT else value
 
     def context_limit(self, asked: int | None) -> int:
         """The longest sequence to prepare for."""
         limit, rope = self.max_position_embeddings, self.rope_parameters
         if rope.rope_type == "yarn":
-            limit = max(limit, int(self.unstretched_length * rope.factor))
+            limit = max(limit, int(rope.original_max_position_embeddings * rope.factor))
         if asked is not None and asked > limit:
             raise StartupError(
                 f"--max-model-len {asked} is more than the model's limit: lower it to {limit}."
@@ -69,15 +111,6 @@ def read_config(checkpoint: Checkpoint, families: Mapping[str, type[C]]) -> C:
     fields, name = checkpoint.read_json("config.json"), checkpoint.name
     if not fields:
         raise StartupError(f"{name} has no config.json: give a Hugging Face model folder.")
-    model_type, architectures = fields.get("model_type"), fields.get("architectures") or []
-    generates = not architectures or any(
-        str(each).endswith("ForCausalLM") for each in architectures
-    )
-    if str(model_type) not in families or not generates:
-        raise StartupError(
-            f"{name} is a {(architectures or [model_type])[0]} model, which Octavo does not "
-            f"support: choose a text generator of type {', '.join(sorted(families))}."
-        )
     if quantization := fields.get("quantization_config"):
         method = (
             quantization.get("quant_method") if isinstance(quantization, dict) else quantization
@@ -87,20 +120,36 @@ def read_config(checkpoint: Checkpoint, families: Mapping[str, type[C]]) -> C:
             "support: choose the unquantized checkpoint."
         )
     try:
-        return msgspec.convert(_in_current_names(fields), families[str(model_type)])
-    except (msgspec.ValidationError, TypeError) as error:
+        text = _text_fields(checkpoint, fields)
+        model_type, architectures = str(text.get("model_type")), fields.get("architectures") or []
+        if model_type not in families or not _generates_text(architectures):
+            raise StartupError(
+                f"{name} is a {(architectures or [model_type])[0]} model, which Octavo does not "
+                f"support: choose a text generator of type {', '.join(sorted(families))}."
+            )
+        family = families[model_type]
+        return msgspec.convert(family.in_current_names(text), family)
+    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise StartupError(f"The config.json of {name} is invalid ({error}): mend it.") from None
 
 
-def _in_current_names(fields: dict[str, Any]) -> dict[str, Any]:
-    """Before transformers 5, RoPE's settings lay about under several names."""
-    stated = {**(fields.get("rope_scaling") or fields.get("rope_parameters") or {})}
-    older = {
-        "rope_type": stated.get("type"),
-        "rope_theta": fields.get("rope_theta") or fields.get("rotary_emb_base"),
-        "partial_rotary_factor": fields.get("partial_rotary_factor") or fields.get("rotary_pct"),
-    }
-    rope = {
-        key: value for part in (older, stated) for key, value in part.items() if value is not None
-    }
-    return {"dtype": fields.get("torch_dtype"), **fields, "rope_parameters": rope}
+def _generates_text(architectures: list[str]) -> bool:
+    endings = "ForCausalLM", "ForConditionalGeneration", "LMHeadModel"
+    return not architectures or any(str(each).endswith(endings) for each in architectures)
+
+
+def _text_fields(checkpoint: Checkpoint, fields: Fields) -> Fields:
+    """The text model's own fields, with what its wrapper says for it."""
+    dtype = fields.get("dtype") or fields.get("torch_dtype")
+    if (usual_type := WRAPPERS.get(str(fields.get("model_type")))) is None:
+        return fields | {"dtype": dtype, "wrapped": False}
+    text = {"model_type": usual_type, **(fields.get("text_config") or {}), "wrapped": True}
+    text["dtype"] = dtype or text.get("dtype") or text.get("torch_dtype")
+    if "quantization_config" in fields:
+        text["quantization_config"] = fields["quantization_config"]
+    tied = fields.get("tie_word_embeddings")
+    if tied is not None and text.setdefault("tie_word_embeddings", tied) != tied:
+        # transformers writes each level's own default, and settles it by what the weights hold.
+        has_head = any(name.endswith("lm_head.weight") for name in checkpoint.tensor_names())
+        text["tie_word_embeddings"] = not has_head
+    return text

@@ -16,8 +16,11 @@ from octavo_kernels import Norm
 
 @dataclass
 class CausalModel:
+    """A family that starts differently overrides `embed`. One whose layers pass on more than the
+    hidden states overrides `forward`."""
+
     embedding: Tensor
-    layers: Sequence[Callable[[Tensor, Batch], None]]  # each adds into the hidden states
+    layers: Sequence[Callable[..., None]]  # (hidden, batch): each adds into the hidden states
     final_norm: Norm
     head: Linear
 
@@ -25,9 +28,12 @@ class CausalModel:
     def vocab_size(self) -> int:
         return len(self.embedding)
 
+    def embed(self, batch: Batch, hidden: Tensor) -> None:
+        torch.index_select(self.embedding, 0, batch.tokens, out=hidden)
+
     def forward(self, batch: Batch, hidden: Tensor) -> None:
         """Leave each token's last state in `hidden`."""
-        torch.index_select(self.embedding, 0, batch.tokens, out=hidden)
+        self.embed(batch, hidden)
         for layer in self.layers:
             layer(hidden, batch)
 

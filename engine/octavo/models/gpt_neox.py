@@ -1,5 +1,7 @@
 """GPT-NeoX and Pythia: layer norms, partly rotated heads, attention beside the MLP."""
 
+from typing import ClassVar
+
 from torch import Tensor
 
 from octavo.layers.attention import Attention
@@ -8,11 +10,16 @@ from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear, activation_named
 from octavo.layers.norms import layer_norm
 from octavo.layers.rotary import angle_table
+from octavo.loading.config import Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel, Family
 
 
 class GptNeoX(Family, kw_only=True):
+    other_names: ClassVar = {"rotary_emb_base": "rope_theta", "rotary_pct": "partial_rotary_factor"}
+    rope_defaults: ClassVar = {"partial_rotary_factor": 0.25}
+
+    intermediate_size: Size
     hidden_act: str = "gelu"
     layer_norm_eps: float = 1e-5
     attention_bias: bool = True
@@ -20,9 +27,9 @@ class GptNeoX(Family, kw_only=True):
 
     def build(self, weights: Weights, cache: KVCache) -> CausalModel:
         embedding, head = self.vocabulary(weights, "gpt_neox.embed_in", "embed_out")
-        width, share = self.hidden_size, self.rope_parameters.partial_rotary_factor or 0.25
+        width, share = self.hidden_size, self.rope_parameters.partial_rotary_factor
         rotated_dim = int(width // self.num_attention_heads * share)
-        angles = angle_table(self, rotated_dim, cache.max_length, cache.device)
+        angles = angle_table(self.rope_parameters, rotated_dim, cache)
         layers = [Layer(self, weights, cache, angles, i) for i in range(self.num_hidden_layers)]
         final_norm = layer_norm(weights, "gpt_neox.final_layer_norm", width, self.layer_norm_eps)
         return CausalModel(embedding, layers, final_norm, head)

@@ -7,7 +7,8 @@ from torch import Tensor
 from octavo.layers.attention import Attention
 from octavo.layers.batch import Batch
 from octavo.layers.kv_cache import KVCache
-from octavo.layers.linear import Linear, activation_named
+from octavo.layers.linear import Linear
+from octavo.layers.mlp import Mlp
 from octavo.layers.norms import rms_norm
 from octavo.layers.rotary import angle_table
 from octavo.loading.config import Size
@@ -19,6 +20,7 @@ class Llama(Family, kw_only=True):
     always_qkv_bias: ClassVar[bool] = False
     norms_heads: ClassVar[bool] = False
 
+    intermediate_size: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
     hidden_act: str = "silu"
@@ -35,7 +37,7 @@ class Llama(Family, kw_only=True):
 
     def build(self, weights: Weights, cache: KVCache) -> CausalModel:
         embedding, head = self.vocabulary(weights, "model.embed_tokens", "lm_head")
-        angles = angle_table(self, self.head_width, cache.max_length, cache.device)
+        angles = angle_table(self.rope_parameters, self.head_width, cache)
         layers = [Layer(self, weights, cache, angles, i) for i in range(self.num_hidden_layers)]
         final_norm = rms_norm(weights, "model.norm", self.hidden_size, self.rms_norm_eps)
         return CausalModel(embedding, layers, final_norm, head)
@@ -97,13 +99,9 @@ class Layer:
         self.o_proj = Linear.named(weights, f"{attn}.o_proj", heads * head_dim, width, bias)
 
         self.mlp_norm = rms_norm(weights, f"{name}.post_attention_layernorm", width, eps)
-        widths = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
-        self.gate_up = Linear.stacked(weights, width, widths, config.mlp_bias)
-        self.activation = activation_named(config.hidden_act)
-        self.down_proj = Linear.named(weights, f"{mlp}.down_proj", inner, width, config.mlp_bias)
+        self.mlp = Mlp.gated(weights, mlp, width, inner, config.hidden_act, config.mlp_bias)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> None:
         attended = self.attention(self.qkv_proj(hidden, norm=self.input_norm), batch)
         self.o_proj(attended, residual=hidden)
-        inner = self.gate_up(hidden, norm=self.mlp_norm, activation=self.activation, gated=True)
-        self.down_proj(inner, residual=hidden)
+        self.mlp(hidden, norm=self.mlp_norm, residual=hidden)
