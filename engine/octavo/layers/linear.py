@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from octavo.errors import StartupError
-from octavo.loading.weights import Weights
+from octavo.loading.weights import Convert, Weights
 from octavo_kernels import Norm, linear
+from octavo_kernels.dense.quantized import Matrix
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -24,22 +25,34 @@ _ACTIVATIONS = {
 
 @dataclass
 class Linear:
-    weight: Tensor
+    """The constructors hold the weight in the checkpoint's number format, where they can."""
+
+    weight: Matrix
     bias: Tensor | None = None
 
     @classmethod
     def stacked(
-        cls, weights: Weights, in_width: int, out_widths: dict[str, int], bias: bool
+        cls,
+        weights: Weights,
+        in_width: int,
+        out_widths: dict[str, int],
+        bias: bool,
+        reorder: dict[str, Convert] | None = None,
     ) -> Linear:
-        """One projection whose outputs are those of the named ones, side by side."""
+        """One projection whose outputs are those of the named ones, side by side.
+
+        `reorder` gives some of them a function that permutes a tensor's first dimension.
+        """
         total = sum(out_widths.values())
-        layer = cls(weights.matrix(total, in_width), weights.empty(total) if bias else None)
+        format = weights.format_of(f"{name}.weight" for name in out_widths)
+        matrix = weights.projection(format, total, in_width)
+        layer = cls(matrix, weights.empty(total) if bias else None)
         end = 0
         for name, width in out_widths.items():
-            rows = slice(end, end := end + width)
-            weights.want(f"{name}.weight", width, in_width, into=layer.weight[rows])
+            rows, convert = slice(end, end := end + width), (reorder or {}).get(name)
+            weights.want_rows(f"{name}.weight", width, in_width, into=matrix[rows], convert=convert)
             if layer.bias is not None:
-                weights.want(f"{name}.bias", width, into=layer.bias[rows])
+                weights.want(f"{name}.bias", width, into=layer.bias[rows], convert=convert)
         return layer
 
     @classmethod
@@ -53,12 +66,17 @@ class Linear:
         cls, weights: Weights, name: str, width: int, num_heads: int, bias: bool
     ) -> Linear:
         """Stored as [head][q, k, v]; held as [q, k, v][head]."""
-        layer = cls(weights.matrix(3 * width, width), weights.empty(3 * width) if bias else None)
-        for suffix, tensor in (("weight", layer.weight), ("bias", layer.bias)):
-            if tensor is not None:
-                by_head = tensor.unflatten(0, (3, num_heads, -1)).transpose(0, 1)
-                weights.want(f"{name}.{suffix}", *tensor.shape, into=by_head)
-        return layer
+        return cls.stacked(weights, width, {name: 3 * width}, bias, {name: by_part(num_heads, 3)})
+
+    @classmethod
+    def transposed(
+        cls, weights: Weights, name: str, in_width: int, out_width: int, bias: bool
+    ) -> Linear:
+        """Stored as [in, out]."""
+        key = f"{name}.weight"
+        matrix = weights.projection(weights.format_of([key], transposed=True), out_width, in_width)
+        weights.want_rows(key, in_width, out_width, into=matrix, convert=torch.t)
+        return cls(matrix, weights.want(f"{name}.bias", out_width) if bias else None)
 
     def __call__(
         self,
@@ -67,14 +85,26 @@ class Linear:
         norm: Norm | None = None,
         activation: str | None = None,
         gated: bool = False,
+        limit: float | None = None,
         residual: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """See `octavo_kernels.linear`."""
         return linear(
             x, self.weight, self.bias,
-            norm=norm, activation=activation, gated=gated, residual=residual, out_dtype=out_dtype,
+            norm=norm, activation=activation, gated=gated, limit=limit,
+            residual=residual, out_dtype=out_dtype,
         )  # fmt: skip
+
+
+def by_part(num_heads: int, num_parts: int, dim: int = 0) -> Convert:
+    """Reorders a dimension from [head][part] to [part][head]."""
+
+    def reordered(rows: Tensor) -> Tensor:
+        by_head = rows.unflatten(dim, (num_heads, num_parts, -1))
+        return by_head.transpose(dim, dim + 1).reshape(rows.shape)
+
+    return reordered
 
 
 def activation_named(hidden_act: str) -> str:

@@ -2,105 +2,226 @@
 
 from __future__ import annotations
 
+import math
 import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from octavo.errors import StartupError
+from octavo.loading.quantization import Quantization
+from octavo.loading.tensors import REMEDY, StoredTensors
 from octavo_kernels import allocate_weight
+from octavo_kernels.dense.quantized import Format, Matrix, Quantized, plain
 
-# Older checkpoints store masks and angles that are not learned.
-_NOT_WEIGHTS = re.compile(r"\.(rotary_emb\.\w+|attention\.(masked_)?bias)$")
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
-_MAPPED_BYTES = 256 << 20
+Convert = Callable[[Tensor], Tensor]
+
+# Older checkpoints store masks and angles that are not learned. Activations are never quantized,
+# and the cache may not be.
+_NOT_WEIGHTS = re.compile(
+    r"\.(rotary_emb\.\w+|(attention|attn)\.(masked_)?bias)$"
+    r"|[._](input|output|activation|[qkv]|kv|prob)_scale$"
+)
+_KV_SCALES = ("{}_scale", "attn.{}_scale", "{0}_proj.{0}_scale", "{}_proj.output_scale", "kv_scale")
 
 
 class _Slot(NamedTuple):
     shape: tuple[int, ...]  # in the checkpoint
-    target: Tensor  # a view of equally many elements, in the checkpoint's order
+    target: Matrix  # equally many elements
+    convert: Convert | None
+    rounded: bool  # to FP8, at load
+    share: float  # of the tokens that use it
 
 
 class Weights:
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype, self.device = dtype, device
+    """Without `files` the weights can be sized, or filled randomly."""
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        quantization: Quantization | None = None,
+        files: Sequence[Path] = (),
+    ) -> None:
+        self.dtype, self.device, self.quantization = dtype, device, quantization
+        self._stored = StoredTensors(files)
         self._slots: dict[str, _Slot] = {}
+        self._kv_scales: dict[str, Tensor] = {}
         self._unused: set[str] = set()
+        self._skipped: tuple[str, ...] = ()
+        self._share = 1.0
 
     @property
     def num_bytes(self) -> int:
         return sum(slot.target.nbytes for slot in self._slots.values())
 
-    def empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    @property
+    def active_bytes(self) -> int:
+        """`num_bytes` without the experts that a token does not choose."""
+        return round(sum(slot.share * slot.target.nbytes for slot in self._slots.values()))
 
-    def matrix(self, out_width: int, in_width: int) -> Tensor:
-        return allocate_weight(out_width, in_width, self.dtype, self.device)
+    @property
+    def active_parameters(self) -> int:
+        return round(sum(slot.share * math.prod(slot.shape) for slot in self._slots.values()))
 
-    def want(self, name: str, *shape: int, into: Tensor | None = None) -> Tensor:
-        """The tensor that the checkpoint's `name` will be copied to."""
-        target = self.empty(*shape) if into is None else into
-        self._slots[name] = _Slot(shape, target)
-        return target
+    def rename(self, pattern: str, replacement: str) -> None:
+        """Apply `re.sub` to the checkpoint's names. Call it before building any layer."""
+        self._stored.rename(pattern, replacement)
+
+    def skip(self, *prefixes: str) -> None:
+        self._skipped += prefixes
 
     def allow_unused(self, name: str) -> None:
         self._unused.add(name)
 
+    def has(self, name: str) -> bool:
+        return name in self._stored.by_name
+
+    @contextmanager
+    def used_by(self, share: float) -> Iterator[None]:
+        """What is wanted inside serves only this share of the tokens."""
+        self._share = share
+        yield
+        self._share = 1.0
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def matrix(self, out_width: int, in_width: int) -> Tensor:
+        return allocate_weight(out_width, in_width, self.dtype, self.device)
+
+    def quantized_as(self, name: str) -> Format | None:
+        """A projection's format in the checkpoint, or the one that it is given at load."""
+        if self.has(name) and not (self.quantization and self.quantization.at_load):
+            return self._stored.by_name[name].format
+        return (
+            self.quantization.format_of(name.removesuffix(".weight")) if self.quantization else None
+        )
+
+    def format_of(self, names: Iterable[str], transposed: bool = False) -> Format | None:
+        """How to hold these tensors in one. It is as floats unless they share a format."""
+        if self.quantization is None or not self.quantization.compressed:
+            return None
+        if transposed and not self.quantization.at_load:  # the scales would be those of columns
+            return None
+        formats = {self.quantized_as(name) for name in names}
+        return formats.pop() if len(formats) == 1 else None
+
+    def projection(self, format: Format | None, *shape: int) -> Matrix:
+        """Room for [out, in] or [experts, out, in], to be filled through `want_rows`."""
+        if format is not None:
+            return Quantized.empty(format, shape, self.device)
+        return self.matrix(*shape) if len(shape) == 2 else self.empty(*shape)
+
+    def want(
+        self,
+        name: str,
+        *shape: int,
+        into: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        convert: Convert | None = None,
+    ) -> Tensor:
+        """The tensor that the checkpoint's `name` will be copied to, dequantized if need be.
+
+        `convert` changes it on the way, keeping the number of elements. It is given vectors
+        in float32.
+        """
+        target = self.empty(*shape, dtype=dtype) if into is None else into
+        self._slots[name] = _Slot(shape, target, convert, False, self._share)
+        return target
+
+    def want_rows(
+        self, name: str, *shape: int, into: Matrix, convert: Convert | None = None
+    ) -> None:
+        """`want` for a `projection` or its rows. Codes and scales each pass through `convert`."""
+        at_load = self.quantization is not None and self.quantization.at_load
+        rounded = at_load and self.quantized_as(name) is not None
+        self._slots[name] = _Slot(shape, into, convert, rounded, self._share)
+
+    def kv_scales(self, attention_name: str) -> Tensor:
+        """float32 [2]: what an FP8 cache's keys and values are multiplied by. Ones by default."""
+        ones = torch.ones(2, dtype=torch.float32, device=self.device)
+        return self._kv_scales.setdefault(attention_name, ones)
+
     def fill_randomly(self, seed: int) -> None:
         generator = torch.Generator(self.device).manual_seed(seed % 2**64)
-        for slot in self._slots.values():
-            slot.target.uniform_(-1e-3, 1e-3, generator=generator)
+        for target in (slot.target for slot in self._slots.values()):
+            if isinstance(target, Quantized):
+                packed = target.format is Format.MXFP4
+                codes = target.codes.view(torch.uint8).random_(generator=generator)
+                codes &= 0xFF if packed else 0xFE  # FP8's NaNs are odd
+                target.scales.fill_(127 - 12 if packed else 2.0**-18)
+            elif target.is_floating_point():
+                target.uniform_(-1e-3, 1e-3, generator=generator)
+            else:
+                target.zero_()
 
-    def load(self, files: list[Path]) -> None:
-        names_in = {path: self._check_file(path) for path in files}
-        if missing := self._slots.keys() - {name for names in names_in.values() for name in names}:
+    def load(self, files: Sequence[Path] = ()) -> None:
+        if files and not self._stored.by_name:
+            self._stored = StoredTensors(files)
+        names = self._checked_names()
+        columns = "Loading weights", BarColumn(), DownloadColumn(binary_units=True)
+        with Progress(*columns, console=Console(stderr=True)) as progress:
+            task = progress.add_task("", total=self.num_bytes)
+            for name in names:
+                self._fill(slot := self._slots[name], self._stored.read(name))
+                progress.advance(task, slot.target.nbytes)
+        self._load_kv_scales()
+        self._stored.close()
+
+    def _checked_names(self) -> list[str]:
+        names = []
+        for name, stored in self._stored.by_name.items():
+            if slot := self._slots.get(name):
+                floats = isinstance(slot.target, Quantized) or slot.target.is_floating_point()
+                stored.check(slot.shape, floats)
+                names.append(name)
+            elif not (
+                name in self._unused or name.startswith(self._skipped) or _NOT_WEIGHTS.search(name)
+            ):
+                file, key = stored.values.path.name, stored.values.key
+                raise StartupError(f"{file} holds the unexpected tensor {key}: {REMEDY}")
+        if missing := self._slots.keys() - names:
             raise StartupError(
                 f"The checkpoint lacks the tensor {min(missing)} ({len(missing)} missing in all): "
                 "download it again, or check that config.json belongs to it."
             )
-        columns = "Loading weights", BarColumn(), DownloadColumn(binary_units=True)
-        with Progress(*columns, console=Console(stderr=True)) as progress:
-            task = progress.add_task("", total=self.num_bytes)
-            for path, names in names_in.items():
-                while names:
-                    # Closing the file unmaps it, so the weights are never resident twice.
-                    with _open(path) as file:
-                        mapped = 0
-                        while names and mapped < _MAPPED_BYTES:
-                            target = self._slots[name := names.pop()].target
-                            target.copy_(file.get_tensor(name).view(target.shape))
-                            mapped += target.nbytes
-                            progress.advance(task, target.nbytes)
+        return names
 
-    def _check_file(self, path: Path) -> list[str]:
-        """The wanted tensors in a file, last first."""
-        remedy = "check that config.json belongs to these weights."
-        wanted = []
-        with _open(path) as file:
-            for name in reversed(file.offset_keys()):
-                if name not in self._slots:
-                    if name in self._unused or _NOT_WEIGHTS.search(name):
-                        continue
-                    raise StartupError(f"{path.name} holds the unexpected tensor {name}: {remedy}")
-                stored, shape = file.get_slice(name), list(self._slots[name].shape)
-                if stored.get_shape() != shape or stored.get_dtype() not in _FLOAT_TYPES:
-                    raise StartupError(
-                        f"The tensor {name} is {stored.get_dtype()} {stored.get_shape()}, "
-                        f"where floats of shape {shape} are expected: {remedy}"
-                    )
-                wanted.append(name)
-        return wanted
+    def _fill(self, slot: _Slot, value: Matrix) -> None:
+        target, convert = slot.target, slot.convert or (lambda same: same)
+        if isinstance(value, Quantized) and isinstance(target, Quantized) and not slot.rounded:
+            target.codes.view(torch.uint8).copy_(convert(value.codes.view(torch.uint8)))
+            target.scales.copy_(convert(value.scales))
+            return
+        if isinstance(value, Quantized):
+            value = Quantized(value.codes.to(self.device), value.scales.to(self.device))
+            value = value.dequantize(torch.float32)
+        if slot.convert or slot.rounded:
+            exact = value.ndim <= 1 and value.is_floating_point()
+            value = convert(value.to(self.device, torch.float32 if exact else None))
+        if slot.rounded:
+            value = Quantized.nearest(value)
+        if isinstance(target, Quantized):
+            assert isinstance(value, Quantized)
+            target.codes.copy_(value.codes)
+            target.scales.copy_(value.scales)
+        else:
+            target.copy_(plain(value, self.dtype).reshape(target.shape))
 
-
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="pt")
-    except (SafetensorError, OSError) as error:
-        raise StartupError(
-            f"{path} is cut off or damaged ({error}): delete it and download it again."
-        ) from None
+    def _load_kv_scales(self) -> None:
+        for attention, scales in self._kv_scales.items():
+            for index, part in enumerate("kv"):
+                names = (f"{attention}.{form.format(part)}" for form in _KV_SCALES)
+                if name := next(filter(self.has, names), None):
+                    # If each head has a scale, the largest clips none of them.
+                    scale = plain(self._stored.read(name), torch.float32).max().item()
+                    if not 0 < scale < math.inf:
+                        raise StartupError(f"{name} is {scale}, not a positive number: mend it.")
+                    scales[index] = scale

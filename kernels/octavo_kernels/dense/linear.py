@@ -11,6 +11,7 @@ from octavo_kernels.checks import check_activations, check_tensor
 from octavo_kernels.dense import one_row
 from octavo_kernels.dense.activation import activate, activated_width
 from octavo_kernels.dense.norm import Norm, normalize
+from octavo_kernels.dense.quantized import Matrix, check_matrix, plain
 
 # Calling `linear` with each of these token counts, and a larger one, compiles all it can need.
 FUSED_ROW_COUNTS = (1, 16, 32, 64)
@@ -28,12 +29,13 @@ def allocate_weight(
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,
     activation: str | None = None,
     gated: bool = False,
+    limit: float | None = None,
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -48,10 +50,10 @@ def linear(
     check_activations("x", x)
     num_tokens, in_width = x.shape
     gpu = launching.describe(x.device)
-    num_rows = weight.size(0)
-    shape = num_rows, in_width
-    check_tensor("weight", weight, shape, x.dtype, x.device, strided_dims=0 if gpu else 2)
-    out_width = activated_width("weight", num_rows, activation, gated)
+    num_rows = weight.shape[0]
+    check_matrix("weight", weight, (num_rows, in_width), x)
+    weight = plain(weight, x.dtype)
+    out_width = activated_width("weight", num_rows, activation, gated, limit)
     if bias is not None:
         check_tensor("bias", bias, (num_rows,), x.dtype, x.device)
     if norm is not None:
@@ -61,6 +63,9 @@ def linear(
     if out_dtype not in (None, x.dtype) and (out_dtype != torch.float32 or residual is not None):
         raise ValueError(f"out_dtype must be x's, or float32 without a residual, not {out_dtype}")
 
+    if limit is not None and activation is not None:
+        out = activate(linear(x, weight, bias, norm=norm), activation, gated=True, limit=limit)
+        return out.to(out_dtype or x.dtype) if residual is None else residual.add_(out)
     accumulate = residual is not None
 
     def output() -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,7 +14,10 @@ from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_
 
 
 class Norm(NamedTuple):
-    """RMS norm, or layer norm if `centered`. `weight` and `bias` are [width]."""
+    """RMS norm, or layer norm if `centered`. `weight` and `bias` are [width].
+
+    They have the activations' type, or both are float32.
+    """
 
     weight: Tensor
     eps: float
@@ -21,9 +25,10 @@ class Norm(NamedTuple):
     centered: bool = False
 
     def check(self, name: str, width: int, like: Tensor) -> None:
-        check_tensor(f"{name}.weight", self.weight, (width,), like.dtype, like.device)
+        dtype = torch.float32 if self.weight.dtype == torch.float32 else like.dtype
+        check_tensor(f"{name}.weight", self.weight, (width,), dtype, like.device)
         if self.bias is not None:
-            check_tensor(f"{name}.bias", self.bias, (width,), like.dtype, like.device)
+            check_tensor(f"{name}.bias", self.bias, (width,), dtype, like.device)
 
 
 def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
@@ -31,27 +36,58 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
 
     With `residual`, add `x` into it in place and return the norm of that sum.
     """
+    _check(x, norm, residual)
+    gpu = launching.describe(x.device)
+    if gpu is None or not len(x):
+        return normalize_twin(x, norm, residual)
+    _launch(gpu, x, norm, out := x.new_empty(x.shape), residual=residual)
+    return out
+
+
+def add_normalized(x: Tensor, norm: Norm, residual: Tensor, scale: Tensor | None = None) -> Tensor:
+    """Make `residual` `(residual + norm(x)) * scale` in place, and return it. `scale` is [1]."""
+    _check(x, norm, residual)
+    if scale is not None:
+        check_tensor("scale", scale, (1,), x.dtype, x.device)
+    gpu = launching.describe(x.device)
+    if gpu is None or not len(x):
+        residual.add_(normalize_twin(x, norm))
+        return residual if scale is None else residual.mul_(scale)
+    _launch(gpu, x, norm, residual, accumulate=True, scale=scale)
+    return residual
+
+
+def _check(x: Tensor, norm: Norm, residual: Tensor | None) -> None:
     check_activations("x", x)
-    num_tokens, width = x.shape
-    norm.check("norm", width, x)
+    norm.check("norm", x.size(1), x)
     if residual is not None:
         check_tensor("residual", residual, x.shape, x.dtype, x.device)
-    gpu = launching.describe(x.device)
-    if gpu is None or not num_tokens:
-        return normalize_twin(x, norm, residual)
-    out = x.new_empty(x.shape)
-    block = launching.power_of_two(width)
+
+
+def _launch(
+    gpu: launching.Gpu,
+    x: Tensor,
+    norm: Norm,
+    out: Tensor,
+    *,
+    residual: Tensor | None = None,
+    accumulate: bool = False,
+    scale: Tensor | None = None,
+) -> None:
+    block = launching.power_of_two(x.size(1))
     launching.launch(
-        _normalize_kernel, gpu, (num_tokens,),
-        x, x.stride(0), residual, norm.weight, norm.bias, norm.eps, out,
-        WIDTH=width, BLOCK=block, CENTERED=norm.centered, num_warps=min(max(block // 512, 1), 16),
+        _normalize_kernel, gpu, (len(x),),
+        x, x.stride(0), residual, norm.weight, norm.bias, norm.eps, scale, out,
+        WIDTH=x.size(1), BLOCK=block, CENTERED=norm.centered, ACCUMULATE=accumulate,
+        num_warps=min(max(block // 512, 1), 16),
     )  # fmt: skip
-    return out
 
 
 def normalize_twin(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     if residual is not None:
         x = residual.add_(x)
+    if norm.weight.dtype != x.dtype:
+        return normalize_twin(x.float(), norm).to(x.dtype)
     if norm.centered:
         return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
     out = F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
@@ -71,8 +107,9 @@ def standardized(
 @triton.jit
 def _normalize_kernel(
     x: tl.tensor, x_stride: tl.tensor, residual: tl.tensor,
-    weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, out: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CENTERED: tl.constexpr, OVERLAP: tl.constexpr,
+    weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, scale: tl.tensor, out: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CENTERED: tl.constexpr, ACCUMULATE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_kernel_start(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
@@ -90,4 +127,9 @@ def _normalize_kernel(
     row = standardized(row, inside, eps, WIDTH, CENTERED) * gain
     if bias is not None:
         row += tl.load(bias + channels, inside, 0.0)
-    tl.store(out + token * WIDTH + channels, row, inside)
+    targets = out + token * WIDTH + channels
+    if ACCUMULATE:
+        row += tl.load(targets, inside, 0.0)
+    if scale is not None:
+        row *= tl.load(scale)
+    tl.store(targets, row, inside)
