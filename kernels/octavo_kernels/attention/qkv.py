@@ -9,156 +9,201 @@ from torch import Tensor
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
 from octavo_kernels.dense.norm import Norm, normalize_twin
+from octavo_kernels.fp8 import FP8, to_fp8_twin
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
-
-_HEADS_PER_PROGRAM = 8
+from octavo_kernels.positions.rotation import (
+    angles_at,
+    check_angles,
+    load_angles,
+    load_channels,
+    load_pairs,
+    rotate_twin,
+    store_channels,
+    store_pairs,
+    turn,
+)
 
 
 def rotate_and_store(
     qkv: Tensor,
-    k_pool: Tensor,
-    v_pool: Tensor,
-    slots: Tensor,
+    k_pool: Tensor | None,
+    v_pool: Tensor | None,
+    slots: Tensor | None,
     positions: Tensor,
-    angles: Tensor,
+    angles: Tensor | None,
     *,
+    adjacent: bool = False,
     bias: Tensor | None = None,
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,
+    v_norm: Norm | None = None,
+    kv_scales: Tensor | None = None,
+    head_dim: int | None = None,
 ) -> Tensor:
     """Add the bias, split, norm each head, apply RoPE, store K and V, and return Q.
 
     `qkv` is [tokens, Q | K | V] and the result [tokens, heads, head_dim]. The pools are
     [pages, page_size, KV heads, width]. Token t goes to `slots[t]`, which is page times page_size
-    plus offset, or nowhere if that is -1. `angles` is fp32 [positions, R], cosines then sines; it
-    rotates channel i with i + R/2, and leaves channels from R on alone. The norms are RMS norms
-    without bias.
+    plus offset, or nowhere if that is -1. Without pools, `qkv` holds Q alone, in heads of
+    `head_dim`. FP8 pools get K and V divided by `kv_scales`, fp32 [2]; other pools ignore it.
+
+    `angles` is fp32 [positions, R], cosines then sines, or None for no RoPE. It rotates channel i
+    with i + R/2, or 2i with 2i + 1 if `adjacent`, and leaves channels from R on alone. The norms
+    are RMS norms without bias.
     """
     check_activations("qkv", qkv)
     num_tokens, dtype, device = qkv.size(0), qkv.dtype, qkv.device
-    check_tensor("k_pool", k_pool, (None,) * 4, dtype, device, strided_dims=3)
-    check_tensor("v_pool", v_pool, (*k_pool.shape[:3], None), dtype, device, strided_dims=3)
-    check_tensor("slots", slots, (num_tokens,), torch.int32, device)
-    check_tensor("positions", positions, (num_tokens,), torch.int32, device)
-    check_tensor("angles", angles, (None, None), torch.float32, device)
-    (_, page_size, kv_heads, key_dim), value_dim = k_pool.shape, v_pool.size(3)
+    if k_pool is not None and v_pool is not None and slots is not None:
+        kv_scales = check_store("k_pool", k_pool, (None,) * 4, slots, kv_scales, qkv)
+        shape = (*k_pool.shape[:3], None)
+        check_tensor("v_pool", v_pool, shape, k_pool.dtype, device, strided_dims=3)
+        (_, page_size, kv_heads, key_dim), value_dim = k_pool.shape, v_pool.size(3)
+        k_strides, v_strides = k_pool.stride(), v_pool.stride()
+        if head_dim not in (None, key_dim):
+            raise ValueError(f"head_dim must be {key_dim}, as in k_pool, not {head_dim}")
+    elif k_pool is None and v_pool is None and head_dim is not None and head_dim > 0:
+        page_size, kv_heads, key_dim, value_dim = 0, 0, head_dim, head_dim
+        slots, kv_scales, k_strides, v_strides = None, None, (), ()
+    else:
+        raise ValueError("give k_pool, v_pool and slots, or else no pool and a positive head_dim")
     heads, leftover = divmod(qkv.size(1) - kv_heads * (key_dim + value_dim), key_dim)
     if heads < 1 or leftover:
-        raise ValueError(f"qkv is {qkv.size(1)} wide, which is not whole heads of these pools")
-    if (rotated := angles.size(1)) % 2 or not 0 < rotated <= key_dim:
-        raise ValueError(f"angles must have an even width from 2 to {key_dim}, not {rotated}")
+        raise ValueError(f"qkv is {qkv.size(1)} wide, which is not whole heads of these sizes")
+    check_tensor("positions", positions, (num_tokens,), torch.int32, device)
+    rotated = 0 if angles is None else check_angles(angles, key_dim, device)
     if bias is not None:
         check_tensor("bias", bias, (qkv.size(1),), dtype, device)
-    for name, norm in (("q_norm", q_norm), ("k_norm", k_norm)):
-        if norm is not None:
-            norm.check(name, key_dim, qkv)
-            if norm.centered or norm.bias is not None:
-                raise ValueError(f"{name} must be an RMS norm without bias")
+    _check_norm("q_norm", q_norm, key_dim, qkv)
+    _check_norm("k_norm", k_norm, key_dim, qkv)
+    _check_norm("v_norm", v_norm, value_dim, qkv)
 
     gpu = launching.describe(device)
     if gpu is None:
-        return _twin(qkv, k_pool, v_pool, slots, positions, angles, bias, q_norm, k_norm, heads)
+        qkv = qkv if bias is None else qkv + bias
+        qk, v = qkv.split_with_sizes([(heads + kv_heads) * key_dim, kv_heads * value_dim], 1)
+        qk = qk.view(num_tokens, heads + kv_heads, key_dim)
+        if q_norm or k_norm:
+            q, k = qk.split_with_sizes([heads, kv_heads], 1)
+            qk = torch.cat([_normed_twin(q, q_norm), _normed_twin(k, k_norm)], 1)
+        if angles is not None:
+            qk = rotate_twin(qk, angles_at(angles, positions), adjacent)
+        q, k = qk.split_with_sizes([heads, kv_heads], 1)
+        if k_pool is not None and v_pool is not None and slots is not None:
+            v = _normed_twin(v.view(num_tokens, kv_heads, value_dim), v_norm)
+            store_twin([(k_pool, k), (v_pool, v)], slots, kv_scales)
+        return q.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
     q = qkv.new_empty(num_tokens, heads, key_dim)
     if not num_tokens:
         return q
-    q_gain, q_eps = q_norm[:2] if q_norm else (None, 0.0)
-    k_gain, k_eps = k_norm[:2] if k_norm else (None, 0.0)
-    programs = sum(launching.ceil_div(n, _HEADS_PER_PROGRAM) for n in (heads, kv_heads, kv_heads))
+    norms = [part for n in (q_norm, k_norm, v_norm) for part in (n[:2] if n else (None, None))]
+    block = heads_per_program(max(key_dim, value_dim))
+    programs = sum(launching.ceil_div(n, block) for n in (heads, kv_heads, kv_heads))
     launching.launch(
         _rotate_and_store_kernel, gpu, (num_tokens * programs,),
-        qkv, qkv.stride(0), bias, q_gain, q_eps, k_gain, k_eps,
-        positions, angles, slots, q, k_pool, v_pool,
-        K_STRIDES=k_pool.stride(), V_STRIDES=v_pool.stride(), PAGE_SIZE=page_size,
-        HEADS=heads, KV_HEADS=kv_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim, ROTATED=rotated,
-        BLOCK=_HEADS_PER_PROGRAM, num_warps=2,
+        qkv, qkv.stride(0), bias, *norms, positions, angles, slots, kv_scales, q, k_pool, v_pool,
+        K_STRIDES=k_strides, V_STRIDES=v_strides, PAGE_SIZE=page_size,
+        HEADS=heads, KV_HEADS=kv_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim,
+        ROTATED=rotated, ADJACENT=adjacent, BLOCK=block, num_warps=2,
     )  # fmt: skip
     return q
 
 
-def _twin(
-    qkv: Tensor,
-    k_pool: Tensor,
-    v_pool: Tensor,
+def heads_per_program(width: int) -> int:
+    """Two warps take at most 8 heads and 1,024 channels, so that one token fills many SMs."""
+    return min(max(1024 // launching.power_of_two(width), 1), 8)
+
+
+def check_store(
+    name: str,
+    pool: Tensor,
+    shape: tuple[int | None, ...],
     slots: Tensor,
-    positions: Tensor,
-    angles: Tensor,
-    bias: Tensor | None,
-    q_norm: Norm | None,
-    k_norm: Norm | None,
-    heads: int,
-) -> Tensor:
-    (_, page_size, kv_heads, key_dim), value_dim = k_pool.shape, v_pool.size(3)
-    qkv = qkv if bias is None else qkv + bias
-    qk, v = qkv.split_with_sizes([(heads + kv_heads) * key_dim, kv_heads * value_dim], 1)
-    qk, v = qk.view(-1, heads + kv_heads, key_dim), v.view(-1, kv_heads, value_dim)
-    if q_norm or k_norm:
-        parts = zip(qk.split_with_sizes([heads, kv_heads], 1), (q_norm, k_norm), strict=True)
-        qk = torch.cat([normalize_twin(part, norm) if norm else part for part, norm in parts], 1)
-    half = angles.size(1) // 2
-    cos, sin = angles.index_select(0, positions).view(-1, 2, 1, half).unbind(1)
-    first, second, rest = qk.split_with_sizes([half, half, key_dim - 2 * half], 2)
-    turned = (first * cos).addcmul_(second, sin, value=-1), (first * sin).addcmul_(second, cos)
-    q, k = torch.cat([*turned, rest], 2).to(qkv.dtype).split_with_sizes([heads, kv_heads], 1)
+    kv_scales: Tensor | None,
+    source: Tensor,
+) -> Tensor | None:
+    """Check that `pool` can take the tokens of `source`, and return the scales that apply."""
+    dtype = FP8 if pool.dtype == FP8 else source.dtype
+    check_tensor(name, pool, shape, dtype, source.device, strided_dims=3)
+    if 0 in pool.shape[1:]:
+        raise ValueError(f"{name} must not have an empty dimension, as {list(pool.shape)} does")
+    check_tensor("slots", slots, (source.size(0),), torch.int32, source.device)
+    if kv_scales is not None:
+        check_tensor("kv_scales", kv_scales, (2,), torch.float32, source.device)
+    return kv_scales if dtype == FP8 else None
+
+
+def store_twin(stores: list[tuple[Tensor, Tensor]], slots: Tensor, scales: Tensor | None) -> None:
+    """Write each pair's rows [tokens, KV heads, width] into its pool."""
     places = slots.numpy().astype(np.int64)
     if (places < 0).any():
-        k, v, places = k[slots >= 0], v[slots >= 0], places[places >= 0]
-    where = tuple(map(torch.from_numpy, np.divmod(places, page_size)))
-    k_pool.index_put_(where, k)
-    v_pool.index_put_(where, v)
-    return q.contiguous()
+        stores, places = [(pool, rows[slots >= 0]) for pool, rows in stores], places[places >= 0]
+    where = tuple(map(torch.from_numpy, np.divmod(places, stores[0][0].size(1))))
+    for index, (pool, rows) in enumerate(stores):
+        if pool.dtype == FP8:
+            codes = to_fp8_twin(rows if scales is None else rows.float() / scales[index])
+            pool.view(torch.uint8).index_put_(where, codes.view(torch.uint8))
+        else:
+            pool.index_put_(where, rows.to(pool.dtype))
+
+
+def _check_norm(name: str, norm: Norm | None, width: int, qkv: Tensor) -> None:
+    if norm is not None:
+        norm.check(name, width, qkv)
+        if norm.centered or norm.bias is not None:
+            raise ValueError(f"{name} must be an RMS norm without bias")
+
+
+def _normed_twin(x: Tensor, norm: Norm | None) -> Tensor:
+    return normalize_twin(x, norm) if norm else x
 
 
 @triton.jit
-def _load_channels(
+def _move_heads(
     source: tl.tensor, bias: tl.tensor, columns: tl.tensor, live: tl.tensor,
-    FIRST: tl.constexpr, COUNT: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """COUNT channels of the heads that begin at `columns`, with their indexes and mask."""
-    offsets = tl.arange(0, triton.next_power_of_2(COUNT))[None, :]
-    inside = live & (offsets < COUNT)
-    x = tl.load(source + columns + FIRST + offsets, inside, 0.0).to(tl.float32)
-    if bias is not None:
-        x += tl.load(bias + columns + FIRST + offsets, inside, 0.0)
-    return x, FIRST + offsets, inside
-
-
-@triton.jit
-def _rotate_heads(
-    source: tl.tensor, bias: tl.tensor, columns: tl.tensor, live: tl.tensor,
-    gain: tl.tensor, eps: tl.tensor, cos: tl.tensor, sin: tl.tensor, target: tl.tensor,
-    DIM: tl.constexpr, ROTATED: tl.constexpr,
+    gain: tl.tensor, eps: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    factor: tl.tensor, target: tl.tensor,
+    DIM: tl.constexpr, ROTATED: tl.constexpr, ADJACENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    HALF: tl.constexpr = ROTATED // 2
-    first, first_at, paired = _load_channels(source, bias, columns, live, 0, HALF)
-    second, second_at, _ = _load_channels(source, bias, columns, live, HALF, HALF)
-    if DIM > ROTATED:
-        rest, rest_at, unpaired = _load_channels(
-            source, bias, columns, live, ROTATED, DIM - ROTATED
-        )
+    """Bias, norm, rotate, multiply by `factor` and store the heads that begin at `columns`."""
+    REST: tl.constexpr = DIM - ROTATED
+    if ROTATED:
+        first, second = load_pairs(source + columns, live, ROTATED, ADJACENT)
+        if bias is not None:
+            first_bias, second_bias = load_pairs(bias + columns, live, ROTATED, ADJACENT)
+            first, second = first + first_bias, second + second_bias
+    if REST:
+        rest = load_channels(source + columns + ROTATED, live, REST)
+        if bias is not None:
+            rest += load_channels(bias + columns + ROTATED, live, REST)
     if gain is not None:
-        squares = tl.sum(first * first + second * second, 1, keep_dims=True)
-        if DIM > ROTATED:
+        gains = gain + tl.zeros_like(columns)
+        squares = 0.0
+        if ROTATED:
+            squares += tl.sum(first * first + second * second, 1, keep_dims=True)
+            first_gain, second_gain = load_pairs(gains, live, ROTATED, ADJACENT)
+            first, second = first * first_gain, second * second_gain
+        if REST:
             squares += tl.sum(rest * rest, 1, keep_dims=True)
-        factor = tl.rsqrt(squares / DIM + eps)
-        first *= factor * tl.load(gain + first_at, paired, 0.0)
-        second *= factor * tl.load(gain + second_at, paired, 0.0)
-        if DIM > ROTATED:
-            rest *= factor * tl.load(gain + rest_at, unpaired, 0.0)
-    tl.store(target + first_at, first * cos - second * sin, paired)
-    tl.store(target + second_at, first * sin + second * cos, paired)
-    if DIM > ROTATED:
-        tl.store(target + rest_at, rest, unpaired)
+            rest *= load_channels(gains + ROTATED, live, REST)
+        factor *= tl.rsqrt(squares / DIM + eps)
+    if ROTATED:
+        first, second = turn(first * factor, second * factor, cos, sin)
+        store_pairs(target, first, second, live, ROTATED, ADJACENT)
+    if REST:
+        store_channels(target + ROTATED, rest * factor, live, REST)
 
 
 @triton.jit
 def _rotate_and_store_kernel(
     qkv: tl.tensor, qkv_stride: tl.tensor, bias: tl.tensor,
     q_gain: tl.tensor, q_eps: tl.tensor, k_gain: tl.tensor, k_eps: tl.tensor,
-    positions: tl.tensor, angles: tl.tensor, slots: tl.tensor,
+    v_gain: tl.tensor, v_eps: tl.tensor,
+    positions: tl.tensor, angles: tl.tensor, slots: tl.tensor, kv_scales: tl.tensor,
     q: tl.tensor, k_pool: tl.tensor, v_pool: tl.tensor,
     K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE_SIZE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    ROTATED: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    ROTATED: tl.constexpr, ADJACENT: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes BLOCK heads of one token: queries, keys or values."""
     let_next_kernel_start(OVERLAP)
@@ -167,33 +212,37 @@ def _rotate_and_store_kernel(
     token = (tl.program_id(0) // (Q_BLOCKS + 2 * KV_BLOCKS)).to(tl.int64)
     block = tl.program_id(0) % (Q_BLOCKS + 2 * KV_BLOCKS)
     source = qkv + token * qkv_stride
-    slot = tl.load(slots + token).to(tl.int64)
-    page, offset = slot // PAGE_SIZE, slot % PAGE_SIZE
-    stored_heads = tl.where(slot >= 0, KV_HEADS, 0)
-    pairs = tl.arange(0, triton.next_power_of_2(ROTATED // 2))[None, :]
-    cosines = angles + tl.load(positions + token).to(tl.int64) * ROTATED + pairs
-    cos = tl.load(cosines, pairs < ROTATED // 2, 0.0)
-    sin = tl.load(cosines + ROTATED // 2, pairs < ROTATED // 2, 0.0)
+    cos, sin, k_factor, v_factor = 1.0, 0.0, 1.0, 1.0
+    if KV_HEADS:
+        slot = tl.load(slots + token).to(tl.int64)
+        page, offset = slot // PAGE_SIZE, slot % PAGE_SIZE
+        stored_heads = tl.where(slot >= 0, KV_HEADS, 0)
+    if ROTATED:
+        cos, sin = load_angles(angles, tl.load(positions + token), True, ROTATED)
+    if kv_scales is not None:
+        k_factor, v_factor = 1.0 / tl.load(kv_scales), 1.0 / tl.load(kv_scales + 1)
     lanes = tl.arange(0, BLOCK)[:, None].to(tl.int64)
     wait_for_previous_kernel(OVERLAP)
 
     if block < Q_BLOCKS:
         heads = block * BLOCK + lanes
-        _rotate_heads(
+        _move_heads(
             source, bias, heads * KEY_DIM, heads < HEADS, q_gain, q_eps, cos, sin,
-            q + (token * HEADS + heads) * KEY_DIM, KEY_DIM, ROTATED,
+            1.0, q + (token * HEADS + heads) * KEY_DIM, KEY_DIM, ROTATED, ADJACENT,
         )  # fmt: skip
-    elif block < Q_BLOCKS + KV_BLOCKS:
-        heads = (block - Q_BLOCKS) * BLOCK + lanes
-        target = k_pool + page * K_STRIDES[0] + offset * K_STRIDES[1] + heads * K_STRIDES[2]
-        _rotate_heads(
-            source, bias, (HEADS + heads) * KEY_DIM, heads < stored_heads,
-            k_gain, k_eps, cos, sin, target, KEY_DIM, ROTATED,
-        )  # fmt: skip
-    else:
-        heads = (block - Q_BLOCKS - KV_BLOCKS) * BLOCK + lanes
-        target = v_pool + page * V_STRIDES[0] + offset * V_STRIDES[1] + heads * V_STRIDES[2]
-        columns = (HEADS + KV_HEADS) * KEY_DIM + heads * VALUE_DIM
-        live = heads < stored_heads
-        values, channels, inside = _load_channels(source, bias, columns, live, 0, VALUE_DIM)
-        tl.store(target + channels, values, inside)
+    elif KV_HEADS:
+        if block < Q_BLOCKS + KV_BLOCKS:
+            heads = (block - Q_BLOCKS) * BLOCK + lanes
+            target = k_pool + page * K_STRIDES[0] + offset * K_STRIDES[1] + heads * K_STRIDES[2]
+            _move_heads(
+                source, bias, (HEADS + heads) * KEY_DIM, heads < stored_heads, k_gain, k_eps,
+                cos, sin, k_factor, target, KEY_DIM, ROTATED, ADJACENT,
+            )  # fmt: skip
+        else:
+            heads = (block - Q_BLOCKS - KV_BLOCKS) * BLOCK + lanes
+            target = v_pool + page * V_STRIDES[0] + offset * V_STRIDES[1] + heads * V_STRIDES[2]
+            columns = (HEADS + KV_HEADS) * KEY_DIM + heads * VALUE_DIM
+            _move_heads(
+                source, bias, columns, heads < stored_heads, v_gain, v_eps,
+                cos, sin, v_factor, target, VALUE_DIM, 0, False,
+            )  # fmt: skip
