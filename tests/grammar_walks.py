@@ -61,6 +61,9 @@ class Walker:
     def start(self, rules: TokenRules, stop: Iterable[int] = (END,)) -> Constraint:
         return self.factory.prepare(self.request(rules, stop)).result()
 
+    def advance(self, constraint: Constraint, token: int) -> None:
+        self.factory.advance([(constraint, token)])
+
     def allowed(self, constraint: Constraint) -> set[int]:
         return tokens_of(self.factory.masks([constraint])[0])
 
@@ -69,7 +72,7 @@ class Walker:
         for token in self.encode(text):
             if constraint.is_complete:
                 return False
-            constraint.advance(token)
+            self.advance(constraint, token)
         return not constraint.error and END in self.allowed(constraint)
 
     def walk(self, rules: TokenRules, seed: int, favorites: Iterable[str] = ()) -> str:
@@ -88,7 +91,7 @@ class Walker:
                 is_leaning = fitting and rng.random() < 0.3
                 wanted = list(rng.choice(fitting)) if is_leaning else [rng.choice(sorted(allowed))]
             output.append(wanted.pop(0))
-            constraint.advance(output[-1])
+            self.advance(constraint, output[-1])
         return self.tokenizer.decode(output[:-1] if output[-1] == END else output)
 
 

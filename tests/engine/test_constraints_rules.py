@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import llguidance
@@ -45,7 +46,7 @@ def test_min_tokens_bans_the_stop_tokens_for_a_while(walker, everything):
     for _ in range(2):
         assert constraint.is_active
         assert walker.allowed(constraint) == everything - {END, 63}
-        constraint.advance(40)
+        walker.advance(constraint, 40)
     assert not constraint.is_active
     assert walker.allowed(constraint) == everything
 
@@ -67,7 +68,7 @@ def test_rules_without_a_grammar_agree_with_their_definition(walker, seed):
         }
         assert walker.allowed(constraint) == expected
         output.append(rng.choice(sorted(expected)))
-        constraint.advance(output[-1])
+        walker.advance(constraint, output[-1])
 
 
 def test_a_rule_that_may_bind_later_is_active_now(walker):
@@ -78,10 +79,10 @@ def test_the_requests_own_stop_tokens_end_a_grammar_where_it_accepts(walker):
     seven = walker.token("7")
     constraint = walker.start(TokenRules(grammar=DIGITS), stop=[TURN, seven])
     assert not walker.allowed(constraint) & {END, TURN, seven}
-    constraint.advance(walker.token("1"))
+    walker.advance(constraint, walker.token("1"))
     assert walker.allowed(constraint) & {END, TURN, seven} == {TURN, seven}
     assert not constraint.is_complete
-    constraint.advance(TURN)
+    walker.advance(constraint, TURN)
     assert constraint.is_complete and constraint.error is None
 
 
@@ -92,16 +93,16 @@ def test_a_stop_token_in_fixed_text_is_spelled_around(walker):
     while not constraint.is_complete:
         output.append(max(walker.allowed(constraint)))
         assert constraint.error is None
-        constraint.advance(output[-1])
+        walker.advance(constraint, output[-1])
     assert hello not in output
     assert walker.tokenizer.decode(output) == "hello world"
 
 
 def test_a_grammar_completes_without_stop_tokens(walker):
     constraint = walker.start(TokenRules(grammar="start: /[0-9]{1,2}/"), stop=[])
-    constraint.advance(walker.token("1"))
+    walker.advance(constraint, walker.token("1"))
     assert END not in walker.allowed(constraint)
-    constraint.advance(walker.token("1"))
+    walker.advance(constraint, walker.token("1"))
     assert constraint.is_complete and constraint.error is None
 
 
@@ -137,7 +138,7 @@ def test_a_batch_gets_each_requests_own_mask(walker):
     constraints = [walker.start(kinds[index % 2]) for index in range(80)]
     for index, constraint in enumerate(constraints):
         for character in "1x"[: index % 3]:
-            constraint.advance(walker.token(character))
+            walker.advance(constraint, walker.token(character))
     masks = walker.factory.masks(constraints)
     assert masks.dtype == np.int32 and masks.shape == (80, -(-walker.vocab_size // 32))
     assert [tokens_of(mask) for mask in masks] == list(map(walker.allowed, constraints))
@@ -148,7 +149,7 @@ def test_a_batch_gets_each_requests_own_mask(walker):
 def test_a_failure_belongs_to_one_request(walker):
     healthy, strayed = (walker.start(TokenRules(grammar=DIGITS)) for _ in range(2))
     impossible = walker.start(TokenRules(allowed_token_ids=[walker.token("a")], grammar=DIGITS))
-    strayed.advance(walker.token("a"))
+    walker.advance(strayed, walker.token("a"))
     masks = walker.factory.masks([healthy, strayed, impossible])
     assert healthy.error is None
     assert "grammar failed" in strayed.error
@@ -162,10 +163,10 @@ def test_a_grammar_that_explodes_fails_without_poisoning_the_cache(walker, monke
     rules = TokenRules(grammar='start: "b" | "a" /[ab]*a[ab]{20}c/')
     exploding = walker.start(rules)
     rng = random.Random(0)
-    exploding.advance(walker.token("a"))
+    walker.advance(exploding, walker.token("a"))
     while exploding.error is None:
         walker.factory.masks([exploding])
-        exploding.advance(walker.token(rng.choice("ab")))
+        walker.advance(exploding, walker.token(rng.choice("ab")))
     assert "grammar failed" in exploding.error
     later = walker.start(rules)
     assert walker.token("b") in walker.allowed(later)
@@ -211,6 +212,25 @@ def test_only_a_slow_grammar_is_shared_and_it_delays_no_other(
     assert len(compiled) == num_compiles
 
 
+def test_a_cancelled_grammar_is_compiled_only_if_another_request_wants_it(walker, monkeypatch):
+    threads, release, compiled = ThreadPoolExecutor(1), threading.Event(), []
+    compile_grammar = llguidance.LLMatcher
+
+    def recorded(tokenizer, grammar, **options):
+        compiled.append(grammar.split('"')[1])
+        return compile_grammar(tokenizer, grammar, **options)
+
+    monkeypatch.setattr(llguidance, "LLMatcher", recorded)
+    monkeypatch.setattr(walker.factory._compiler, "_threads", threads)
+    threads.submit(release.wait, 60)
+    rules = [TokenRules(grammar=f'start: "{word}"') for word in ("left", "wanted", "wanted")]
+    *cancelled, wanted = (walker.factory.prepare(walker.request(each)) for each in rules)
+    assert all(future.cancel() for future in cancelled)
+    release.set()
+    assert walker.token("w") in walker.allowed(wanted.result())
+    assert compiled == ["wanted"]
+
+
 def thinking_rules(walker, is_open=False, **fields):
     return TokenRules(
         think_start=None if is_open else walker.token("<think>"),
@@ -231,13 +251,13 @@ def test_a_grammar_waits_for_the_end_of_thinking(walker, everything):
         ("1", digits),
     ]:
         assert walker.allowed(constraint) == expected
-        constraint.advance(walker.token(text))
+        walker.advance(constraint, walker.token(text))
     assert walker.allowed(constraint) == digits | {END}
 
 
 def test_a_model_may_answer_without_thinking(walker):
     constraint = walker.start(thinking_rules(walker, grammar=DIGITS))
-    constraint.advance(walker.token("1"))
+    walker.advance(constraint, walker.token("1"))
     assert walker.token("<think>") not in walker.allowed(constraint)
 
 
@@ -248,17 +268,17 @@ def test_the_budget_forces_the_end_of_thinking(walker, everything, budget, is_op
     for token in walker.encode("" if is_open else "<think>") + [40] * budget:
         assert constraint.is_active
         assert walker.allowed(constraint) == everything
-        constraint.advance(token)
+        walker.advance(constraint, token)
     assert walker.allowed(constraint) == {walker.token("</think>")}
-    constraint.advance(walker.token("</think>"))
+    walker.advance(constraint, walker.token("</think>"))
     assert not constraint.is_active
 
 
 def test_the_budget_finishes_an_end_marker_that_was_begun(walker):
     constraint = walker.start(TokenRules(think_end=[40, 41, 42], thinking_token_budget=2))
-    constraint.advance(50)
-    constraint.advance(40)
+    walker.advance(constraint, 50)
+    walker.advance(constraint, 40)
     for token in (41, 42):
         assert walker.allowed(constraint) == {token}
-        constraint.advance(token)
+        walker.advance(constraint, token)
     assert not constraint.is_active

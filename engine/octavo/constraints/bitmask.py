@@ -18,6 +18,12 @@ def mask_of(tokens: Iterable[int], vocab_size: int) -> Mask:
     return np.packbits(bits, bitorder="little").view(np.uint32)
 
 
+def allows_any(masks: Mask, tokens: Iterable[int]) -> list[bool]:
+    """For each row of `masks`."""
+    ids = np.fromiter(tokens, np.uint32)
+    return (masks[:, ids >> 5] & (1 << (ids & 31))).any(axis=1).tolist()
+
+
 def allow(mask: Mask, tokens: Iterable[int]) -> None:
     words = mask.data  # much quicker than numpy for a few words
     for token in tokens:

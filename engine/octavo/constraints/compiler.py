@@ -2,10 +2,11 @@
 
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from octavo.constraints import lark
 from octavo.errors import InvalidRequest
@@ -20,6 +21,8 @@ _QUICK_S = 0.02
 # Where a grammar fixes the text, llguidance would allow only the tokenizer's own spelling of it:
 # a dead end if another rule bans that token, or if the text looks like a special token.
 _ANY_SPELLING = '\n%llguidance {"no_forcing": true}'
+
+_T = TypeVar("_T")
 
 
 @dataclass
@@ -42,32 +45,43 @@ class GrammarCompiler:
         self._vocab_size = vocab_size
         self._threads = ThreadPoolExecutor(_NUM_THREADS, thread_name_prefix="grammar")
         self._tokenizer_lock = threading.Lock()
+        self._cache_lock = threading.Lock()
         self._cache: dict[str, Future[CompiledGrammar]] = {}  # least recently used first
 
-    def compile(self, grammar: str) -> Future[CompiledGrammar]:
-        """A request's grammar: its own, to be masked in parallel, unless it is slow to compile."""
-        cached = self._cache.pop(grammar, None)
-        if cached and cached.done() and not _is_usable(cached):
-            cached = None
-        first = cached or self._threads.submit(self._compile, grammar)
-        self._cache[grammar] = first
-        if len(self._cache) > _MAX_CACHED:
-            del self._cache[next(iter(self._cache))]
-        if cached is None:
-            return first
+    def compile(self, grammar: str, use: Callable[[CompiledGrammar], _T]) -> Future[_T]:
+        """What `use` makes of a request's grammar. Cancel it, and what has not begun is skipped.
 
-        own: Future[CompiledGrammar] = Future()
+        The request gets a grammar of its own, to be masked in parallel, unless that is slow.
+        """
+        own: Future[_T] = Future()
 
-        def settle(done: Future[CompiledGrammar]) -> None:
-            if error := done.exception():
-                own.set_exception(error)
-            elif done is first and done.result().is_quick:
-                self._threads.submit(self._compile, grammar).add_done_callback(settle)
-            else:
-                own.set_result(done.result())
+        def lead_or_follow() -> None:
+            if own.cancelled():
+                return
+            first, is_new = self._first_compilation(grammar)
+            if is_new:
+                _settle(first, lambda: self._compile(grammar))
+                _settle(own, lambda: use(first.result()))
+            else:  # no thread waits for it
+                first.add_done_callback(lambda done: self._threads.submit(follow, done))
 
-        first.add_done_callback(settle)
+        def follow(first: Future[CompiledGrammar]) -> None:
+            _settle(own, lambda: use(self._again_if_quick(grammar, first.result())))
+
+        self._threads.submit(lead_or_follow)
         return own
+
+    def _first_compilation(self, grammar: str) -> tuple[Future[CompiledGrammar], bool]:
+        """And whether it is new, in which case the caller must settle it."""
+        with self._cache_lock:
+            cached = self._cache.pop(grammar, None)
+            self._cache[grammar] = first = cached if cached and _is_usable(cached) else Future()
+            if len(self._cache) > _MAX_CACHED:
+                del self._cache[next(iter(self._cache))]
+        return first, first is not cached
+
+    def _again_if_quick(self, grammar: str, compiled: CompiledGrammar) -> CompiledGrammar:
+        return self._compile(grammar) if compiled.is_quick else compiled
 
     def _compile(self, grammar: str) -> CompiledGrammar:
         with self._tokenizer_lock:
@@ -98,4 +112,12 @@ class GrammarCompiler:
 
 
 def _is_usable(compiled: Future[CompiledGrammar]) -> bool:
-    return compiled.exception() is None and not compiled.result().is_spoiled
+    return not compiled.done() or not (compiled.exception() or compiled.result().is_spoiled)
+
+
+def _settle(future: Future[_T], work: Callable[[], _T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)

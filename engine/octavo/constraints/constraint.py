@@ -12,11 +12,13 @@ from octavo.messages import TokenRules
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+_MAX_PLAIN_END_TOKENS = 8  # each is looked for in every row of the batch
+
 
 class Constraint:
-    """The engine calls `advance` and reads `is_active`, `is_complete` and `error`.
+    """The engine reads `is_active`, `is_complete` and `error`.
 
-    The other members serve `ConstraintFactory.masks`.
+    The other members serve `ConstraintFactory`, which calls them for every row of every step.
     """
 
     def __init__(
@@ -38,6 +40,16 @@ class Constraint:
         self._grammar = grammar
         self._matcher = grammar.matcher.deep_copy() if grammar else None
         self._eos_tokens = [grammar.tokenizer.eos_token] if grammar else []
+        self.end_tokens = frozenset(self._stop_tokens + self._eos_tokens)
+        self._has_only_grammar = (
+            grammar is not None
+            and grammar.tokenizer.vocab_size == vocab_size
+            and len(self.end_tokens) <= _MAX_PLAIN_END_TOKENS
+            and not (self._bad_words or self._allowed is not None)
+        )
+        # If so, a mask of `matcher` with none of `end_tokens` needs no narrowing: llguidance allows
+        # its end token whenever a grammar is met or has failed.
+        self.is_plain = self._has_only_grammar and self._thinking.phase is Phase.ANSWER
 
     @property
     def is_active(self) -> bool:
@@ -51,26 +63,37 @@ class Constraint:
         )
 
     def advance(self, token: int) -> None:
-        """Commits a token of the output, whether or not it was drawn under a mask."""
+        if matcher := self.take(token):
+            matcher.consume_token(token)
+            self.note_grammar_state()
+
+    def take(self, token: int) -> "LLMatcher | None":
+        """Commits a token of the output. Returns the matcher, if that has yet to consume it."""
         if self.error or self.is_complete:
-            return
+            return None
         self._num_tokens_owed -= 1
-        if self._bad_words:
-            self._bad_words.advance(token)
-        if self._thinking.take(token) or self._matcher is None:
-            return
-        is_end = token in self._stop_tokens or token in self._eos_tokens
-        if is_end and self._matcher.is_accepting():
+        if not self.is_plain:
+            if self._bad_words:
+                self._bad_words.advance(token)
+            if self._thinking.take(token):
+                return None
+            self.is_plain = self._has_only_grammar
+        if token in self.end_tokens and self._matcher and self._matcher.is_accepting():
             self.is_complete = True
-        elif self._matcher.consume_token(token):
-            self.is_complete = self._matcher.is_stopped()
-        else:
+            return None
+        return self._matcher
+
+    def note_grammar_state(self) -> None:
+        """After the matcher has consumed a token."""
+        if self._matcher and self._matcher.is_stopped():
             self._note_grammar_error()
+            self.is_complete = self.error is None
 
     @property
     def matcher(self) -> "LLMatcher | None":
         """The grammar's state, if the grammar has a say in the next token."""
-        return None if self._thinking.phase is Phase.THINKING else self._matcher
+        is_thinking = not self.is_plain and self._thinking.phase is Phase.THINKING
+        return None if is_thinking else self._matcher
 
     def narrow(self, mask: Mask) -> None:
         """Applies the other rules to the mask of `matcher`, or to a full one if there is none."""

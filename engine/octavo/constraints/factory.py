@@ -2,12 +2,13 @@
 
 from concurrent.futures import Future
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.constraints.bitmask import Mask, num_words
+from octavo.constraints.bitmask import Mask, allows_any, num_words
 from octavo.constraints.compiler import CompiledGrammar, GrammarCompiler
 from octavo.constraints.constraint import Constraint
 from octavo.messages import EngineRequest, Vocabulary
@@ -28,25 +29,19 @@ class ConstraintFactory:
         self._compiler.vocabulary = vocabulary
 
     def prepare(self, request: EngineRequest) -> Future[Constraint]:
-        """Returns at once. The future is already finished unless a grammar has to be compiled."""
+        """Returns at once, finished unless a grammar has to be compiled. It can be cancelled."""
         rules, stop_tokens = request.rules, request.stop_token_ids
         assert rules is not None
-        prepared: Future[Constraint] = Future()
-        prepared.set_running_or_notify_cancel()
         if rules.grammar is None:
+            prepared: Future[Constraint] = Future()
             prepared.set_result(Constraint(rules, stop_tokens, self._vocab_size))
             return prepared
 
-        def finish(compiled: Future[CompiledGrammar]) -> None:
-            try:
-                grammar = compiled.result()
-                self._grammar_words = num_words(grammar.tokenizer.vocab_size)
-                prepared.set_result(Constraint(rules, stop_tokens, self._vocab_size, grammar))
-            except Exception as error:
-                prepared.set_exception(error)
+        def constrain(grammar: CompiledGrammar) -> Constraint:
+            self._grammar_words = num_words(grammar.tokenizer.vocab_size)
+            return Constraint(rules, stop_tokens, self._vocab_size, grammar)
 
-        self._compiler.compile(rules.grammar).add_done_callback(finish)
-        return prepared
+        return self._compiler.compile(rules.grammar, constrain)
 
     def masks(self, constraints: list[Constraint]) -> NDArray[np.int32]:
         """[constraints, ceil(vocab_size / 32)]; bit t % 32 of word t // 32 allows token t.
@@ -56,11 +51,22 @@ class ConstraintFactory:
         masks = self._grammar_masks(constraints)
         if num_spare_bits := -self._vocab_size % 32:
             masks[:, -1] &= 0xFFFFFFFF >> num_spare_bits
-        for constraint, mask in zip(constraints, masks, strict=True):
-            constraint.narrow(mask)
-        for row in np.flatnonzero(masks.max(axis=1) == 0):
-            constraints[row].leave_dead_end(masks[row])
+        ends = {each.end_tokens for each in constraints if each.is_plain}
+        may_end = allows_any(masks, set(chain.from_iterable(ends)))
+        for row, constraint in enumerate(constraints):
+            if may_end[row] or not constraint.is_plain:
+                constraint.narrow(mask := masks[row])
+                if not mask.max():
+                    constraint.leave_dead_end(mask)
         return masks.view(np.int32)
+
+    def advance(self, drawn: list[tuple[Constraint, int]]) -> None:
+        """Commits a token to each constraint, whether or not it was drawn under a mask."""
+        work = {each: (matcher, token) for each, token in drawn if (matcher := each.take(token))}
+        if work:
+            self._filler.consume(list(work.values()))
+            for constraint in work:
+                constraint.note_grammar_state()
 
     def _grammar_masks(self, constraints: list[Constraint]) -> Mask:
         width = num_words(self._vocab_size)

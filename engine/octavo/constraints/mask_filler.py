@@ -1,4 +1,4 @@
-"""Computes grammars' masks in parallel, and finds any grammar that holds the others up."""
+"""Runs a batch's matchers in parallel, and finds any grammar that holds the others up."""
 
 from time import perf_counter, thread_time
 
@@ -15,6 +15,10 @@ class MaskFiller:
     def __init__(self) -> None:
         self._executor = LLExecutor()
         self._was_slow = False
+
+    def consume(self, work: list[tuple[LLMatcher, int]]) -> None:
+        """Gives each matcher its token. One that cannot take it stops with an error."""
+        self._executor.consume_token_par(work)
 
     def fill(self, work: list[tuple[LLMatcher, int]], masks: NDArray[np.int32]) -> list[int]:
         """Fills each matcher's row of `masks`. Returns the rows that took too long."""
