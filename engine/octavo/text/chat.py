@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from octavo.errors import InvalidRequest
+from octavo.text.dialects import TemplateInput, adapt
 from octavo.text.tokenizer import Tokenizer
 
 
@@ -56,16 +57,18 @@ def render_chat(tokenizer: Tokenizer, conversation: Conversation, template: str 
         _for_template(message, f"messages[{index}]", "developer" in template)
         for index, message in enumerate(conversation.messages)
     ]
+    given = TemplateInput(messages, conversation.tools or [], dict(conversation.template_kwargs))
     try:
+        adapt(given, template)
         return apply(
-            messages,
-            tools=conversation.tools or None,
+            given.messages,
+            tools=given.tools or None,
             documents=conversation.documents,
             chat_template=template,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             tokenize=False,
-            **conversation.template_kwargs,
+            **given.variables,
         )
     except Exception as error:  # a template is a program, and may raise anything on odd messages
         cause = str(error).partition("\n")[0][:300]

@@ -6,11 +6,13 @@ Once for a model:
 
 For a request, where `prompt` is the rendered text and `tools` is empty under `tool_choice: none`:
 
+    prompt = chat_format.before_rules(prompt)  # with a grammar or a budget
     grammar = chat_format.tool_grammar(tools, parallel)  # `required`; one tool if it is named
+    grammar = chat_format.content_grammar(grammar, prompt)  # or the client's own
     rules = chat_format.with_thinking(rules, prompt, thinking_token_budget)
-    parser = chat_format.parser(prompt, tools, parallel)
+    parser = chat_format.parser(prompt, tools, parallel, is_forced)
 
-Detokenize with special tokens kept if `parser.needs_special_tokens`, and leave the stop token out.
+Stop at `chat_format.end_token_ids` too, and keep `parser.special_token_ids` when detokenizing.
 Pass each piece of text to `parser.feed`, then call `parser.finish`; both return events. Joined, the
 events are the same however the text was split, so a whole answer is one `feed`. The finish reason
 is `length` if `parser.is_cut_short`, and `tool_calls` if the model stopped after `num_calls` > 0.

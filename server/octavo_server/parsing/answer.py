@@ -14,6 +14,7 @@ class Answer:
     def __init__(self, parallel: bool) -> None:
         self.num_calls = 0
         self.is_cut_short = False
+        self.has_reasoning = False
         self._parallel = parallel
         self._is_dropping_call = False
         self._pieces: list[tuple[type[Reasoning | Content | Arguments], list[str]] | CallStart] = []
@@ -36,7 +37,9 @@ class Answer:
 
     def reasoning(self, text: str) -> None:
         """Line breaks at the end are held, since they may only lead up to the end marker."""
-        self._add_holding_space(Reasoning, text, text.rstrip("\n"))
+        body = text.rstrip("\n")
+        self.has_reasoning |= bool(body)
+        self._add_holding_space(Reasoning, text, body)
 
     def end_reasoning(self) -> None:
         self._held_space.clear()

@@ -1,5 +1,7 @@
 """How one model writes its thinking and its tool calls."""
 
+# ruff: noqa: RUF001  (DeepSeek's tokens have wide bars)
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +10,17 @@ from msgspec.structs import replace
 from octavo.constraints import lark
 from octavo.errors import InvalidRequest, StartupError
 from octavo.messages import TokenRules
+from octavo_server.parsing.formats import gemma, harmony
 from octavo_server.parsing.formats.base import ToolFormat
+from octavo_server.parsing.formats.deepseek import DeepSeekV3, DeepSeekV31
+from octavo_server.parsing.formats.dsml import DeepSeekV4, DeepSeekV32
+from octavo_server.parsing.formats.glm import Glm4
 from octavo_server.parsing.formats.hermes import Hermes
 from octavo_server.parsing.formats.llama import LlamaJson
 from octavo_server.parsing.formats.mistral import Mistral
 from octavo_server.parsing.formats.qwen_xml import QwenXml
-from octavo_server.parsing.parser import AnswerParser, ThinkTags
+from octavo_server.parsing.parser import AnswerParser
+from octavo_server.parsing.think_tags import ThinkTags
 from octavo_server.parsing.tools import Tool
 
 _THINK = ThinkTags("<think>", "</think>")
@@ -21,21 +28,43 @@ _MISTRAL_THINK = ThinkTags("[THINK]", "[/THINK]")
 
 # By vLLM's names for them.
 TOOL_PARSERS: dict[str, type[ToolFormat]] = {
+    "deepseek_v3": DeepSeekV3,
+    "deepseek_v31": DeepSeekV31,
+    "deepseek_v32": DeepSeekV32,
+    "deepseek_v4": DeepSeekV4,
+    "gemma4": gemma.Gemma4,
+    "glm4": Glm4,
     "hermes": Hermes,
     "llama3_json": LlamaJson,
     "llama4_json": LlamaJson,
     "mistral": Mistral,
+    "openai": harmony.Harmony,
     "qwen3_coder": QwenXml,
     "qwen3_xml": QwenXml,
 }
-REASONING_PARSERS = {"deepseek_r1": _THINK, "mistral": _MISTRAL_THINK, "qwen3": _THINK}
+REASONING_PARSERS = {
+    "deepseek_r1": _THINK,
+    "deepseek_v3": _THINK,
+    "deepseek_v4": _THINK,
+    "gemma4": gemma.THOUGHT,
+    "mistral": _MISTRAL_THINK,
+    "openai_gptoss": harmony.ANALYSIS,
+    "qwen3": _THINK,
+}
 
 # The first format with all its signs in the template is the model's.
 _TEMPLATE_SIGNS: list[tuple[type[ToolFormat], list[str]]] = [
+    (harmony.Harmony, ["<|channel|>", "<|message|>"]),
+    (gemma.Gemma4, ["<|tool_call>"]),
+    (DeepSeekV32, ["｜DSML｜", "function_calls"]),
+    (DeepSeekV4, ["｜DSML｜"]),
+    (DeepSeekV3, ["<｜tool▁sep｜>", "```json"]),
+    (DeepSeekV31, ["<｜tool▁sep｜>"]),
     (QwenXml, ["<tool_call>", "<function=", "<parameter="]),
     (Hermes, ["<tool_call>"]),
     (Mistral, ["[TOOL_CALLS]"]),
     (LlamaJson, ["<|start_header_id|>", "ipython"]),
+    (Glm4, ["[gMASK]", "metadata"]),
 ]
 
 
@@ -44,8 +73,10 @@ class ChatFormat:
         self, tokenizer: Any, tool_format: type[ToolFormat], think_tags: ThinkTags | None
     ) -> None:
         added = tokenizer.added_tokens_decoder
-        self._tool_format = tool_format({token.content: id_ for id_, token in added.items()})
-        self._special_tokens = {token.content for token in added.values() if token.special}
+        ids = {token.content: id_ for id_, token in added.items()}
+        self.end_token_ids = frozenset(ids[m] for m in tool_format.stop_markers if m in ids)
+        self._tool_format = tool_format(ids)
+        self._special_tokens = {t.content: id_ for id_, t in added.items() if t.special}
         self._think_tags = think_tags
         texts = [think_tags.start, think_tags.end, "\n", "\n\n"] if think_tags else []
         self._tokens = {text: tokenizer.encode(text, add_special_tokens=False) for text in texts}
@@ -72,28 +103,56 @@ class ChatFormat:
                 )
         source = template or ""
         formats = (found for found, signs in _TEMPLATE_SIGNS if all(s in source for s in signs))
-        tags = (t for t in (_THINK, _MISTRAL_THINK) if t.start in source or t.end in source)
-        return cls(
-            tokenizer,
-            TOOL_PARSERS[tool_parser] if tool_parser else next(formats, Hermes),
-            REASONING_PARSERS[reasoning_parser] if reasoning_parser else next(tags, None),
-        )
+        tool_format = TOOL_PARSERS[tool_parser] if tool_parser else next(formats, Hermes)
+        known_tags = (gemma.THOUGHT, _THINK, _MISTRAL_THINK)
+        tags = next((t for t in known_tags if t.start in source or t.end in source), None)
+        tags = REASONING_PARSERS[reasoning_parser] if reasoning_parser else tags
+        if tool_format is harmony.Harmony or tags is harmony.ANALYSIS:
+            if {tool_parser, reasoning_parser} - {"openai", "openai_gptoss", None, ""}:
+                raise StartupError(
+                    "Harmony's channels carry both calls and reasoning: use --tool-call-parser "
+                    "openai with --reasoning-parser openai_gptoss, or leave both out."
+                )
+            return cls(tokenizer, harmony.Harmony, harmony.ANALYSIS)
+        return cls(tokenizer, tool_format, tags)
 
     def parser(
-        self, prompt: str, tools: Sequence[Tool] = (), parallel: bool = True
+        self,
+        prompt: str,
+        tools: Sequence[Tool] = (),
+        parallel: bool = True,
+        is_forced: bool = False,
     ) -> AnswerParser:
         """Calls are looked for only if there are `tools`; unless `parallel`, the first is kept."""
         tags, is_thinking = self._thinking_after(prompt)
+        special = self._special_tokens
+        if self._think_tags and self._think_tags.start in special:
+            tags = self._think_tags  # a model that was told not to think may still open a block
+        if tags and (is_forced or not tools):
+            # A grammar binds only what follows the end tag, so nothing before it may be a call.
+            tags = tags._replace(interruptions=())
+        tool_format = self._tool_format if tools or self._tool_format.frames_content else None
         markers = [tags.start, tags.end] if tags else []
-        markers += self._tool_format.markers if tools else ()
+        markers += tool_format.markers if tool_format else ()
         return AnswerParser(
             think_tags=tags,
             is_thinking=is_thinking,
-            tool_format=self._tool_format,
+            tool_format=tool_format,
             tools=tools,
             parallel=parallel,
-            needs_special_tokens=not self._special_tokens.isdisjoint(markers),
+            special_markers={marker: special[marker] for marker in markers if marker in special},
         )
+
+    def before_rules(self, prompt: str) -> str:
+        """`prompt`, for an answer that will have a grammar or a thinking budget."""
+        tags = self._think_tags
+        is_due = tags and tags.follows and prompt.endswith(tags.follows)
+        return prompt + tags.start if tags and is_due else prompt
+
+    def content_grammar(self, grammar: str, prompt: str) -> str:
+        """`grammar`, within any markup that frames content. Call it from a thread."""
+        framed = self._tool_format.content_grammar(grammar, prompt)
+        return grammar if framed == grammar else lark.checked(framed, "structured_outputs")
 
     def tool_grammar(self, tools: Sequence[Tool], parallel: bool = True) -> str:
         """A grammar that forces a call of one of `tools`. It may be slow: call it from a thread."""
@@ -136,7 +195,7 @@ class ChatFormat:
 
     def _thinking_after(self, prompt: str) -> tuple[ThinkTags | None, bool]:
         """The tags, if the model may think after `prompt`, and whether the block is open."""
-        tags, ending = self._think_tags, prompt.rstrip()
-        if tags is None or ending.endswith(tags.end):
+        tags = self._think_tags
+        if tags is None or not tags.may_come_after(prompt):
             return None, False
-        return tags, ending.endswith(tags.start)
+        return tags, tags.is_open_after(prompt)

@@ -3,7 +3,7 @@
 import json
 import re
 
-from octavo_server.parsing.scanner import Reading, Scanner, Sink
+from octavo_server.parsing.scanner import Reading, Scanner, Sink, discard
 
 _STRING_BODY = re.compile(r'[^"\\]*')
 _SCALAR = re.compile(r"[\w.+-]*")
@@ -33,7 +33,7 @@ def read_value(scanner: Scanner, sink: Sink) -> Reading[bool]:
 
 
 def skip_value(scanner: Scanner) -> Reading[bool]:
-    return read_value(scanner, lambda _: None)
+    return read_value(scanner, discard)
 
 
 def read_string(scanner: Scanner) -> Reading[str | None]:

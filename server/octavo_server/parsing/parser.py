@@ -1,23 +1,15 @@
 """The one parser: an optional think block, then content with tool calls among it."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 from octavo_server.parsing.answer import Answer
 from octavo_server.parsing.call_reader import CallReader
 from octavo_server.parsing.events import Content, Event
 from octavo_server.parsing.formats.base import ToolFormat
 from octavo_server.parsing.scanner import Reading, Scanner
+from octavo_server.parsing.sieve import Sieve
+from octavo_server.parsing.think_tags import ThinkTags
 from octavo_server.parsing.tools import Tool
-
-_LINE_BREAKS = re.compile(r"\n*")
-
-
-@dataclass(frozen=True)
-class ThinkTags:
-    start: str
-    end: str
 
 
 class AnswerParser:
@@ -28,12 +20,14 @@ class AnswerParser:
         *,
         think_tags: ThinkTags | None,
         is_thinking: bool,
-        tool_format: ToolFormat,
+        tool_format: ToolFormat | None,
         tools: Sequence[Tool],
         parallel: bool,
-        needs_special_tokens: bool,
+        special_markers: Mapping[str, int],
     ) -> None:
-        self.needs_special_tokens = needs_special_tokens
+        self.special_token_ids = frozenset(special_markers.values())  # to keep when detokenizing
+        self.needs_special_tokens = bool(special_markers)
+        self._sieve = Sieve(tuple(special_markers)) if special_markers else None
         self._is_past_markup = False
         self._scanner = Scanner()
         self._answer = Answer(parallel)
@@ -50,40 +44,32 @@ class AnswerParser:
         return self._answer.is_cut_short
 
     def feed(self, text: str) -> list[Event]:
+        events: list[Event]
         if self._is_past_markup:
-            return [Content(text)] if text else []
-        self._scanner.feed(text)
-        next(self._reading, None)
-        return self._answer.take_events()
+            events = [Content(text)] if text else []
+        else:
+            self._scanner.feed(text)
+            next(self._reading, None)
+            events = self._answer.take_events()
+        return self._sieve.sift(events) if self._sieve else events
 
     def finish(self) -> list[Event]:
         """Gives up whatever was held back in case it became markup."""
         self._scanner.end()
-        return self.feed("")
+        return self.feed("") + (self._sieve.flush() if self._sieve else [])
 
     def _read(
-        self, tags: ThinkTags | None, is_thinking: bool, tool_format: ToolFormat, reader: CallReader
+        self,
+        tags: ThinkTags | None,
+        is_thinking: bool,
+        tool_format: ToolFormat | None,
+        reader: CallReader,
     ) -> Reading[None]:
         if tags:
-            yield from self._read_thinking(tags, is_thinking, has_tools=bool(reader.tools))
-        if reader.tools:
+            yield from tags.read(reader, is_thinking)
+        if tool_format:
             yield from tool_format.read(reader)
             self._answer.end_content()
         else:
             self._answer.content(self._scanner.take_rest())
             self._is_past_markup = True
-
-    def _read_thinking(self, tags: ThinkTags, is_open: bool, has_tools: bool) -> Reading[None]:
-        scanner, answer = self._scanner, self._answer
-        scanner.start_recording()
-        yield from scanner.span(_LINE_BREAKS)
-        is_open |= yield from scanner.accept(tags.start)
-        skipped = scanner.stop_recording()
-        if not is_open:
-            (answer.content_between_calls if has_tools else answer.content)(skipped)
-            return
-        yield from scanner.span(_LINE_BREAKS)
-        yield from scanner.until(tags.end, answer.reasoning)
-        answer.end_reasoning()
-        yield from scanner.accept(tags.end)
-        yield from scanner.span(_LINE_BREAKS)

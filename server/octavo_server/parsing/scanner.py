@@ -7,6 +7,7 @@ looked at twice, which keeps the time linear.
 
 import re
 from collections.abc import Callable, Generator
+from functools import cache
 from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -82,20 +83,26 @@ class Scanner:
                 return
             yield
 
-    def until(self, marker: str, sink: Sink) -> Reading[bool]:
-        """Passes text on up to `marker`, which is not taken. False if the text ends first."""
-        while (found := self._text.find(marker, self._position)) < 0:
-            num_held = 0 if self._has_ended else self._unfinished_length(marker)
-            sink(self.take(len(self._text) - self._position - num_held))
+    def accept_any(self, literals: tuple[str, ...]) -> Reading[bool]:
+        for literal in literals:
+            if (yield from self.accept(literal)):
+                return True
+        return False
+
+    def until(self, marker: str | tuple[str, ...], sink: Sink) -> Reading[bool]:
+        """Passes text on up to a `marker`, which is not taken. False if the text ends first."""
+        markers = (marker,) if isinstance(marker, str) else marker
+        pattern = any_of(markers)
+        while not (found := pattern.search(self._text, self._position)):
+            rest = self._text[self._position :]
+            sink(
+                self.take(len(rest) - (0 if self._has_ended else unfinished_length(rest, markers)))
+            )
             if self._has_ended:
                 return False
             yield
-        sink(self.take(found - self._position))
+        sink(self.take(found.start() - self._position))
         return True
-
-    def rest(self, sink: Sink) -> Reading[None]:
-        while (yield from self.peek()):
-            sink(self.take(len(self._text) - self._position))
 
     def take_rest(self) -> str:
         """All that has arrived."""
@@ -114,11 +121,23 @@ class Scanner:
             self._recording.append(taken)
         return taken
 
-    def _unfinished_length(self, marker: str) -> int:
-        """The length of the longest beginning of `marker` that the text ends with."""
-        start = max(self._position, len(self._text) - len(marker) + 1)
-        while (start := self._text.find(marker[0], start)) >= 0:
-            if marker.startswith(self._text[start:]):
-                return len(self._text) - start
+
+def discard(text: str) -> None:
+    """The sink for text that is of no use."""
+
+
+@cache
+def any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, markers)))
+
+
+def unfinished_length(text: str, markers: tuple[str, ...]) -> int:
+    """The length of the longest beginning of a marker that `text` ends with."""
+    longest = 0
+    for marker in markers:
+        start = max(0, len(text) - len(marker) + 1)
+        while (start := text.find(marker[0], start)) >= 0 and not marker.startswith(text[start:]):
             start += 1
-        return 0
+        if start >= 0:
+            longest = max(longest, len(text) - start)
+    return longest

@@ -1,11 +1,14 @@
 """A function that the model may call, and what its schema says about its arguments."""
 
+import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
 # Keywords that describe a value without limiting it.
 ANNOTATIONS = frozenset({"title", "description", "default", "examples", "$schema", "$comment"})
-DEFINITIONS = frozenset({"$defs", "definitions"})
+_DEFINITIONS = frozenset({"$defs", "definitions"})
+_OUTSIDE_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _PLAIN_OBJECT = frozenset({"type", "properties", "required", "additionalProperties"})
 _JSON_TYPES = {
     str: "string",
@@ -31,7 +34,7 @@ class Tool:
         schema = self.parameters or {"properties": {}}
         properties, required = schema.get("properties"), schema.get("required", [])
         is_plain = (
-            schema.keys() <= _PLAIN_OBJECT | ANNOTATIONS | DEFINITIONS
+            schema.keys() <= _PLAIN_OBJECT | ANNOTATIONS | _DEFINITIONS
             and schema.get("type", "object") == "object"
             and schema.get("additionalProperties", False) is False
             and isinstance(properties, dict)
@@ -47,6 +50,17 @@ class Tool:
         if self.listed_parameters is not None:
             schema["additionalProperties"] = False
         return schema
+
+    def requires(self, parameter: str) -> bool:
+        """Only for one of `listed_parameters`."""
+        return parameter in (self.parameters or {}).get("required", [])
+
+    def standalone(self, schema: Any) -> dict[str, Any] | None:
+        """A parameter's `schema` with what it refers to; None if a reference would be lost."""
+        whole = self.arguments_schema
+        if not isinstance(schema, dict) or _OUTSIDE_REFERENCE.search(json.dumps(whole)):
+            return None
+        return schema | {key: whole[key] for key in _DEFINITIONS if key in whole}
 
     def types_of(self, parameter: str) -> set[str]:
         """The JSON types that a parameter may have; empty if the schema does not say."""
