@@ -6,6 +6,7 @@ import torch
 from kernel_checks import DEVICE, DTYPES, HALF, assert_near, ints, randn, reference_norm
 from octavo_kernels import Norm, rotate_and_store
 from octavo_kernels.attention.latent import rotate_and_quantize, rotate_and_store_latent
+from octavo_kernels.attention.split import split_qkv
 from rope_reference import reference_rope
 
 FP8 = torch.float8_e4m3fn
@@ -56,7 +57,8 @@ def check(dtype, sizes, *, extras=False, adjacent=False, fp8=False, num_pages=4)
     qkv, slots = randn(5, sum(widths), dtype=dtype), ints([num_pages * 16 - 1, 0, -1, 17, 18])
     (angles, turns), untouched = random_angles(rotated), qkv.clone()
     bias = randn(sum(widths), dtype=dtype) if extras else None
-    norms = [Norm(randn(width, dtype=dtype), 1e-2) if extras else None for _, width in shapes]
+    gains = [randn(key_dim), randn(key_dim, dtype=dtype), randn(value_dim, dtype=dtype)]
+    norms = [Norm(gain, 1e-2) if extras else None for gain in gains]
 
     actual_q = rotate_and_store(
         qkv, *pools, slots, ints(POSITIONS), angles if rotated else None,
@@ -154,3 +156,29 @@ def test_latent_queries_and_rows_are_quantized(sizes, adjacent):
     )
     assert_rounded_to_fp8(actual_q, q * 0.37, torch.float32)
     assert_rounded_to_fp8(actual_rows, rows[:, 0] * 300, torch.float32)
+
+
+@pytest.mark.parametrize("head_major", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "leading", "sizes", "biased"),
+    [
+        (HALF, (3, 7), (4, 2, 128), True),
+        (torch.float32, (70,), (3, 3, 20), True),
+        (torch.float16, (2, 1), (2, 1, 1), False),
+        (HALF, (2, 0), (2, 1, 16), False),
+    ],
+)
+def test_split_is_exact(dtype, leading, sizes, biased, head_major):
+    heads, kv_heads, head_dim = sizes
+    widths = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
+    room = randn(*leading[:-1], leading[-1] + 1, sum(widths) + 16, dtype=dtype)
+    qkv, bias = room[..., 1:, 16:], randn(sum(widths), dtype=dtype) if biased else None
+    outs = split_qkv(qkv, *sizes, bias=bias, head_major=head_major)
+    for out, part in zip(outs, (qkv + bias if biased else qkv).split(widths, -1), strict=True):
+        assert out.is_contiguous()
+        assert torch.equal((out.transpose(-3, -2) if head_major else out).flatten(-2), part)
+
+
+def test_split_refuses_another_width():
+    with pytest.raises(ValueError, match=r"^qkv must have shape \[any, 64\]"):
+        split_qkv(randn(3, 80), 2, 1, 16)
