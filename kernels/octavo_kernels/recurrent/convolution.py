@@ -1,0 +1,136 @@
+"""The short causal convolution before a recurrent layer, with its SiLU.
+
+One kernel convolves the packed tokens as if they were one sequence. A second redoes the first few
+tokens of each sequence from its history, and then replaces that. Decoding needs only the second.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from octavo_kernels import launching
+from octavo_kernels.checks import check_activations, check_tensor
+from octavo_kernels.dense.activation import activated
+from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
+from octavo_kernels.recurrent.batch import BATCH_ARGUMENTS, StateBatch
+
+_BULK_TOKENS, _BULK_CHANNELS, _EDGE_CHANNELS = 16, 256, 512
+
+
+def short_convolution(x: Tensor, weight: Tensor, histories: Tensor, batch: StateBatch) -> Tensor:
+    """Return the SiLU of each channel's causal convolution, for `x` [tokens, channels].
+
+    `weight` is [taps, channels], and its last row multiplies the current token. `histories` is
+    [slots, taps - 1, channels]: a sequence's state is its last inputs, oldest first.
+    """
+    check_activations("x", x)
+    num_tokens, width = x.shape
+    check_tensor("weight", weight, (None, width), x.dtype, x.device)
+    if (taps := len(weight)) < 2:
+        raise ValueError(f"weight must have at least 2 taps, not {taps}")
+    check_tensor("histories", histories, (None, taps - 1, width), x.dtype, x.device, strided_dims=1)
+    batch.check(x.device)
+
+    gpu = launching.describe(x.device)
+    if gpu is None or not num_tokens or not len(batch.sources):
+        return _twin(x, weight, histories, batch)
+    out = x.new_empty(x.shape)
+    if not batch.decode_only:
+        tiles = launching.ceil_div(num_tokens, _BULK_TOKENS)
+        launching.launch(
+            _convolve_bulk_kernel, gpu, (tiles * launching.ceil_div(width, _BULK_CHANNELS),),
+            x, x.stride(0), weight, out, num_tokens,
+            WIDTH=width, TAPS=taps, TOKENS=_BULK_TOKENS, BLOCK=_BULK_CHANNELS,
+        )  # fmt: skip
+    grid = len(batch.sources), launching.ceil_div(width, _EDGE_CHANNELS)
+    launching.launch(
+        _convolve_edges_kernel, gpu, grid,
+        x, x.stride(0), weight, histories, histories.stride(0), out, *batch[:3],
+        WIDTH=width, TAPS=taps, ROWS=launching.power_of_two(taps - 1), BLOCK=_EDGE_CHANNELS,
+    )  # fmt: skip
+    return out
+
+
+def _twin(x: Tensor, weight: Tensor, histories: Tensor, batch: StateBatch) -> Tensor:
+    out, weight = torch.zeros_like(x), weight.float()
+    fresh = histories.new_zeros(histories.shape[1:])
+    for tokens, source, target in batch.sequences():
+        inputs = torch.cat([fresh if source < 0 else histories[source], x[tokens]]).float()
+        length = tokens.stop - tokens.start
+        total = inputs[:length] * weight[0]
+        for tap in range(1, len(weight)):
+            total.addcmul_(inputs[tap : tap + length], weight[tap])
+        out[tokens] = F.silu(total, inplace=True)
+        histories[target] = inputs[length:]
+    return out
+
+
+@triton.jit(do_not_specialize=BATCH_ARGUMENTS)
+def _convolve_bulk_kernel(
+    x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, out: tl.tensor, num_tokens: tl.tensor,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_kernel_start(OVERLAP)
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    tokens = (tl.program_id(0) // BLOCKS).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    channels = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside = (tokens < num_tokens) & (channels < WIDTH)
+    wait_for_previous_kernel(OVERLAP)
+
+    total = tl.zeros((TOKENS, BLOCK), tl.float32)
+    for tap in tl.static_range(TAPS):
+        earlier = tl.maximum(tokens + (tap + 1 - TAPS), 0)
+        inputs = tl.load(x + earlier * x_stride + channels, inside, 0.0).to(tl.float32)
+        total += inputs * tl.load(weight + tap * WIDTH + channels, channels < WIDTH, 0.0)
+    tl.store(out + tokens * WIDTH + channels, activated(total, "silu"), inside)
+
+
+@triton.jit(do_not_specialize=BATCH_ARGUMENTS)
+def _convolve_edges_kernel(
+    x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor,
+    histories: tl.tensor, slot_stride: tl.tensor, out: tl.tensor,
+    starts: tl.tensor, sources: tl.tensor, targets: tl.tensor,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_kernel_start(OVERLAP)
+    KEPT: tl.constexpr = TAPS - 1
+    sequence = tl.program_id(0)
+    start = tl.load(starts + sequence).to(tl.int64)
+    length = tl.load(starts + sequence + 1) - start
+    source = tl.load(sources + sequence).to(tl.int64)
+    target = tl.load(targets + sequence).to(tl.int64)
+    rows = tl.arange(0, ROWS)[:, None]
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    wait_for_previous_kernel(OVERLAP)
+
+    if length > 0:
+        # Both are indexed by the distance from the sequence's first token.
+        present = x + start * x_stride + channels
+        past = histories + source * slot_stride + KEPT * WIDTH + channels
+        oldest = tl.where(source < 0, 0, -KEPT)
+        kept = (rows < KEPT) & (channels < WIDTH)
+        redone = kept & (rows < length)
+        total = tl.zeros((ROWS, BLOCK), tl.float32)
+        for tap in tl.static_range(TAPS):
+            inputs = _inputs_at(rows + (tap - KEPT), redone, oldest, past, WIDTH, present, x_stride)
+            total += inputs * tl.load(weight + tap * WIDTH + channels, channels < WIDTH, 0.0)
+        last = _inputs_at(rows + (length - KEPT), kept, oldest, past, WIDTH, present, x_stride)
+        tl.store(out + (start + rows) * WIDTH + channels, activated(total, "silu"), redone)
+        tl.debug_barrier()  # the target may be the source, which other threads read
+        tl.store(histories + target * slot_stride + rows * WIDTH + channels, last, kept)
+
+
+@triton.jit
+def _inputs_at(
+    offsets: tl.tensor, wanted: tl.tensor, oldest: tl.tensor,
+    past: tl.tensor, past_stride: tl.constexpr, present: tl.tensor, present_stride: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    earlier = tl.load(
+        past + offsets * past_stride, wanted & (offsets < 0) & (offsets >= oldest), 0.0
+    )
+    later = tl.load(present + offsets * present_stride, wanted & (offsets >= 0), 0.0)
+    return tl.where(offsets < 0, earlier, later).to(tl.float32)

@@ -1,0 +1,87 @@
+"""The gated delta rule: linear attention whose state forgets, and corrects what it recalls."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from octavo_kernels import launching
+from octavo_kernels.checks import check_activations, check_tensor
+from octavo_kernels.dense.norm import Norm
+from octavo_kernels.recurrent import twin
+from octavo_kernels.recurrent.batch import ANY_LENGTH, StateBatch
+from octavo_kernels.recurrent.chunks import advance_by_chunks
+from octavo_kernels.recurrent.gating import norm_and_gate, norm_and_gate_twin
+from octavo_kernels.recurrent.heads import DeltaGates, Heads
+from octavo_kernels.recurrent.step import advance_by_tokens
+
+MAX_DELTA_HEAD_DIM = 128
+
+
+def gated_delta_rule(
+    qkv: Tensor,
+    gates: DeltaGates,
+    states: Tensor,
+    batch: StateBatch,
+    *,
+    gated_norm: tuple[Norm, Tensor] | None = None,
+) -> Tensor:
+    """Advance each sequence's state by its tokens, and return [tokens, value heads * value_dim].
+
+    `qkv` is [tokens, Q | K | V] and `states` is fp32 [slots, value heads, key_dim, value_dim].
+    Q and K may have fewer heads, each shared by consecutive value heads. They are scaled to the
+    length 1, and then for each token and head:
+
+        S = decay * S;   S += strength * outer(k, v - k S);   output = q S / sqrt(key_dim)
+
+    `gated_norm` is an RMS norm for each head's output, and a gate of the result's shape, whose
+    SiLU then multiplies it.
+
+    Under `batch_invariant`, prompts too go token by token. That is slower, and on a GPU gives the
+    same bits however a sequence is cut and batched.
+    """
+    heads = _check(qkv, gates, states, gated_norm)
+    batch.check(qkv.device)
+    gpu = launching.describe(qkv.device)
+    if gpu is None or not len(qkv) or not len(batch.sources):
+        out = twin.advance(qkv, gates, states, batch, heads)
+        return norm_and_gate_twin(out, *gated_norm) if gated_norm else out.flatten(1).to(qkv.dtype)
+
+    out = qkv.new_empty(len(qkv), heads.VALUE_HEADS * heads.VALUE_DIM)
+    if (invariant := launching.is_batch_invariant()) or batch.decode_only:
+        longest = ANY_LENGTH if invariant else 1
+        advance_by_tokens(qkv, gates, states, batch, heads, out, gpu, gated_norm, longest)
+        return out
+    advance_by_tokens(qkv, gates, states, batch, heads, out, gpu, None, longest=1)
+    advance_by_chunks(qkv, gates, states, batch, heads, out, gpu)
+    if gated_norm:
+        norm_and_gate(out, *gated_norm, gpu)
+    return out
+
+
+def _check(
+    qkv: Tensor, gates: DeltaGates, states: Tensor, gated_norm: tuple[Norm, Tensor] | None
+) -> Heads:
+    check_activations("qkv", qkv)
+    (num_tokens, width), dtype, device = qkv.shape, qkv.dtype, qkv.device
+    check_tensor("states", states, (None,) * 4, torch.float32, device, strided_dims=1)
+    _, value_heads, key_dim, value_dim = states.shape
+    if not value_heads or not all(0 < dim <= MAX_DELTA_HEAD_DIM for dim in (key_dim, value_dim)):
+        raise ValueError(
+            f"states must have heads 1 to {MAX_DELTA_HEAD_DIM} wide, not {list(states.shape)}"
+        )
+    key_heads, leftover = divmod(width - value_heads * value_dim, 2 * key_dim)
+    if key_heads < 1 or leftover or value_heads % key_heads:
+        raise ValueError(f"qkv is {width} wide, which is not whole groups of these states' heads")
+    for name, logits in (("gates.a", gates.a), ("gates.b", gates.b)):
+        check_tensor(name, logits, (num_tokens, value_heads), dtype, device, strided_dims=1)
+    for name, learned in (("gates.a_log", gates.a_log), ("gates.dt_bias", gates.dt_bias)):
+        check_tensor(name, learned, (value_heads,), torch.float32, device)
+    if gated_norm:
+        norm, gate = gated_norm
+        norm.check("gated_norm", value_dim, qkv)
+        if norm.centered or norm.bias is not None:
+            raise ValueError("gated_norm must be an RMS norm without bias")
+        shape = num_tokens, value_heads * value_dim
+        check_tensor("gated_norm's gate", gate, shape, dtype, device, strided_dims=1)
+    return Heads.of(key_heads, value_heads, key_dim, value_dim)

@@ -1,0 +1,65 @@
+"""The gated delta rule in PyTorch. `chunks.py` explains the matrix form."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from octavo_kernels.recurrent.batch import StateBatch
+from octavo_kernels.recurrent.heads import L2_EPS, DeltaGates, Heads
+
+_CHUNK = 64
+_FORGOTTEN = -30.0  # lower log decays are cut off: a CPU is slow with subnormal numbers
+
+
+def advance(
+    qkv: Tensor, gates: DeltaGates, states: Tensor, batch: StateBatch, heads: Heads
+) -> Tensor:
+    """Return fp32 [tokens, value heads, value_dim]."""
+    queries_and_keys, v = qkv.float().tensor_split([2 * heads.KEY_HEADS * heads.KEY_DIM], 1)
+    unit = queries_and_keys.unflatten(1, (-1, heads.KEY_DIM))
+    q, k = (unit * unit.square().sum(2, keepdim=True).add_(L2_EPS).rsqrt_()).chunk(2, 1)
+    v = v.unflatten(1, (-1, heads.VALUE_DIM))
+    log_decay = (F.softplus(gates.a + gates.dt_bias) * -gates.a_log.exp()).clamp_(min=_FORGOTTEN)
+    out = v.new_zeros(v.shape)
+    # From here on, tensors are [heads, tokens, channels].
+    inputs = q, k, v, log_decay[..., None], gates.b.float().sigmoid()[..., None]
+    by_head, out_by_head = [each.transpose(0, 1) for each in inputs], out.transpose(0, 1)
+
+    for tokens, source, target in batch.sequences():
+        state = states[target]
+        if source < 0:
+            state.zero_()
+        elif source != target:
+            state.copy_(states[source])
+        for start in range(tokens.start, tokens.stop, _CHUNK):
+            end = min(start + _CHUNK, tokens.stop)
+            rule = _one_token if end - start == 1 else _chunk
+            q, k, *others = (each[:, start:end] for each in by_head)
+            q, k = (each.repeat_interleave(len(state) // len(each), 0) for each in (q, k))
+            out_by_head[:, start:end] = rule(state, q, k, *others)
+    return out.mul_(heads.KEY_DIM**-0.5)
+
+
+def _one_token(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor
+) -> Tensor:
+    state.mul_(log_decay.exp())
+    return q @ state.addcmul_(k.mT, strength * (v - k @ state))
+
+
+def _chunk(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor
+) -> Tensor:
+    so_far = log_decay.cumsum(1)
+    from_start = so_far.clamp(min=_FORGOTTEN).exp_()
+    decay = (so_far - so_far.mT).clamp_(_FORGOTTEN, 0).exp_().tril_()
+    overlaps, strengths = (k @ k.mT).mul_(strength), strength.squeeze(2).diag_embed()
+    corrections = torch.linalg.solve_triangular(
+        overlaps, strengths, upper=False, unitriangular=True
+    )
+    updates = (corrections * decay) @ v.addcmul(k @ state, from_start, value=-1)
+    result = (q @ state).mul_(from_start).baddbmm_((q @ k.mT).mul_(decay), updates)
+    state.mul_(from_start[:, -1:]).baddbmm_(k.mT, updates.mul_(decay[:, -1:].mT))
+    return result
