@@ -1,6 +1,9 @@
 """Recognizing a model's format, and forcing calls that the parser then reads."""
 
+# ruff: noqa: RUF001  (DeepSeek's tokens have wide bars)
+
 import json
+import re
 
 import jsonschema
 import pytest
@@ -9,10 +12,14 @@ from grammar_walks import ADDED, SPECIAL, Walker, make_tokenizer
 from octavo.errors import InvalidRequest, StartupError
 from octavo.messages import TokenRules
 from octavo_server.parsing import Arguments, CallStart, ChatFormat, Content, Reasoning, Tool
+from server import markup
 
 TOKENIZER = make_tokenizer()
+MARKED = make_tokenizer([*SPECIAL, *markup.TOKENS])
 TOKENIZERS = {
     "with markers": TOKENIZER,
+    "special": MARKED,
+    "added": make_tokenizer(SPECIAL, [*ADDED, *markup.TOKENS]),
     "before [ARGS]": make_tokenizer(SPECIAL[:-1], ADDED),
     "without markers": make_tokenizer(SPECIAL[:1], []),
 }
@@ -35,7 +42,8 @@ TOOLS = [
     ),
     Tool("dial", {"properties": {"code": {"type": "string", "pattern": "^[0-9]{3}$"}}}),
 ]
-FAVORITES = ["\n</parameter>", "dial"]
+FAVORITES = ["\n</parameter>", "dial", '<|"|>', "</｜DSML｜parameter>"]
+NOW = [("now", {})]
 
 
 def calls_in(parser, text):
@@ -57,6 +65,13 @@ def calls_in(parser, text):
         ("<tool_call><function=f><parameter=p>", "<tool_call><function=now></function>"),
         ("<|start_header_id|>ipython<|end_header_id|>", '{"name": "now", "parameters": {}}'),
         ("[AVAILABLE_TOOLS] [TOOL_CALLS]", "[TOOL_CALLS]now[ARGS]{}"),
+        ("<|channel|>final<|message|>", markup.harmony(NOW)),
+        ("<|tool_call>call:", markup.gemma(NOW)),
+        ("<｜tool▁sep｜> ```json", markup.WRITERS["deepseek_v3"](NOW)),
+        ("<｜tool▁sep｜>", markup.WRITERS["deepseek_v31"](NOW)),
+        ("message.tool_calls <｜DSML｜function_calls>", markup.WRITERS["deepseek_v32"](NOW)),
+        ("<｜DSML｜tool_calls>", markup.WRITERS["deepseek_v4"](NOW)),
+        ("[gMASK] message.metadata", markup.glm(NOW)),
         ("{{ messages }}", '<tool_call>{"name": "now"}</tool_call>'),
     ],
 )
@@ -71,6 +86,8 @@ def test_the_template_tells_the_format(template, text):
         ("split('</think>')", None, "<think>a</think>b", [Reasoning("a"), Content("b")]),
         ("[THINK]", None, "[THINK]a[/THINK]b", [Reasoning("a"), Content("b")]),
         ("[THINK]", "deepseek_r1", "<think>a</think>b", [Reasoning("a"), Content("b")]),
+        ("<|channel>", None, "<|channel>thought\na<channel|>b", [Reasoning("a"), Content("b")]),
+        ("", "openai_gptoss", f"{markup.ANALYSIS}a<|end|>b", [Reasoning("a"), Content("b")]),
         ("", None, "<think>a</think>b", [Content("<think>a</think>b")]),
     ],
 )
@@ -83,14 +100,17 @@ def test_a_parsers_name_overrides_the_template_and_must_be_known():
     assert calls_in(parser, "[TOOL_CALLS]now{}") == [("now", {})]
     with pytest.raises(StartupError, match=r"--tool-call-parser.*hermes"):
         ChatFormat.recognize("", TOKENIZER, "unknown")
+    with pytest.raises(StartupError, match="both calls and reasoning"):
+        ChatFormat.recognize("<|channel|><|message|>", TOKENIZER, None, "qwen3")
 
 
 def test_special_tokens_are_kept_only_when_a_marker_is_one():
     mistral = ChatFormat.recognize("[TOOL_CALLS]", TOKENIZER)
     qwen = ChatFormat.recognize("<tool_call><think>", TOKENIZER)
-    assert mistral.parser("", TOOLS).needs_special_tokens
-    assert not mistral.parser("").needs_special_tokens
-    assert not qwen.parser("", TOOLS).needs_special_tokens
+    kept = mistral.parser("", TOOLS).special_token_ids
+    assert set(TOKENIZER.convert_ids_to_tokens(kept)) == {"[TOOL_CALLS]", "[ARGS]"}
+    assert not mistral.parser("").special_token_ids
+    assert not qwen.parser("", TOOLS).special_token_ids
 
 
 @pytest.mark.parametrize(
@@ -103,6 +123,14 @@ def test_special_tokens_are_kept_only_when_a_marker_is_one():
         ("mistral", "with markers"),
         ("mistral", "before [ARGS]"),
         ("mistral", "without markers"),
+        ("openai", "special"),
+        ("gemma4", "special"),
+        ("gemma4", "without markers"),
+        ("deepseek_v3", "added"),
+        ("deepseek_v31", "added"),
+        ("deepseek_v32", "special"),
+        ("deepseek_v4", "added"),
+        ("glm4", "special"),
     ],
 )
 @pytest.mark.parametrize("parallel", [False, True])
@@ -118,7 +146,7 @@ def test_forced_calls_fit_their_tools(name, vocabulary, parallel):
             jsonschema.validate(arguments, schemas[function])
     assert {function for calls in answers for function, _ in calls} == schemas.keys()
     assert all(answers)
-    assert (max(map(len, answers)) > 1) == (parallel and name != "llama3_json")
+    assert (max(map(len, answers)) > 1) == (parallel and name not in ("llama3_json", "openai"))
 
 
 @pytest.mark.parametrize(
@@ -137,6 +165,45 @@ def test_forced_calls_fit_their_tools(name, vocabulary, parallel):
 def test_a_forced_call_is_written_as_the_model_would_write_it(name, text):
     grammar = ChatFormat.recognize(None, TOKENIZER, name).tool_grammar(TOOLS)
     assert Walker(TOKENIZER).accepts(grammar, text)
+
+
+@pytest.mark.parametrize("name", markup.WRITERS)
+def test_a_forced_call_may_leave_out_only_what_is_optional(name):
+    walker = Walker(TOKENIZERS["added"])
+    grammar = ChatFormat.recognize(None, walker.tokenizer, name).tool_grammar(TOOLS)
+
+    def accepts(function, **values):
+        lead = markup.ASSISTANT if name == "openai" else ""
+        return walker.accepts(grammar, lead + markup.WRITERS[name]([(function, values)]))
+
+    assert accepts("now") and accepts("dial")
+    assert accepts("weather", city='a "</b>\n', days=[1], note=None)
+    assert accepts("weather", city="", days=[], hour=3)
+    assert not accepts("weather", days=[1])
+    assert not accepts("weather", city="Oslo")
+    assert not accepts("weather", city="Oslo", days=[8])
+
+
+@pytest.mark.parametrize("name", markup.WRITERS)
+def test_a_name_that_a_format_cannot_write_is_refused(name):
+    with pytest.raises(InvalidRequest, match="cannot call a tool named"):
+        ChatFormat.recognize(None, MARKED, name).tool_grammar([Tool("a\nb")])
+
+
+@pytest.mark.parametrize("prompt", [markup.ASSISTANT, f"{markup.ASSISTANT}{markup.FINAL}It is"])
+def test_a_grammar_binds_only_harmonys_final_channel(prompt):
+    walker = Walker(MARKED)
+    chat_format = ChatFormat.recognize(None, MARKED, "openai")
+    prompt = chat_format.before_rules(prompt)
+    grammar = chat_format.content_grammar('start: "yes" | "no" start', prompt)
+    rules = chat_format.with_thinking(TokenRules(grammar=grammar), prompt, budget=9)
+    kinds = set()
+    for seed in range(10):
+        parser = chat_format.parser(prompt)
+        events = parser.feed(walker.walk(rules, seed, [markup.FINAL])) + parser.finish()
+        assert re.fullmatch("(no)*yes", "".join(e.text for e in events if isinstance(e, Content)))
+        kinds |= set(map(type, events))
+    assert (Reasoning in kinds) == (markup.FINAL not in prompt)
 
 
 @pytest.mark.parametrize("prompt", ["assistant\n", "assistant\n<think>\n"])

@@ -1,16 +1,23 @@
 """Each format's text is parsed to the same answer wherever it is split."""
 
+# ruff: noqa: RUF001  (DeepSeek's tokens have wide bars)
+
 import json
 import random
 import re
 from dataclasses import dataclass, field
+from functools import cache
 
 import pytest
 
-from grammar_walks import make_tokenizer
+from grammar_walks import SPECIAL, make_tokenizer
 from octavo_server.parsing import Arguments, CallStart, ChatFormat, Content, Reasoning, Tool
+from server import markup
+from server.markup import ANALYSIS, FINAL, NEXT
 
-TOKENIZER = make_tokenizer()
+TOKENIZER = make_tokenizer(SPECIAL[:1])
+MARKED = make_tokenizer([*SPECIAL, *markup.TOKENS])  # in which markers are special tokens
+REASONING_PARSERS = {"openai": "openai_gptoss", "gemma4": "gemma4"}
 PROPERTIES = {
     "city": {"type": "string"},
     "days": {"type": "integer"},
@@ -38,8 +45,13 @@ class Parsed:
     is_cut_short: bool = False
 
 
-def new_parser(name, prompt="", tools=TOOLS, parallel=True):
-    return ChatFormat.recognize(None, TOKENIZER, name, "qwen3").parser(prompt, tools, parallel)
+@cache
+def chat_format(name, tokenizer):
+    return ChatFormat.recognize(None, tokenizer, name, REASONING_PARSERS.get(name, "qwen3"))
+
+
+def new_parser(name, prompt="", tools=TOOLS, tokenizer=TOKENIZER, **options):
+    return chat_format(name, tokenizer).parser(prompt, tools, **options)
 
 
 def parse(name, pieces, **options):
@@ -176,6 +188,104 @@ def test_qwen_xml_types_values_by_the_schema(parameter, text, value):
     check("qwen3_xml", f"Ok.\n{xml('weather', **{parameter: text})}\n{xml('now')}", expected)
 
 
+@pytest.mark.parametrize("name", sorted(markup.WRITERS.keys() - {"openai", "glm4"}))
+def test_text_and_several_calls(name):
+    values = {"extra": {"a b": [1.5, None, [], {}], "c": True}, "city": ' {"é"},\n', "days": -1}
+    text = "On it.\n\n" + markup.WRITERS[name]([("weather", values), ("now", {})])
+    check(name, text, Parsed("On it.", [("weather", json.dumps(values, ensure_ascii=False)), NOW]))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"{ANALYSIS}Hm.{NEXT}{FINAL} Yes.\n", Parsed(" Yes.\n", reasoning="Hm.")),
+        (f"{FINAL}Yes<|return|>", Parsed("Yes")),
+        ("<|channel|>final <|constrain|>JSON<|message|>{}", Parsed("{}")),
+        ("<|channel|>final json<|message|>{}", Parsed("{}")),
+        ("<|channel|>final Yes", Parsed("Yes")),
+        (f"{ANALYSIS}a{NEXT}{ANALYSIS}b{NEXT}<|channel|>fin", Parsed(reasoning="a\nb")),
+        (f"{ANALYSIS}a<|end|><|start|>assis", Parsed(reasoning="a")),
+        (f"<|channel|>commentary<|message|>Wait.{NEXT}{FINAL}Yes", Parsed("Wait.\nYes")),
+        (
+            f"<|channel|>commentary<|message|>Wait.{NEXT}<|channel|>commentary "
+            f"to=functions.weather <|constrain|>json<|message|>{OSLO[1]}<|call|>",
+            Parsed("Wait.", [OSLO]),
+        ),
+        (" to=functions.now<|channel|>commentary json<|message|>{}", Parsed("", [NOW])),
+        (
+            f"{ANALYSIS}a{NEXT} to=now<|channel|>analysis code<|message|>{{}}",
+            Parsed("", [NOW], "a"),
+        ),
+        ("<|channel|>commentary to=functions.now<|constrain|>json<|message|>{}", Parsed("", [NOW])),
+        ("<|channel|>analysis to=python code<|message|>1 + 1", Parsed(reasoning="1 + 1")),
+        (f"{ANALYSIS}a<|message|>b{NEXT}{FINAL}c<|constrain|>d", Parsed("cd", reasoning="ab")),
+    ],
+)
+def test_harmony(text, expected):
+    check("openai", text, expected, prompt=markup.ASSISTANT, tokenizer=MARKED)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "expected"),
+    [
+        ("", f"{ANALYSIS}Hm.{NEXT}{FINAL}Yes", Parsed("Yes", reasoning="Hm.")),
+        (ANALYSIS, f"Hm.{NEXT}{FINAL}Yes", Parsed("Yes", reasoning="Hm.")),
+        (f"{FINAL}It", " is\n", Parsed(" is\n")),
+        ("", "<|channel|>commentary to=functions.now json<|message|>{}", Parsed("{}")),
+    ],
+)
+def test_harmony_without_tools(prompt, text, expected):
+    check("openai", text, expected, prompt=markup.ASSISTANT + prompt, tools=[], tokenizer=MARKED)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "expected"),
+    [
+        ("", "<|channel>thought\nHm.\n<channel|>Yes<channel|>", Parsed("Yes", reasoning="Hm.")),
+        ("<|channel>thought\n", "thought so<channel|>Yes", Parsed("Yes", reasoning="thought so")),
+        ("<|channel>thought\n<channel|>", "<|channel>thought\n<channel|>Yes", Parsed("Yes")),
+        ("<|channel>thought\n", "Hm.<|tool_call>call:now{}<tool_call|>", Parsed("", [NOW], "Hm.")),
+        ("", '<|tool_call>:weather{ <|"|>city<|"|> : Oslo, }', Parsed("", [OSLO])),
+        ("", f"<|tool_call>call:weather{OSLO[1]}<tool_call|>", Parsed("", [OSLO])),
+        ("", "<|tool_call>call:now{a:None}", Parsed("", [("now", '{"a": null}')])),
+        ("", "<|tool_call>call:now{a:[1}", Parsed("", [("now", '{"a": [1, ')], is_cut_short=True)),
+        ("", '<|tool_call>no <|"|>call', Parsed("no call")),
+    ],
+)
+def test_gemma(prompt, text, expected):
+    check("gemma4", text, expected, prompt=prompt, tokenizer=MARKED)
+
+
+def test_only_the_end_tag_ends_a_thought_that_a_grammar_waits_for():
+    text = "<|channel>thought\n<|tool_call>call:a{}<channel|><|tool_call>call:now{}"
+    check("gemma4", text, Parsed("", [NOW], "call:a{}"), is_forced=True, tokenizer=MARKED)
+
+
+def test_arguments_may_be_nested_to_any_depth():
+    nest = "[" * 3000 + "]" * 3000
+    parsed = parse("gemma4", [f"<|tool_call>call:now{{a:{nest}}}"])
+    assert parsed == Parsed("", [("now", f'{{"a": {nest}}}')])
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments"),
+    [
+        ('<｜DSML｜parameter name="days" string="true">1</｜DSML｜parameter>', '{"days": "1"}'),
+        ('<｜DSML｜parameter name="a" string="false">True</｜DSML｜parameter>', '{"a": true}'),
+        ('<｜DSML｜parameter name="a" string="false">NaN</｜DSML｜parameter>', '{"a": "NaN"}'),
+        (OSLO[1], OSLO[1]),
+    ],
+)
+def test_dsml_values_are_json_whatever_the_model_writes(body, arguments):
+    text = f'<｜DSML｜tool_calls><｜DSML｜invoke name="weather">\n{body}\n</｜DSML｜invoke>'
+    check("deepseek_v4", text, Parsed("", [("weather", arguments)]))
+
+
+def test_glm():
+    text = f"\nOn it.<|assistant|>weather \n{OSLO[1]}<|assistant|>now\n{{}}"
+    check("glm4", text, Parsed("\nOn it.", [OSLO, NOW]), tokenizer=MARKED)
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -190,6 +300,12 @@ def test_qwen_xml_types_values_by_the_schema(parameter, text, value):
         ("llama3_json", '{"name": "now", "age": 3}'),
         ("llama3_json", f"Write {OSLO_JSON}"),
         ("llama3_json", "<|python_tag|>print(1)"),
+        ("gemma4", "<|tool_call>call:now<tool_call|> <|tool_call>now{}"),
+        ("deepseek_v31", "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>now {}"),
+        ("deepseek_v4", '<｜DSML｜tool_calls><｜DSML｜invoke name="">'),
+        ("glm4", "now\nor never"),
+        ("glm4", "later\n{}"),
+        ("openai", "  json and other text with no header"),
         ("mistral", "[TOOL] [TOOL_CALLS] is a token [TOOL_CALLS][1]"),
     ],
 )
@@ -211,6 +327,10 @@ WRITERS = {
     "llama3_json": lambda values: json.dumps({"name": "weather", "parameters": values}),
     "mistral": lambda values: f"[TOOL_CALLS]weather[ARGS]{json.dumps(values)}",
     "qwen3_xml": lambda values: xml("weather", **values),
+    **{
+        name: lambda values, write=write: write([("weather", values)])
+        for name, write in markup.WRITERS.items()
+    },
 }
 FRAGMENTS = [
     *'{}[]",:;\\<> \né😀',
@@ -218,6 +338,14 @@ FRAGMENTS = [
     *["[ARGS]", "<function=now>", "</function>", "<parameter=city>", "<parameter=days>", "null"],
     *['{"name": "now"', '"arguments":', NOW_JSON, "now", "1"],
 ]
+
+
+def fragments_of(name):
+    """The pieces of a format's own markup, and some that belong to others."""
+    text = WRITERS[name]({"city": "a", "days": [1]}) + "</parameter>"
+    text += {"openai": ANALYSIS + NEXT + FINAL, "gemma4": "<|channel><channel|>"}.get(name, "")
+    own = re.findall(r"<[^<>]*>|[^<]+", text)
+    return FRAGMENTS + own * 3
 
 
 def shatter(text, rng):
@@ -238,11 +366,17 @@ def test_arguments_survive_whatever_they_hold(name):
 @pytest.mark.parametrize("name", WRITERS)
 def test_any_text_parses_the_same_in_pieces(name):
     rng = random.Random(0)
+    fragments = fragments_of(name)
     for _ in range(600):
-        text = "".join(rng.choices([*FRAGMENTS, "</parameter>"], k=rng.randint(0, 12)))
-        whole = parse(name, [text])
-        assert parse(name, shatter(text, rng)) == whole
-        if not whole.calls and "<think>" not in text:
+        text = "".join(rng.choices(fragments, k=rng.randint(0, 12)))
+        tokenizer = rng.choice([TOKENIZER, MARKED])
+        options = {"tokenizer": tokenizer, "prompt": markup.ASSISTANT}
+        whole = parse(name, [text], **options)
+        assert parse(name, shatter(text, rng), **options) == whole
+        if tokenizer is MARKED:
+            kept = tokenizer.convert_ids_to_tokens(new_parser(name, **options).special_token_ids)
+            assert not any(token in whole.content or token in whole.reasoning for token in kept)
+        elif not (whole.calls or name == "openai" or re.search(r"<think>|<\|channel>", text)):
             assert whole.content == text
 
 
@@ -255,6 +389,8 @@ def test_a_call_is_cut_short_exactly_while_its_arguments_are_not_whole(name):
         if parsed.calls:
             assert parsed.is_cut_short == (parsed.calls[0][1] != json.dumps(values))
             assert not parsed.content
+        elif name == "openai" and length >= len("<|channel|>"):
+            assert parsed == Parsed()  # a header is never content
         else:
             assert parsed == Parsed(text[:length])
 

@@ -37,13 +37,10 @@ def _harmony(given: TemplateInput) -> None:
     others = [m for m in given.messages if m["role"] not in ("system", "developer")]
     given.messages = [{"role": "system", "content": _joined(m["content"] for m in instructions)}]
     for message, results in _with_results(others):
-        if "reasoning" in message:
-            message["thinking"] = message["reasoning"]
-        calls = message.get("tool_calls", [])
-        if calls:
+        if calls := message.get("tool_calls", []):
             # It shows either text before a call as analysis, and refuses to have both.
-            text = _joined([message.pop("thinking", ""), message["content"]])
-            message |= {"content": text, "tool_calls": calls[:1]}
+            text = _joined([message.get("reasoning", ""), message["content"]])
+            message |= {"content": "", "thinking": text, "tool_calls": calls[:1]}
         given.messages.append(message)
         for index, result in enumerate(results):
             if 0 < index < len(calls):
@@ -84,18 +81,11 @@ def _arguments_as_text(given: TemplateInput) -> None:
             call["function"]["arguments"] = _dump(call["function"]["arguments"])
 
 
-def _calls_without_content(given: TemplateInput) -> None:
-    for message in given.messages:
-        if "tool_calls" in message:
-            message["content"] = None
-
-
 _DIALECTS: list[tuple[re.Pattern[str], Callable[[TemplateInput], None]]] = [
     (re.compile(r"<\|channel\|>analysis"), _harmony),
     (re.compile(r"(?s)\A\s*\[gMASK\](?!.*tool_calls).*metadata"), _glm4),
     (re.compile("<｜Assistant｜>"), _deepseek),
     (re.compile(r"\+ tool\['function'\]\['arguments'\] \+"), _arguments_as_text),
-    (re.compile(r"'assistant' and message\['content'\] is none"), _calls_without_content),
 ]
 
 

@@ -33,8 +33,9 @@ class Glm4(ToolFormat):
 
 def _read_call(reader: CallReader) -> Reading[None]:
     for name in reader.tools:
-        if (yield from reader.scanner.sees(name + "\n{")):
-            reader.scanner.take(len(name))
-            reader.start_call(name)
-            yield from reader.read_json_arguments()
+        # Some releases of the template leave a space after the name.
+        if (yield from reader.scanner.accept_any((name + "\n", name + " \n"))):
+            if (yield from reader.scanner.sees("{")):
+                reader.start_call(name)
+                yield from reader.read_json_arguments()
             return

@@ -1,0 +1,68 @@
+"""Calls as several families of models write them. Each writer takes (name, arguments) pairs."""
+
+# ruff: noqa: RUF001  (DeepSeek's tokens have wide bars)
+
+import json
+from functools import partial
+
+TOKENS = [
+    *["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|call|>", "<|return|>"],
+    *["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|assistant|>"],
+    *[f"<｜tool▁{kind}▁{edge}｜>" for kind in ("calls", "call") for edge in ("begin", "end")],
+    *["<｜tool▁sep｜>", "｜DSML｜"],
+]
+ASSISTANT = "<|start|>assistant"
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+NEXT = "<|end|>" + ASSISTANT
+
+dump = partial(json.dumps, ensure_ascii=False)
+
+
+def harmony(calls):
+    ((name, values),) = calls
+    return f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{dump(values)}"
+
+
+def gemma(calls):
+    def write(value):
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{key}:{write(each)}" for key, each in value.items()) + "}"
+        if isinstance(value, list):
+            return "[" + ",".join(map(write, value)) + "]"
+        return f'<|"|>{value}<|"|>' if isinstance(value, str) else dump(value)
+
+    return "".join(f"<|tool_call>call:{name}{write(values)}<tool_call|>" for name, values in calls)
+
+
+def deepseek(pattern, separator, calls):
+    bodies = [pattern.format(name, dump(values)) for name, values in calls]
+    text = separator.join(f"<｜tool▁call▁begin｜>{body}<｜tool▁call▁end｜>" for body in bodies)
+    return f"<｜tool▁calls▁begin｜>{text}<｜tool▁calls▁end｜>"
+
+
+def dsml(block, calls):
+    def parameter(key, value):
+        is_string = isinstance(value, str)
+        opening = f'<｜DSML｜parameter name="{key}" string="{dump(is_string)}">'
+        return f"{opening}{value if is_string else dump(value)}</｜DSML｜parameter>"
+
+    lines = [f"<｜DSML｜{block}>"]
+    for name, values in calls:
+        body = "\n".join(parameter(*each) for each in values.items())
+        lines += [f'<｜DSML｜invoke name="{name}">', body, "</｜DSML｜invoke>"]
+    return "\n".join([*lines, f"</｜DSML｜{block}>"])
+
+
+def glm(calls):
+    return "<|assistant|>".join(f"{name}\n{dump(values)}" for name, values in calls)
+
+
+WRITERS = {
+    "openai": harmony,
+    "gemma4": gemma,
+    "deepseek_v3": partial(deepseek, "function<｜tool▁sep｜>{}\n```json\n{}\n```", "\n"),
+    "deepseek_v31": partial(deepseek, "{}<｜tool▁sep｜>{}", ""),
+    "deepseek_v32": partial(dsml, "function_calls"),
+    "deepseek_v4": partial(dsml, "tool_calls"),
+    "glm4": glm,
+}
