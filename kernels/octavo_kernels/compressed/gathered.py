@@ -1,0 +1,271 @@
+"""The kernel behind `compressed_attention` and `sparse_latent_attention`.
+
+A token's window rows and then its far rows form one list. A program takes some heads of one token
+through a share of that list, so few tokens still fill the GPU; a second kernel joins the shares.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo_kernels import launching
+from octavo_kernels.attention.geometry import padded_width
+from octavo_kernels.attention.softmax import NO_LOGIT, empty_state, store_output, store_part, weigh
+from octavo_kernels.compressed.rounding import Packing, load_packed
+from octavo_kernels.compressed.rows import Source, load_place, locate
+from octavo_kernels.fp8 import from_fp8
+from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
+
+HIDDEN = -1e20
+_HIDDEN = tl.constexpr(HIDDEN)
+LOG2_E = tl.constexpr(math.log2(math.e))
+_MAX_SHARES = 32
+_NO_SOURCE = (None, None, 0, 0, 0, 0)
+
+
+class Call(NamedTuple):
+    """An op's checked arguments. `near` holds the window, and `far` the rows that may be chosen."""
+
+    q: Tensor
+    positions: Tensor
+    sequences: Tensor | None
+    value_dim: int
+    scale: float
+    near: Source | None
+    window: int
+    sinks: Tensor | None
+    far: Source | None
+    ratio: int
+    mask: Tensor | None
+    chosen: Tensor | None
+    packing: Packing | None
+    row_scale: Tensor | None
+
+    @property
+    def row_dtype(self) -> torch.dtype:
+        return next(source for source in (self.near, self.far) if source).pool.dtype
+
+
+class _Shape(NamedTuple):
+    heads: tl.constexpr
+    width: tl.constexpr
+    value_dim: tl.constexpr
+    value_block: tl.constexpr
+    key_only_block: tl.constexpr
+    window: tl.constexpr
+    ratio: tl.constexpr
+    num_chosen: tl.constexpr
+
+
+class Tile(NamedTuple):
+    heads: int
+    keys: int
+    num_warps: int
+    num_stages: int
+    programs_per_sm: int  # to aim for, by sharing out rows
+
+
+def choose_tile(call: Call, gpu: launching.Gpu) -> Tile:
+    """From timing V4-Flash's and V3.2's shapes on an H100. Other cards get what fits them."""
+    num_tokens, heads, _ = call.q.shape
+    if call.q.dtype == torch.float32:
+        return Tile(16, 16, 8, 1, 1)
+    few = num_tokens <= 16 and not launching.is_batch_invariant()
+    if few or heads <= 16 or gpu.architecture != 90:
+        return Tile(16, 32, 4, 2, 2)
+    return Tile(64, 32, 8, 3, 1)
+
+
+def attend(call: Call, out: Tensor, gpu: launching.Gpu) -> None:
+    q, near, far, value_dim = call.q, call.near, call.far, call.value_dim
+    num_tokens, heads, width = q.shape
+    num_chosen = 0 if call.chosen is None else call.chosen.size(1)
+    sizes = (
+        heads, width, value_dim, padded_width(value_dim), padded_width(width - value_dim),
+        call.window, call.ratio, num_chosen,
+    )  # fmt: skip
+    shape, tile = _Shape(*map(tl.constexpr, sizes)), choose_tile(call, gpu)
+    programs = num_tokens * launching.ceil_div(heads, tile.heads)
+    most_rows = call.window + (min(num_chosen or far.end, far.end) if far else 0)
+    room = min(tile.programs_per_sm * gpu.num_sms // programs, _MAX_SHARES)
+    shares = max(min(room, launching.ceil_div(most_rows, tile.keys)), 1)
+    if launching.is_batch_invariant():
+        shares = 1
+    num_parts = num_tokens * heads * shares if shares > 1 else 1
+    parts = q.new_empty(num_parts, value_dim, dtype=torch.float32)
+    part_lse = parts.new_empty(num_parts)
+    launching.launch(
+        _gathered_kernel, gpu, (programs, shares),
+        q, call.positions, call.sequences, call.sinks, call.scale, call.row_scale,
+        *(near.arguments if near else _NO_SOURCE), *(far.arguments if far else _NO_SOURCE),
+        call.mask, 0 if call.mask is None else call.mask.stride(0), call.chosen,
+        out, parts, part_lse,
+        SHAPE=shape, NEAR=near and near.layout, FAR=far and far.layout,
+        PACKING=call.packing and call.packing.for_kernel(), HEADS=tile.heads, KEYS=tile.keys,
+        num_warps=tile.num_warps, num_stages=tile.num_stages,
+    )  # fmt: skip
+    if shares > 1:
+        launching.launch(
+            _join_kernel, gpu, (num_tokens * heads,), parts, part_lse, shares, out,
+            SHAPE=shape, MAX_SHARES=_MAX_SHARES, STEP=8,
+        )  # fmt: skip
+
+
+@triton.jit
+def _list_rows(
+    entries: tl.tensor, end: tl.tensor, counts: tl.tuple, sequence: tl.tensor,
+    near: tl.tuple, far: tl.tuple, mask: tl.tensor, chosen: tl.tensor,
+    NEAR: tl.constexpr, FAR: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Pointers to the rows at `entries` of a token's list, and their bias: -inf if hidden."""
+    oldest, num_near, num_visible = counts
+    bias = tl.zeros(entries.shape, tl.float32)
+    is_near = entries < tl.minimum(num_near, end)
+    wanted = is_near
+    if NEAR is not None:
+        rows = locate(near, sequence, oldest + entries, is_near, NEAR)
+    if FAR is not None:
+        indexes, is_far = entries - num_near, (entries >= num_near) & (entries < end)
+        if chosen is not None:
+            indexes = tl.load(chosen + indexes, is_far, -1)
+            is_far = (indexes >= 0) & (indexes < num_visible)
+        if mask is not None:
+            bias = tl.load(mask + indexes, is_far, 0.0)
+            is_far &= bias > _HIDDEN
+        far_rows = locate(far, sequence, indexes, is_far, FAR)
+        rows = far_rows if NEAR is None else tl.where(is_near, rows, far_rows)
+        wanted |= is_far
+    return rows, tl.where(wanted, bias, float("-inf"))
+
+
+@triton.jit
+def _load_channels(
+    rows: tl.tensor, wanted: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr,
+    BLOCK: tl.constexpr, DTYPE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    channels = FIRST + tl.arange(0, BLOCK)[None, :]
+    tile = tl.load(rows + channels, wanted & (channels < END), 0)
+    if tile.dtype == tl.uint8:
+        tile = from_fp8(tile).to(DTYPE)
+    return tile
+
+
+@triton.jit(
+    do_not_specialize=[
+        "near_size", "near_first", "near_end", "near_shift",
+        "far_size", "far_first", "far_end", "far_shift", "mask_stride",
+    ]
+)  # fmt: skip
+def _gathered_kernel(
+    q: tl.tensor, positions: tl.tensor, sequences: tl.tensor, sinks: tl.tensor,
+    scale: tl.tensor, row_scale: tl.tensor,
+    near_pool: tl.tensor, near_table: tl.tensor, near_size: tl.tensor,
+    near_first: tl.tensor, near_end: tl.tensor, near_shift: tl.tensor,
+    far_pool: tl.tensor, far_table: tl.tensor, far_size: tl.tensor,
+    far_first: tl.tensor, far_end: tl.tensor, far_shift: tl.tensor,
+    mask: tl.tensor, mask_stride: tl.tensor, chosen: tl.tensor,
+    out: tl.tensor, parts: tl.tensor, part_lse: tl.tensor,
+    SHAPE: tl.constexpr, NEAR: tl.constexpr, FAR: tl.constexpr, PACKING: tl.constexpr,
+    HEADS: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    DTYPE: tl.constexpr = q.dtype.element_ty
+    HEAD_BLOCKS: tl.constexpr = (SHAPE.heads + HEADS - 1) // HEADS
+    VALUE: tl.constexpr = SHAPE.value_dim
+    near = near_pool, near_table, near_size, near_first, near_end, near_shift
+    far = far_pool, far_table, far_size, far_first, far_end, far_shift
+    token = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64)
+    heads = tl.program_id(0) % HEAD_BLOCKS * HEADS + tl.arange(0, HEADS)
+    live, head_rows = heads < SHAPE.heads, token * SHAPE.heads + heads
+    share, num_shares = tl.program_id(1), tl.num_programs(1)
+
+    sequence, length = load_place(positions, sequences, token)
+    oldest = tl.maximum(length - SHAPE.window, near_first)
+    num_near = tl.maximum(tl.minimum(length, near_end) - oldest, 0)
+    num_visible = tl.minimum(length // max(SHAPE.ratio, 1), far_end)
+    counts, count = (oldest, num_near, num_visible), num_near + num_visible
+    if chosen is not None:
+        chosen += token * SHAPE.num_chosen
+        count = num_near + tl.where(num_visible > 0, SHAPE.num_chosen, 0)
+    if mask is not None:
+        mask += token * mask_stride
+    share_size = tl.cdiv(count, num_shares * KEYS) * KEYS
+    first, end = share * share_size, tl.minimum((share + 1) * share_size, count)
+
+    weighted, total, largest = empty_state(HEADS, SHAPE)
+    if sinks is not None:
+        sink = tl.load(sinks + heads, live, 0.0) * LOG2_E
+        largest = tl.where(share == 0, tl.maximum(sink, NO_LOGIT), largest)
+        total = tl.where(largest > NO_LOGIT, 1.0, total)
+    if row_scale is not None:
+        scale *= tl.load(row_scale)
+    wait_for_previous_kernel(OVERLAP)
+
+    entries = tl.arange(0, KEYS)
+    rows, bias = _list_rows(
+        first + entries, end, counts, sequence, near, far, mask, chosen, NEAR, FAR
+    )
+    q_rows = q + head_rows[:, None] * SHAPE.width
+    queries = _load_channels(q_rows, live[:, None], 0, VALUE, SHAPE.value_block, DTYPE)
+    if SHAPE.width > VALUE:
+        more_queries = _load_channels(
+            q_rows, live[:, None], VALUE, SHAPE.width, SHAPE.key_only_block, DTYPE
+        )
+    for start in range(first, end, KEYS):
+        wanted = (bias > _HIDDEN)[:, None]
+        if PACKING is not None:
+            values = load_packed(rows[:, None], wanted, DTYPE, PACKING)
+        else:
+            values = _load_channels(rows[:, None], wanted, 0, VALUE, SHAPE.value_block, DTYPE)
+        logits = tl.dot(queries, tl.trans(values), input_precision="ieee")
+        if SHAPE.width > VALUE:
+            more_keys = _load_channels(
+                rows[:, None], wanted, VALUE, SHAPE.width, SHAPE.key_only_block, DTYPE
+            )
+            logits = tl.dot(more_queries, tl.trans(more_keys), logits, input_precision="ieee")
+        logits += (bias / scale)[None, :]
+        weights, decay, total, largest = weigh(logits, scale * LOG2_E, total, largest)
+        weighted *= decay[:, None]
+        weighted = tl.dot(weights.to(DTYPE), values, weighted, input_precision="ieee")
+        # Looked up a turn early, or the rows' loads could not start until it was their turn.
+        rows, bias = _list_rows(
+            start + KEYS + entries, end, counts, sequence, near, far, mask, chosen, NEAR, FAR
+        )
+    let_next_kernel_start(OVERLAP)
+
+    if row_scale is not None:
+        weighted *= tl.load(row_scale)
+    state = weighted, total, largest
+    if num_shares == 1:
+        store_output(state, out, head_rows, live, SHAPE)
+    else:
+        store_part(state, parts, part_lse, head_rows * num_shares + share, live, SHAPE)
+
+
+@triton.jit(do_not_specialize=["num_shares"])
+def _join_kernel(
+    parts: tl.tensor, part_lse: tl.tensor, num_shares: tl.tensor, out: tl.tensor,
+    SHAPE: tl.constexpr, MAX_SHARES: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_kernel_start(OVERLAP)
+    head_row = tl.program_id(0).to(tl.int64)
+    channels = tl.arange(0, SHAPE.value_block)
+    inside = channels < SHAPE.value_dim
+    part_lse += head_row * num_shares
+    parts += head_row * num_shares * SHAPE.value_dim + channels[None, :]
+    wait_for_previous_kernel(OVERLAP)
+
+    every = tl.arange(0, MAX_SHARES)
+    all_lse = tl.load(part_lse + every, every < num_shares, float("-inf"))
+    largest = tl.max(all_lse)
+    weighted = tl.zeros((STEP, SHAPE.value_block), tl.float32)
+    for start in range(0, num_shares, STEP):
+        shares = start + tl.arange(0, STEP)[:, None]
+        lse = tl.load(part_lse + shares, shares < num_shares, float("-inf"))
+        part = tl.load(parts + shares * SHAPE.value_dim, (shares < num_shares) & inside[None, :], 0)
+        weighted += tl.exp2(lse - largest) * part
+    result = tl.sum(weighted, 0) / tl.sum(tl.exp2(all_lse - largest))
+    tl.store(out + head_row * SHAPE.value_dim + channels, result, inside)
