@@ -10,10 +10,8 @@ from octavo.constraints import Constraint, ConstraintFactory
 from octavo.messages import EngineRequest, EngineStats, Start, TokenLogprobs, Update, Vocabulary
 from octavo.options import EngineOptions
 from octavo.running.sampler import Draws, Masks
-from octavo.running.startup import start_runner
-from octavo.scheduling.block_tables import BlockTables
+from octavo.running.startup import start
 from octavo.scheduling.request import Request, Step
-from octavo.scheduling.scheduler import Scheduler
 
 _IDLE_WAIT_S = 0.002
 _BAD_LOGITS = "The model's logits were NaN or infinite."
@@ -32,11 +30,7 @@ class _Open:
 
 class Engine:
     def __init__(self, options: EngineOptions) -> None:
-        self._runner, self.info = start_runner(options)
-        tables = BlockTables(
-            self.info.num_blocks, options.block_size, options.enable_prefix_caching
-        )
-        self._scheduler = Scheduler(tables, self.info.max_num_seqs, self._runner.max_num_tokens)
+        self._runner, self._scheduler, self.info = start(options)
         self._constraints = ConstraintFactory(self.info.vocab_size)
         self._preparing: dict[int, tuple[EngineRequest, float, Future[Constraint]]] = {}
         self._open: dict[int, _Open] = {}
@@ -56,7 +50,8 @@ class Engine:
             self._preparing[spec.id] = spec, time.monotonic(), self._constraints.prepare(spec)
 
     def abort(self, request_id: int) -> None:
-        self._preparing.pop(request_id, None)
+        if preparing := self._preparing.pop(request_id, None):
+            preparing[2].cancel()
         if request_id in self._open:
             self._close(request_id)
 
@@ -126,9 +121,9 @@ class Engine:
             return []
         (draws, members), self._in_flight = self._in_flight, None
         result = draws.wait()
-        for request_id, start, entries in result.prompt_logprobs:
+        for request_id, first, entries in result.prompt_logprobs:
             if entry := members.get(request_id):
-                entry.prompt_logprobs[start:] = entries  # again, after a preemption
+                entry.prompt_logprobs[first:] = entries  # again, after a preemption
         return [
             self._advance(entry, token, result.logprobs.get(request_id))
             for request_id, token in result.tokens

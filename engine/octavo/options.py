@@ -7,6 +7,9 @@ from octavo.errors import StartupError
 DEVICES = ("auto", "cpu", "cuda")
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 BLOCK_SIZES = (16, 32, 64, 128, 256)
+QUANTIZATIONS = ("fp8", "compressed-tensors", "mxfp4")
+KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")
+INDEXER_DTYPES = ("auto", "fp4")
 DTYPES = {
     "auto": "auto",
     "bfloat16": "bfloat16",
@@ -28,6 +31,10 @@ class EngineOptions:
     load_format: str = "auto"
     device: str = "auto"
     dtype: str = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    indexer_dtype: str = "auto"
+    deterministic: bool = False
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
@@ -43,10 +50,13 @@ class EngineOptions:
             ("device", DEVICES),
             ("load_format", LOAD_FORMATS),
             ("dtype", DTYPES),
+            ("quantization", (*QUANTIZATIONS, None)),
+            ("kv_cache_dtype", KV_CACHE_DTYPES),
+            ("indexer_dtype", INDEXER_DTYPES),
             ("block_size", BLOCK_SIZES),
         ):
             if (value := getattr(self, name)) not in choices:
-                listed = ", ".join(map(str, choices))
+                listed = ", ".join(map(str, filter(None, choices)))
                 raise StartupError(f"{_flag(name)} cannot be {value!r}: choose from {listed}.")
         for name in (
             "max_model_len",

@@ -67,8 +67,6 @@ VLLM_OPTIONS = {
     "tensor_parallel_size": _refused("Octavo runs on one device", "1"),
     "pipeline_parallel_size": _refused("Octavo runs on one device", "1"),
     "data_parallel_size": _refused("start one server for each device", "1"),
-    "quantization": _refused("weights are loaded as the checkpoint holds them"),
-    "kv_cache_dtype": _refused("the KV cache has the model's dtype", "auto"),
     "cpu_offload_gb": _refused("weights stay on the device", "0", "0.0"),
     "enable_lora": VllmOption("merge the adapter into the weights", True, ("False",)),
     "lora_modules": _refused("merge the adapter into the weights"),

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import re
 
-from octavo.options import BLOCK_SIZES, DEVICES, DTYPES, LOAD_FORMATS, EngineOptions
+from octavo.options import BLOCK_SIZES, DEVICES, DTYPES, INDEXER_DTYPES, LOAD_FORMATS, EngineOptions
 
 _MULTIPLIERS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 
@@ -22,6 +22,19 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--load-format", choices=LOAD_FORMATS, help="dummy makes random weights")
     add("--device", choices=DEVICES, help="default: the GPU if there is one")
     add("--dtype", choices=list(DTYPES), help="of weights and activations")
+    add(
+        "--quantization",
+        "-q",
+        metavar="fp8",
+        help="compress a 16-bit checkpoint's weights as they load; quantized ones need no flag",
+    )
+    add("--kv-cache-dtype", metavar="{auto,fp8}", help="fp8 holds twice the tokens")
+    add("--indexer-dtype", choices=INDEXER_DTYPES, help="fp4 rounds DeepSeek-V4's indexer")
+    add(
+        "--deterministic",
+        action=argparse.BooleanOptionalAction,
+        help="give a request the same bits in any batch; for dense models on a GPU",
+    )
     add(
         "--max-model-len",
         type=_context_length,

@@ -1,32 +1,107 @@
-"""Self-attention over the paged cache, from a fused QKV projection's output."""
+"""Self-attention over the paged cache."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from octavo.layers.batch import Batch
-from octavo.layers.kv_cache import KVCache
+from octavo.layers.kv_cache import KVCache, Pages
 from octavo_kernels import Norm, rotate_and_store
+from octavo_kernels.attention.qkv import rotate_and_store_latent
+
+
+class Rotary(NamedTuple):
+    angles: Tensor | None
+    adjacent: bool = False  # pairs channels 2i and 2i + 1, not i and i + half
 
 
 class Attention:
+    """Takes a fused QKV projection's output; with `keys_of`, Q alone, over that layer's cache."""
+
     def __init__(
         self,
         cache: KVCache,
         num_heads: int,
         num_kv_heads: int,
         head_dim: int,
-        angles: Tensor,
+        rotary: Rotary | None,
+        *,
         window: int = 0,
+        scale: float | None = None,
+        soft_cap: float = 0.0,
+        sinks: Tensor | None = None,
+        slopes: Tensor | None = None,
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
+        v_norm: Norm | None = None,
+        kv_scales: Tensor | None = None,
+        keys_of: Attention | None = None,
     ) -> None:
-        self._cache, self._angles, self._q_norm, self._k_norm = cache, angles, q_norm, k_norm
-        self._pages = cache.declare(num_heads, num_kv_heads, head_dim, window)
+        self._stores, self._head_dim = keys_of is None, head_dim
+        self._rotary = rotary or Rotary(None)
+        self._norms = {"q_norm": q_norm, "k_norm": k_norm, "v_norm": v_norm}
+        self._options = {"scale": scale, "soft_cap": soft_cap, "sinks": sinks, "slopes": slopes}
+        self.kv_scales: Tensor | None = keys_of.kv_scales if keys_of else kv_scales
+        if cache.kv_dtype is None:
+            self.kv_scales = None
+        biased = slopes is not None
+        self.pages: Pages = (
+            keys_of.pages
+            if keys_of
+            else cache.pages(num_heads, num_kv_heads, head_dim, window=window, biased=biased)
+        )
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
-        k_pool, v_pool, window = self._pages.k_pool, self._pages.v_pool, self._pages.window
-        q = rotate_and_store(
-            qkv, k_pool, v_pool, batch.slots, batch.positions, self._angles,
-            q_norm=self._q_norm, k_norm=self._k_norm,
+        pages, (angles, adjacent) = self.pages, self._rotary
+        if self._stores:
+            q = rotate_and_store(
+                qkv, pages.k_pool, pages.v_pool, batch.slots[pages.table], batch.positions, angles,
+                adjacent=adjacent, kv_scales=self.kv_scales, **self._norms,
+            )  # fmt: skip
+        else:
+            q = rotate_and_store(
+                qkv, None, None, batch.slots[pages.table], batch.positions, angles,
+                adjacent=adjacent, q_norm=self._norms["q_norm"], head_dim=self._head_dim,
+            )  # fmt: skip
+        return _attend(q, pages, batch, kv_scales=self.kv_scales, **self._options).flatten(1)
+
+
+class LatentAttention:
+    """MLA with absorbed queries: one row for each token is every head's key and value."""
+
+    def __init__(
+        self,
+        cache: KVCache,
+        num_heads: int,
+        latent_dim: int,
+        rotated_dim: int,
+        rotary: Rotary,
+        scale: float,
+    ) -> None:
+        self._rotary, self._scale = rotary, scale
+        self.pages = cache.pages(num_heads, 1, latent_dim + rotated_dim, latent_dim=latent_dim)
+
+    def store(
+        self, q_latent: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, batch: Batch
+    ) -> Tensor:
+        """Cache the tokens' rows, and return their queries [tokens, heads, latent | rotated]."""
+        pages, (angles, adjacent) = self.pages, self._rotary
+        assert angles is not None
+        return rotate_and_store_latent(
+            q_latent, q_rope, latent, k_rope, pages.k_pool, batch.slots[pages.table],
+            batch.positions, angles, adjacent=adjacent,
         )  # fmt: skip
-        out = q.new_empty(q.shape)
-        return self._cache.attention(q, k_pool, v_pool, batch.paged, out, window=window).flatten(1)
+
+    def __call__(
+        self, q_latent: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, batch: Batch
+    ) -> Tensor:
+        q = self.store(q_latent, q_rope, latent, k_rope, batch)
+        return _attend(q, self.pages, batch, scale=self._scale)
+
+
+def _attend(q: Tensor, pages: Pages, batch: Batch, **options: Any) -> Tensor:
+    out = q.new_empty(*q.shape[:2], pages.attention.geometry.value_dim)
+    paged = batch.paged[pages.attention, pages.table]
+    return pages.attention(q, pages.k_pool, pages.v_pool, paged, out, window=pages.window, **options)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from octavo.layers.batch import Batch
-from octavo.layers.kv_cache import KVCache
-from octavo.running.shared_prefixes import find_groups
+from octavo.layers.kv_cache import KVCache, Pages
+from octavo.running.arrangement import Arrangement
 from octavo.running.transfer import upload, upload_into
-from octavo.scheduling.request import Piece, Step, TableWrite
-from octavo_kernels import Chunk, PagedBatch, SharedPrefix
+from octavo.scheduling.request import Step
+from octavo_kernels import PagedBatch
+
+Array = TypeVar("Array", np.ndarray, Tensor)
+_TOKEN_FIELDS = 5
 
 
 class BatchShape(NamedTuple):
@@ -23,123 +27,122 @@ class BatchShape(NamedTuple):
     planned: bool  # whether there may be prefill chunks or shared prefixes
 
 
-class Arrangement(NamedTuple):
-    """A step's pieces in batch order: single tokens first, those of one prefix side by side."""
+class _Parts(NamedTuple, Generic[Array]):
+    """A step's buffer, on either side of the copy."""
 
-    decodes: list[Piece]
-    prefills: list[Piece]
-    spans: list[Chunk | SharedPrefix]
-    num_tokens: int
-
-
-class _Grouping(NamedTuple):
-    rows: list[int]  # of the decodes, as scheduled
-    order: list[int]
-    spans: list[SharedPrefix]
+    by_token: Array  # tokens, their places in the buffer, positions, lengths, rows; then slots
+    by_sequence: Array  # starts, state sources, state targets
+    plans: list[Array]  # for each attention op
 
 
 class Inputs:
-    """Owns the block table, the tokens drawn last, and the buffer that every step is written to."""
+    """Owns the block tables, the tokens drawn last, and the buffer that each step is written to."""
 
     def __init__(self, cache: KVCache, max_num_tokens: int) -> None:
-        self._attention, sizes = cache.attention, cache.attention.geometry
-        self._block_size, self._max_rows = sizes.page_size, sizes.max_batch
-        self._shares_prefixes = not cache.has_windows and self._attention.device.type == "cuda"
-        self._grouping = _Grouping([], [], [])
-        self._host_table = np.zeros((sizes.max_batch, sizes.max_pages), np.int32)
-        self._table = torch.from_numpy(self._host_table).to(self._attention.device)
+        self._cache, self._max_rows = cache, cache.max_num_seqs
+        self._ops = [(op, shares) for (_, shares), op in cache.attentions.items()]
+        table_shape = len(cache.packing.windows), _aligned(self._max_rows), cache.max_blocks
+        self.host_tables = np.zeros(table_shape, np.int32)
+        self._tables = torch.from_numpy(self.host_tables).to(cache.device)
+        self._position_shifts = np.zeros(self._max_rows, np.int32)
         # Drawn tokens and the step's own lie in one buffer, so one gather collects the inputs.
-        self._step_start = _aligned(2 * sizes.max_batch)
-        size = self._step_start + 6 * _aligned(max_num_tokens)
-        self._buffer = self._table.new_zeros(size + self._attention.max_plan_size(max_num_tokens))
+        self._step_start = _aligned(2 * self._max_rows)
+        step_size = sum(self._sizes(BatchShape(max_num_tokens, True)))
+        self._buffer = self._tables.new_zeros(self._step_start + step_size)
 
     @property
     def drawn(self) -> Tensor:
         """The sampler's results for each row."""
         return self._buffer[: 2 * self._max_rows].view(-1, 2)
 
-    def write_tables(self, writes: list[TableWrite]) -> None:
-        width = self._host_table.shape[1]
+    def write_tables(self, step: Step) -> None:
+        for admission in step.admissions:
+            self._position_shifts[admission.row] = admission.position_shift
         places: list[int] = []
         blocks: list[int] = []
-        for row, first_index, new_blocks in writes:
-            start = row * width + first_index
+        _, height, width = self.host_tables.shape
+        for table, row, first_index, new_blocks in step.table_writes:
+            start = (table * height + row) * width + first_index
             places += range(start, start + len(new_blocks))
             blocks += new_blocks
-        changes = np.array([places, blocks], np.int32)
-        self._host_table.ravel()[changes[0]] = changes[1]
-        on_device = upload(changes, self._table.device)
-        self._table.view(-1).index_put_((on_device[0],), on_device[1])
+        if places:
+            changes = np.array([places, blocks], np.int32)
+            self.host_tables.ravel()[changes[0]] = changes[1]
+            on_device = upload(changes, self._tables.device)
+            self._tables.view(-1).index_put_((on_device[0],), on_device[1])
 
-    def arrange(self, step: Step) -> Arrangement:
-        pieces = step.pieces
-        decodes = [piece for piece in pieces if piece.num_tokens == 1]
-        prefills = [] if len(decodes) == len(pieces) else [p for p in pieces if p.num_tokens > 1]
-        spans: list[Chunk | SharedPrefix] = []
-        if self._shares_prefixes:
-            rows = [piece.row for piece in decodes]
-            if step.admissions or rows != self._grouping.rows:  # else the sequences only grew
-                self._grouping = self._group(rows, [piece.start for piece in decodes])
-            if self._grouping.spans:
-                decodes = [decodes[index] for index in self._grouping.order]
-                spans += self._grouping.spans
-        num_tokens = len(decodes)
-        for piece in prefills:
-            spans.append(
-                Chunk(num_tokens, piece.num_tokens, piece.row, piece.start + piece.num_tokens)
+    def write_step(self, step: Step, arrangement: Arrangement, shape: BatchShape) -> None:
+        packed = np.zeros(sum(self._sizes(shape)), np.int32)
+        by_token, by_sequence, plans = self._split(packed, shape)
+        self._write_tokens(by_token, arrangement)
+        if self._cache.states:
+            pieces = arrangement.decodes + arrangement.prefills
+            starts, ends = by_sequence[0], np.cumsum([piece.num_tokens for piece in pieces])
+            starts[1:], starts[1 : len(pieces) + 1] = arrangement.num_tokens, ends
+            by_sequence[1:, : len(pieces)].T[:] = [step.state_moves[piece.row] for piece in pieces]
+        for room, (op, shares) in zip(plans, self._ops, strict=False):
+            spans = [*(arrangement.prefixes if shares else []), *arrangement.chunks]
+            plan = op.plan(spans, shape.num_tokens)
+            room[: len(plan)] = plan
+        upload_into(self._buffer[self._step_start : self._step_start + len(packed)], packed)
+
+    def batch(self, shape: BatchShape) -> Batch:
+        """The device's view of the step last written with this shape."""
+        by_token, by_sequence, plans = self._split(self._buffer[self._step_start :], shape)
+        _, sources, positions, lengths, rows, *slots = by_token[:, : shape.num_tokens]
+        num_seqs, tables = min(shape.num_tokens, self._max_rows), self._tables.unbind()
+        plan_of = {op: plan for plan, (op, _) in zip(plans, self._ops, strict=False)}
+        readers = {(p.attention, p.table) for p in self._cache.paged if isinstance(p, Pages)}
+        paged = {
+            (op, table): PagedBatch(
+                tables[table], lengths[:num_seqs], rows[:num_seqs], plan_of.get(op)
             )
-            num_tokens += piece.num_tokens
-        return Arrangement(decodes, prefills, spans, num_tokens)
+            for op, table in readers
+        }
+        starts, state_sources, state_targets = by_sequence
+        return Batch(
+            self._buffer.index_select(0, sources), positions, rows, tuple(slots), tables, paged,
+            not shape.planned, starts[: num_seqs + 1],
+            state_sources[:num_seqs], state_targets[:num_seqs],
+        )  # fmt: skip
 
-    def write_step(self, arrangement: Arrangement, shape: BatchShape) -> None:
-        decodes, prefills, spans, num_tokens = arrangement
-        fields = np.zeros((6, _aligned(shape.num_tokens)), np.int32)
-        tokens, sources, positions, slots, lengths, rows = fields
-        count = len(decodes)
+    def _write_tokens(self, fields: np.ndarray, arrangement: Arrangement) -> None:
+        tokens, sources, positions, lengths, rows = fields[:_TOKEN_FIELDS]
+        decodes, count = arrangement.decodes, len(arrangement.decodes)
         rows[:count] = [piece.row for piece in decodes]
         positions[:count] = [piece.start for piece in decodes]
         tokens[:count] = [piece.tokens[0] if piece.tokens else -1 for piece in decodes]
         lengths[:count] = positions[:count] + 1
-        for piece in prefills:
+        for piece in arrangement.prefills:
             place = slice(count, count := count + piece.num_tokens)
             rows[place], tokens[place] = piece.row, piece.tokens or []
             positions[place] = np.arange(piece.start, piece.start + piece.num_tokens)
         own_place = np.arange(self._step_start, self._step_start + len(tokens))
         sources[:] = np.where(tokens < 0, 2 * rows, own_place)
-        block_index, offset = np.divmod(positions, self._block_size)
-        slots[:] = self._host_table[rows, block_index] * self._block_size + offset
-        slots[num_tokens:] = -1
-        packed = fields.ravel()
-        if shape.planned:
-            packed = np.concatenate([packed, self._attention.plan(spans, shape.num_tokens)])
-        upload_into(self._buffer[self._step_start : self._step_start + len(packed)], packed)
+        block_size, slots = self._cache.block_size, fields[_TOKEN_FIELDS:]
+        block_index, offset = np.divmod(positions, block_size)
+        slots[:] = self.host_tables[:, rows, block_index] * block_size + offset
+        slots[:, count:] = rows[count:] = -1
+        if self._cache.turning_point:
+            positions[:count] += self._position_shifts[rows[:count]]
 
-    def batch(self, shape: BatchShape) -> Batch:
-        """The device's view of the step last written with this shape."""
-        num_tokens, stride = shape.num_tokens, _aligned(shape.num_tokens)
-        plan_start = self._step_start + 6 * stride
-        fields = self._buffer[self._step_start : plan_start].view(6, stride)[:, :num_tokens]
-        _, sources, positions, slots, lengths, rows = fields
-        plan = self._buffer[plan_start : plan_start + self._attention.max_plan_size(num_tokens)]
-        paged = PagedBatch(
-            self._table,
-            lengths[: self._max_rows],
-            rows[: self._max_rows],
-            plan if shape.planned else None,
-        )
-        return Batch(self._buffer.index_select(0, sources), positions, slots, paged)
+    def _sizes(self, shape: BatchShape) -> list[int]:
+        num_tokens = shape.num_tokens
+        num_starts = min(num_tokens, self._max_rows) + 1 if self._cache.states else 0
+        return [
+            (_TOKEN_FIELDS + len(self.host_tables)) * _aligned(num_tokens),
+            3 * _aligned(num_starts),
+            *(op.max_plan_size(num_tokens) for op, _ in self._ops if shape.planned),
+        ]
 
-    def _group(self, rows: list[int], positions: list[int]) -> _Grouping:
-        order: list[int] = []
-        spans = []
-        groups = find_groups(
-            self._host_table, np.array(rows), np.array(positions), self._block_size
+    def _split(self, buffer: Array, shape: BatchShape) -> _Parts[Array]:
+        bounds = pairwise(accumulate(self._sizes(shape), initial=0))
+        by_token, by_sequence, *plans = (buffer[start:end] for start, end in bounds)
+        return _Parts(
+            by_token.reshape(-1, _aligned(shape.num_tokens)),
+            by_sequence.reshape(3, len(by_sequence) // 3),
+            plans,
         )
-        for members, num_blocks in groups:
-            length = num_blocks * self._block_size
-            spans.append(SharedPrefix(len(order), len(members), rows[members[0]], length))
-            order += members.tolist()
-        return _Grouping(rows, order + sorted(set(range(len(rows))).difference(order)), spans)
 
 
 def _aligned(count: int) -> int:

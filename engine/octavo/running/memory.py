@@ -1,6 +1,7 @@
-"""Whether the weights fit, and how much memory the KV pool may take."""
+"""Whether the weights fit, and how many blocks and states the rest of the memory holds."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -9,11 +10,21 @@ from octavo.errors import StartupError
 from octavo.layers.kv_cache import KVCache
 from octavo.loading.weights import Weights
 from octavo.options import EngineOptions
+from octavo.scheduling.layout import CacheLayout
 
 GIB = 1 << 30
 _CPU_POOL_BYTES = 768 << 20
 _CPU_STEP_BYTES = 512 << 20
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_FEWEST_STATES = 2  # a request that resumes reads one and writes another
+
+
+class Room(NamedTuple):
+    """The bytes that the pool takes by default and at most, and how to get more."""
+
+    default: int
+    available: int
+    get_more: str
 
 
 def check_weights_fit(weights: Weights, device: torch.device, options: EngineOptions) -> None:
@@ -25,38 +36,45 @@ def check_weights_fit(weights: Weights, device: torch.device, options: EngineOpt
     _require(weights.num_bytes, _available_bytes(device, options), "the weights", remedy)
 
 
-def gpu_pool_bytes(
-    options: EngineOptions, device: torch.device, cache: KVCache, step_bytes: int
-) -> int:
+def gpu_room(options: EngineOptions, device: torch.device, step_bytes: int) -> Room:
     """All that the worst step leaves."""
     available = _available_bytes(device, options) - step_bytes
-    return _settle(options, cache, available, available, "Raise --gpu-memory-utilization")
+    return Room(available, available, "Raise --gpu-memory-utilization")
 
 
-def cpu_pool_bytes(options: EngineOptions, cache: KVCache, weights: Weights) -> int:
+def cpu_room(options: EngineOptions, weights: Weights) -> Room:
     """A modest pool, since the machine is not ours alone."""
     available = _available_bytes(torch.device("cpu"), options) - _CPU_STEP_BYTES
     default = min(max(_CPU_POOL_BYTES, weights.num_bytes // 2), available // 2)
-    return _settle(options, cache, default, available, "Free some memory")
+    return Room(default, available, "Free some memory")
 
 
-def _settle(
-    options: EngineOptions, cache: KVCache, default: int, available: int, get_more: str
-) -> int:
-    context = options.max_model_len or options.block_size
-    fewest = -(-context // options.block_size)
+def size_pools(
+    room: Room, options: EngineOptions, cache: KVCache, layout: CacheLayout
+) -> tuple[int, int]:
+    """The numbers of blocks and of states."""
+    context = options.max_model_len or layout.block_size
+    fewest = layout.most_blocks(context)
     if (asked := options.num_gpu_blocks_override) is None:
-        remedy = f"{get_more}, or lower --max-model-len, --max-num-seqs or --max-num-batched-tokens"
-        _require(fewest * cache.block_bytes, available, f"a KV cache of {context:,} tokens", remedy)
-        return max(default, fewest * cache.block_bytes)
-    if asked < fewest:
-        raise StartupError(
-            f"--max-model-len {context} needs {fewest} blocks, and the KV pool has {asked}: "
-            "lower it, or raise --num-gpu-blocks-override."
-        )
-    remedy = f"{get_more}, or lower --num-gpu-blocks-override"
-    _require(asked * cache.block_bytes, available, f"{asked} KV blocks", remedy)
-    return asked * cache.block_bytes
+        what, lower = f"a KV cache of {context:,} tokens", "--max-model-len, --max-num-seqs or "
+        lower += "--max-num-batched-tokens"
+    else:
+        num_tables = len(layout.windows)  # the flag counts blocks that span every layer
+        if asked * num_tables < fewest:
+            raise StartupError(
+                f"--max-model-len {context} needs {-(-fewest // num_tables)} blocks, and the KV "
+                f"pool has {asked}: lower it, or raise --num-gpu-blocks-override."
+            )
+        fewest, what, lower = asked * num_tables, f"{asked} KV blocks", "--num-gpu-blocks-override"
+    needed = fewest * cache.block_bytes + _FEWEST_STATES * cache.state_bytes
+    _require(needed, room.available, what, f"{room.get_more}, or lower {lower}")
+
+    num_states = 0
+    if cache.states:  # one for each sequence and as many saved, in at most half of the pool
+        spare = min(room.default // 2, room.available - fewest * cache.block_bytes)
+        num_states = max(min(2 * cache.max_num_seqs, spare // cache.state_bytes), _FEWEST_STATES)
+    rest = (room.default - num_states * cache.state_bytes) // cache.block_bytes
+    return (fewest if asked else max(rest, fewest)), num_states
 
 
 def _available_bytes(device: torch.device, options: EngineOptions) -> int:

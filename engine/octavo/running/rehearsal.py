@@ -11,8 +11,8 @@ from octavo.messages import MAX_LOGPROBS, EngineRequest, Sampling
 from octavo.models.base import CausalModel
 from octavo.running.runner import Runner
 from octavo.running.sampler import Masks
-from octavo.scheduling.request import Admission, Piece, Step
-from octavo_kernels import FUSED_ROW_COUNTS, overlapped_launches
+from octavo.scheduling.request import NO_BLOCK, Admission, Piece, StateMove, Step
+from octavo_kernels import FUSED_ROW_COUNTS
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ _EVERY_OPTION = Sampling(top_k=1, top_p=0.5, presence_penalty=1.0, logit_bias={0
 
 
 class Rehearsal:
-    """Its steps use every option, and all their pieces read and write block 0."""
+    """Its steps use every option, and all their pieces read and write block 0 and state 0."""
 
     def __init__(
         self, runner: Runner, model: CausalModel, max_num_seqs: int, max_length: int
@@ -37,9 +37,8 @@ class Rehearsal:
             step = self._step(min(num_tokens, most), num_pieces)
             self._runner.sampler.draw(self._runner.forward(step), self._masks(step))
         embedding = self._model.embedding
-        with overlapped_launches():
-            for count in FUSED_ROW_COUNTS:
-                self._model.logits(embedding.new_zeros(count, embedding.size(1)))
+        for count in FUSED_ROW_COUNTS:
+            self._runner.sampler.logits(embedding.new_zeros(count, embedding.size(1)))
 
     def measure_worst_step(self) -> int:
         """The graphs' own pool, and beside it the more that a forward pass or a draw can need."""
@@ -60,7 +59,8 @@ class Rehearsal:
                 row, prompt, 1, sampling, logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS
             )
             step.admissions.append(Admission(spec, row, []))
-            step.pieces.append(Piece(spec, row, 0, prompt, True))
+            step.pieces.append(Piece(spec, row, 0, len(prompt), prompt, True, True))
+            step.state_moves[row] = StateMove(NO_BLOCK, 0)
         return step
 
     def _masks(self, step: Step) -> Masks:

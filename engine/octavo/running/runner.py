@@ -4,11 +4,12 @@ import torch
 
 from octavo.layers.kv_cache import KVCache
 from octavo.models.base import CausalModel
+from octavo.running.arrangement import Arranger
 from octavo.running.graphs import Graphs
 from octavo.running.inputs import BatchShape, Inputs
 from octavo.running.sampler import Hidden, Sampler
 from octavo.scheduling.request import Step
-from octavo_kernels import overlapped_launches
+from octavo_kernels import batch_invariant, overlapped_launches
 
 
 class Runner:
@@ -16,20 +17,21 @@ class Runner:
         self, model: CausalModel, cache: KVCache, max_num_tokens: int, seed: int | None
     ) -> None:
         self.max_num_tokens = max_num_tokens
-        self.runs_ahead = cache.attention.device.type == "cuda"
-        self._model = model
+        self.runs_ahead = cache.device.type == "cuda"
+        self._model, self._invariant = model, cache.batch_invariant
         self._inputs = Inputs(cache, max_num_tokens)
+        shares = any(shares for _, shares in cache.attentions)  # then table 0 has no window
+        self._arranger = Arranger(self._inputs.host_tables[0] if shares else None, cache.block_size)
         self._hidden = model.embedding.new_empty(max_num_tokens, model.embedding.size(1))
         self._graphs: Graphs | None = None
-        self.sampler = Sampler(model, self._inputs.drawn, seed)
+        self.sampler = Sampler(model, self._inputs.drawn, seed, self._invariant)
 
     def forward(self, step: Step) -> Hidden:
-        if step.table_writes:
-            self._inputs.write_tables(step.table_writes)
-        arrangement = self._inputs.arrange(step)
-        shape = BatchShape(arrangement.num_tokens, bool(arrangement.spans))
+        self._inputs.write_tables(step)
+        arrangement = self._arranger.arrange(step)
+        shape = BatchShape(arrangement.num_tokens, bool(arrangement.chunks or arrangement.prefixes))
         padded = self._graphs.pad(shape) if self._graphs else None
-        self._inputs.write_step(arrangement, padded or shape)
+        self._inputs.write_step(step, arrangement, padded or shape)
         if self._graphs and padded:
             self._graphs.replay(padded)
         else:
@@ -44,5 +46,5 @@ class Runner:
 
     @torch.inference_mode()
     def _run_model(self, shape: BatchShape) -> None:
-        with overlapped_launches():
+        with overlapped_launches(), batch_invariant(self._invariant):
             self._model.forward(self._inputs.batch(shape), self._hidden[: shape.num_tokens])

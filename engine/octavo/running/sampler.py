@@ -15,7 +15,7 @@ from octavo.messages import TokenLogprobs
 from octavo.models.base import CausalModel
 from octavo.running.transfer import download, upload, upload_into
 from octavo.scheduling.request import Admission, Piece
-from octavo_kernels import MAX_SEEN, SETTINGS, overlapped_launches, sample, top_logprobs
+from octavo_kernels import MAX_SEEN, SETTINGS, batch_invariant, overlapped_launches, sample, top_logprobs
 
 _NO_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
 # Logits are made for this many rows at once, which bounds their memory. Logprobs need a copy.
@@ -88,7 +88,8 @@ class Draws:
 
 
 class Sampler:
-    def __init__(self, model: CausalModel, drawn: Tensor, seed: int | None) -> None:
+    def __init__(self, model: CausalModel, drawn: Tensor, seed: int | None, invariant: bool) -> None:
+        self._invariant = invariant
         self._model, self._drawn, self._device = model, drawn, drawn.device
         self._settings = np.zeros(len(drawn), SETTINGS)
         self._biases: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # by row: tokens and amounts
@@ -97,7 +98,7 @@ class Sampler:
         self._seeds = random.Random(seed)
 
     def admit(self, admission: Admission) -> None:
-        spec, row, outputs = admission
+        spec, row, outputs, _ = admission
         sampling = spec.sampling
         record = self._settings[row]
         for name in ("temperature", "min_p", "top_k", "top_p", *_NO_PENALTIES):
@@ -123,7 +124,7 @@ class Sampler:
             if piece.samples:
                 draws.pieces.append(piece)
                 places.append(end - 1)
-            if piece.spec.prompt_logprobs is not None:
+            if piece.scores_prompt:
                 self._score_prompt(piece, hidden.states[start:end], draws)
         if places:
             if places[-1] == len(places) - 1:
@@ -135,6 +136,10 @@ class Sampler:
             draws.done = torch.cuda.Event()
             draws.done.record()
         return draws
+
+    def logits(self, states: Tensor) -> Tensor:
+        with overlapped_launches(), batch_invariant(self._invariant):
+            return self._model.logits(states)
 
     def _sample(self, states: Tensor, masks: Masks | None, draws: Draws) -> None:
         pieces, bits = draws.pieces, self._no_masks
@@ -156,7 +161,7 @@ class Sampler:
         records = upload(settings.view(np.int32).reshape(len(rows), -1), self._device)
         scored = [index for index, piece in enumerate(pieces) if piece.spec.logprobs is not None]
         with overlapped_launches():
-            logits = self._model.logits(states)
+            logits = self.logits(states)
             if scored:  # logprobs are of the model's own distribution, and sampling alters it
                 places = upload(np.array([scored, [rows[index] for index in scored]]), self._device)
                 raw_logits = logits.index_select(0, places[0])
@@ -187,8 +192,7 @@ class Sampler:
         following = spec.prompt[piece.start + 1 : piece.start + 1 + len(states)]
         for offset in range(0, len(following), _SCORED_ROWS_AT_ONCE):
             tokens = np.array(following[offset : offset + _SCORED_ROWS_AT_ONCE], np.int32)
-            with overlapped_launches():
-                logits = self._model.logits(states[offset : offset + len(tokens)])
+            logits = self.logits(states[offset : offset + len(tokens)])
             counts = [spec.prompt_logprobs or 0] * len(tokens)
             scores = _Scores(logits, upload(tokens, self._device), counts)
             draws.prompt_scores.append((spec.id, piece.start + offset, scores))

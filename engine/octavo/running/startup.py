@@ -1,4 +1,4 @@
-"""From options to a runner that is ready: load, compile, measure, size the pool, capture."""
+"""From options to an engine that is ready: load, compile, measure, size the pool, capture."""
 
 import atexit
 import gc
@@ -6,6 +6,8 @@ import logging
 import re
 import time
 from functools import partial
+
+import torch
 
 from octavo.errors import StartupError
 from octavo.layers.kv_cache import KVCache
@@ -19,12 +21,16 @@ from octavo.running.defaults import choose_batch_limits, choose_device, choose_d
 from octavo.running.graphs import graph_shapes
 from octavo.running.rehearsal import Rehearsal
 from octavo.running.runner import Runner
+from octavo.scheduling.block_tables import BlockTables
+from octavo.scheduling.layout import CacheLayout
+from octavo.scheduling.scheduler import Scheduler
+from octavo.scheduling.states import States
 from octavo_kernels import compile_only
 
 logger = logging.getLogger("octavo")
 
 
-def start_runner(options: EngineOptions) -> tuple[Runner, EngineInfo]:
+def start(options: EngineOptions) -> tuple[Runner, Scheduler, EngineInfo]:
     started_at = time.monotonic()
     try:
         started = _start(options)
@@ -41,7 +47,7 @@ def start_runner(options: EngineOptions) -> tuple[Runner, EngineInfo]:
     return started
 
 
-def _start(options: EngineOptions) -> tuple[Runner, EngineInfo]:
+def _start(options: EngineOptions) -> tuple[Runner, Scheduler, EngineInfo]:
     device = choose_device(options.device)
     checkpoint = Checkpoint.open(options.model, options.revision)
     family = read_family(checkpoint)
@@ -51,9 +57,13 @@ def _start(options: EngineOptions) -> tuple[Runner, EngineInfo]:
 
     memory.check_weights_fit(family.sketch(dtype)[0], device, options)
     weights = Weights(dtype, device)
-    cache = KVCache(dtype, device, options.block_size, longest, max_num_seqs)
+    cache = KVCache(
+        dtype, device, options.block_size, longest, max_num_seqs,
+        kv_dtype=None if options.kv_cache_dtype == "auto" else torch.float8_e4m3fn,
+        indexer_dtype=options.indexer_dtype, batch_invariant=options.deterministic,
+    )  # fmt: skip
     model = family.build(weights, cache)
-    cache.allocate(1)
+    cache.allocate(1, 1)
     runner = Runner(model, cache, max_num_tokens, options.seed)
 
     if options.load_format == "dummy":
@@ -65,12 +75,15 @@ def _start(options: EngineOptions) -> tuple[Runner, EngineInfo]:
         with compile_only():
             rehearsal.call_each_kernel()
             fill_weights()
-        pool_bytes = memory.gpu_pool_bytes(options, device, cache, rehearsal.measure_worst_step())
+        room = memory.gpu_room(options, device, rehearsal.measure_worst_step())
     else:
         fill_weights()
-        pool_bytes = memory.cpu_pool_bytes(options, cache, weights)
-    num_blocks = pool_bytes // cache.block_bytes
-    cache.allocate(num_blocks)
+        room = memory.cpu_room(options, weights)
+    layout = CacheLayout(
+        cache.block_size, cache.packing.windows, max_num_tokens, cache.turning_point
+    )
+    num_blocks, num_states = memory.size_pools(room, options, cache, layout)
+    cache.allocate(num_blocks, num_states)
     if device.type == "cuda" and not options.enforce_eager:
         runner.capture_graphs(graph_shapes(max_num_seqs, max_num_tokens))
 
@@ -78,16 +91,18 @@ def _start(options: EngineOptions) -> tuple[Runner, EngineInfo]:
         device=device.type,
         dtype=str(dtype).removeprefix("torch."),
         vocab_size=model.vocab_size,
-        max_model_len=min(longest, num_blocks * options.block_size),
+        max_model_len=layout.longest(num_blocks, longest),
         max_num_seqs=max_num_seqs,
-        block_size=options.block_size,
-        num_blocks=num_blocks,
+        block_size=cache.block_size,
+        num_blocks=num_blocks // len(layout.windows),
     )
-    _log_plan(info, weights, cache, options)
-    return runner, info
+    _log_plan(info, weights, cache, options, num_blocks, num_states)
+    tables = BlockTables(layout, num_blocks, options.enable_prefix_caching)
+    states = States(num_states, cache.block_size, options.enable_prefix_caching)
+    return runner, Scheduler(tables, states if num_states else None, max_num_seqs), info
 
 
-def _log_plan(info: EngineInfo, weights: Weights, cache: KVCache, options: EngineOptions) -> None:
+def _log_plan(info: EngineInfo, weights: Weights, cache: KVCache, options: EngineOptions, num_blocks: int, num_states: int) -> None:
     if options.max_model_len is not None:
         reason = "as asked"
     elif info.max_model_len == cache.max_length:
@@ -95,7 +110,10 @@ def _log_plan(info: EngineInfo, weights: Weights, cache: KVCache, options: Engin
     else:
         reason = f"all that the pool holds; the model's limit is {cache.max_length:,}"
     weight_gib = weights.num_bytes / memory.GIB
-    pool_gib = info.num_blocks * cache.block_bytes / memory.GIB
+    pool_gib = num_blocks * cache.block_bytes / memory.GIB
     logger.info(f"Weights: {weight_gib:.2f} GiB of {info.dtype} on {info.device}")
     logger.info(f"KV pool: {pool_gib:.2f} GiB, {info.num_blocks * info.block_size:,} tokens")
+    if num_states:
+        state_gib = num_states * cache.state_bytes / memory.GIB
+        logger.info(f"States: {state_gib:.2f} GiB, for {num_states:,} sequences, running or saved")
     logger.info(f"Longest context: {info.max_model_len:,} tokens ({reason})")

@@ -23,4 +23,9 @@ def download(tensor: Tensor) -> Tensor:
 
 def _staged(array: np.ndarray, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    if device.type != "cuda":
+        return tensor
+    # PyTorch's own copy would wake its OpenMP threads, which then spin on the grammars' cores.
+    staged = torch.empty_like(tensor, pin_memory=True)
+    staged.numpy()[...] = array
+    return staged

@@ -1,6 +1,7 @@
-"""Reference-counted KV blocks. A full block can be found by its hash until it is reused."""
+"""Reference-counted blocks, or slots for states. A full one can be found by its hash until reused."""
 
 from collections import OrderedDict
+from collections.abc import Hashable
 
 
 class BlockPool:
@@ -9,8 +10,8 @@ class BlockPool:
         self._references = [0] * num_blocks
         self._empty = list(reversed(range(num_blocks)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._block_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self._block_of: dict[Hashable, int] = {}
+        self._hash_of: dict[int, Hashable] = {}
 
     @property
     def num_free(self) -> int:
@@ -19,7 +20,7 @@ class BlockPool:
     def is_free(self, block: int) -> bool:
         return not self._references[block]
 
-    def find(self, block_hash: bytes) -> int | None:
+    def find(self, block_hash: Hashable) -> int | None:
         return self._block_of.get(block_hash)
 
     def allocate(self) -> int:
@@ -45,11 +46,11 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def publish(self, block: int, block_hash: bytes) -> None:
+    def publish(self, block: int, block_hash: Hashable) -> None:
         if block_hash not in self._block_of:
             self._block_of[block_hash], self._hash_of[block] = block, block_hash
 
-    def withdraw(self, block_hash: bytes) -> None:
+    def withdraw(self, block_hash: Hashable) -> None:
         if (block := self._block_of.pop(block_hash, None)) is not None:
             del self._hash_of[block]
             if self.is_free(block):

@@ -1,38 +1,75 @@
 """Gives each request its blocks, and shares those of a common prefix."""
 
-from hashlib import sha256
-
-from msgspec.msgpack import encode
+from itertools import chain
 
 from octavo.scheduling.block_pool import BlockPool
-from octavo.scheduling.request import Request
+from octavo.scheduling.layout import CacheLayout
+from octavo.scheduling.request import NO_BLOCK, Request
 
 
 class BlockTables:
-    def __init__(self, num_blocks: int, block_size: int, prefix_caching: bool) -> None:
-        self.pool = BlockPool(num_blocks)
-        self._block_size = block_size
-        self._prefix_caching = prefix_caching
+    """A cached block is known by its hash and its table. Lengths of prefixes count blocks."""
 
-    def attach(self, request: Request) -> bool:
-        """Start a request from its longest cached prefix, if the rest of its tokens would fit."""
-        hits = self._cached_prefix(request)
-        num_new = self._blocks_for(len(request.tokens)) - len(hits)
-        if num_new + sum(map(self.pool.is_free, hits)) > self.pool.num_free:
+    def __init__(self, layout: CacheLayout, num_blocks: int, prefix_caching: bool) -> None:
+        self.layout, self.pool = layout, BlockPool(num_blocks)
+        self._size, self._prefix_caching = layout.block_size, prefix_caching
+        self._lasting = [table for table, window in enumerate(layout.windows) if not window]
+        self._sliding = [(table, window) for table, window in enumerate(layout.windows) if window]
+
+    def match(self, request: Request) -> int:
+        """The longest prefix that the tables without a window have cached."""
+        if not self._prefix_caching or request.scores_prompt:
+            return 0
+        most = (len(request.tokens) - 1) // self._size  # the last token is computed for its logits
+        for index in range(most):
+            for table in self._lasting:
+                if self._find(request, table, index) is None:
+                    return index
+        return most
+
+    def has_windows_at(self, request: Request, prefix: int) -> bool:
+        """Whether the windows of the token after a prefix are cached."""
+        return all(
+            self._find(request, table, index) is not None
+            for table, window in self._sliding
+            for index in reversed(self._seen_after(prefix, window))
+        )
+
+    def attach(self, request: Request, prefix: int) -> bool:
+        """Start a request from a cached prefix, if the rest of its tokens would fit."""
+        hits = [
+            [
+                block
+                for index in self._seen_after(prefix, window)
+                if (block := self._find(request, table, index)) is not None
+            ]
+            for table, window in enumerate(self.layout.windows)
+        ]
+        num_in_use = sum(not self.pool.is_free(block) for block in chain(*hits))
+        start = prefix * self._size
+        if self.layout.most_blocks(len(request.tokens), start) - num_in_use > self.pool.num_free:
             return False
-        for block in hits:
+        for block in chain(*hits):
             self.pool.share(block)
-        request.blocks, request.num_published = hits, len(hits)
-        request.num_computed = len(hits) * self._block_size
+        request.blocks = [[NO_BLOCK] * (prefix - len(blocks)) + blocks for blocks in hits]
+        request.num_published, request.num_computed = prefix, start
         return True
 
     def grow(self, request: Request, num_tokens: int) -> bool:
-        """Hold blocks for a request's first `num_tokens`, or say that there are too few."""
-        num_new = self._blocks_for(num_tokens) - len(request.blocks)
+        """Hold blocks for a request's next `num_tokens`, or say that there are too few."""
+        for table, window in self._sliding:
+            blocks = request.blocks[table]
+            index = self.layout.first_seen(window, request.num_computed) - 1
+            while index >= 0 and blocks[index] != NO_BLOCK:
+                self.pool.release(blocks[index])
+                blocks[index] = NO_BLOCK
+                index -= 1
+        num_new = -(-(request.num_computed + num_tokens) // self._size) - len(request.blocks[0])
         if num_new > 0:
-            if num_new > self.pool.num_free:
+            if num_new * len(request.blocks) > self.pool.num_free:
                 return False
-            request.blocks += [self.pool.allocate() for _ in range(num_new)]
+            for blocks in request.blocks:
+                blocks += [self.pool.allocate() for _ in range(num_new)]
         return True
 
     def publish(self, request: Request) -> None:
@@ -41,40 +78,30 @@ class BlockTables:
         Each layer stores all of a step's keys before it attends, so a request later in the same
         step can already read them.
         """
-        num_full = min(request.num_computed, len(request.tokens)) // self._block_size
-        if self._prefix_caching and num_full > request.num_published:
+        num_full = min(request.num_computed, len(request.tokens)) // self._size
+        if num_full > request.num_published and self._prefix_caching:
             for index in range(request.num_published, num_full):
-                self.pool.publish(request.blocks[index], self._hash(request, index))
+                block_hash = request.block_hash(index, self._size)
+                for table, blocks in enumerate(request.blocks):
+                    if blocks[index] != NO_BLOCK:
+                        self.pool.publish(blocks[index], (block_hash, table))
             request.num_published = num_full
 
     def release(self, request: Request) -> None:
-        for block in reversed(request.blocks):  # so that a prefix outlives what follows it
-            self.pool.release(block)
+        # Last first, so that a prefix outlives what follows it.
+        for block in chain(*reversed(list(zip(*request.blocks, strict=True)))):
+            if block != NO_BLOCK:
+                self.pool.release(block)
         request.blocks, request.num_computed = [], 0
 
     def withdraw(self, request: Request) -> None:
         """Take a failed request's blocks out of the cache: its hits too, as any may hold NaN."""
         for block_hash in request.block_hashes:
-            self.pool.withdraw(block_hash)
+            for table in range(len(self.layout.windows)):
+                self.pool.withdraw((block_hash, table))
 
-    def _cached_prefix(self, request: Request) -> list[int]:
-        hits: list[int] = []
-        if self._prefix_caching and request.reads_cache:
-            # The last token is always computed, for its logits.
-            for index in range((len(request.tokens) - 1) // self._block_size):
-                if (block := self.pool.find(self._hash(request, index))) is None:
-                    break
-                hits.append(block)
-        return hits
+    def _find(self, request: Request, table: int, index: int) -> int | None:
+        return self.pool.find((request.block_hash(index, self._size), table))
 
-    def _hash(self, request: Request, index: int) -> bytes:
-        """A digest of the salt and of all tokens up to the end of block `index`."""
-        hashes, size = request.block_hashes, self._block_size
-        while (known := len(hashes)) <= index:
-            parent = hashes[-1] if hashes else ascii(request.spec.cache_salt)
-            tokens = request.tokens[known * size : (known + 1) * size]
-            hashes.append(sha256(encode((parent, tokens))).digest())
-        return hashes[index]
-
-    def _blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._block_size)
+    def _seen_after(self, prefix: int, window: int) -> range:
+        return range(self.layout.first_seen(window, prefix * self._size), prefix)

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import NamedTuple
 
+from msgspec.msgpack import encode
+
 from octavo.messages import EngineRequest
+
+NO_BLOCK = -1  # stands for a block behind a window, or for the state of a fresh sequence
 
 
 @dataclass(eq=False, slots=True)
@@ -15,13 +20,14 @@ class Request:
     spec: EngineRequest
     order: tuple[int, int]  # priority, then arrival
     tokens: list[int]  # the prompt and every committed output
-    compute_limit: int  # the last output is never fed back
-    reads_cache: bool = True
+    compute_limit: int = 0  # the last output is never fed back
+    position_shift: int = 0  # see `CacheLayout.recompute_past`
+    scores_prompt: bool = False  # then it takes nothing from the cache, which holds no logits
     num_computed: int = 0  # counting steps in flight
     num_pending: int = 0  # tokens drawn in steps in flight, which the host has not seen
     num_cached: int | None = None  # found in the prefix cache at first admission
     row: int | None = None  # its place on the device while it runs
-    blocks: list[int] = field(default_factory=list)
+    blocks: list[list[int]] = field(default_factory=list)  # for each table
     block_hashes: list[bytes] = field(default_factory=list)
     num_published: int = 0  # blocks offered to the prefix cache
 
@@ -32,6 +38,20 @@ class Request:
     def num_outputs(self) -> int:
         return len(self.tokens) - len(self.spec.prompt)
 
+    @property
+    def num_due(self) -> int:
+        """The tokens that it could compute now."""
+        return min(len(self.tokens) + self.num_pending, self.compute_limit) - self.num_computed
+
+    def block_hash(self, index: int, block_size: int) -> bytes:
+        """A digest of all that decides the contents of block `index`."""
+        hashes = self.block_hashes
+        while (known := len(hashes)) <= index:
+            parent = hashes[-1] if hashes else ascii((self.spec.cache_salt, self.position_shift))
+            tokens = self.tokens[known * block_size : (known + 1) * block_size]
+            hashes.append(sha256(encode((parent, tokens))).digest())
+        return hashes[index]
+
 
 class Piece(NamedTuple):
     """The tokens that one request computes in one step."""
@@ -39,12 +59,10 @@ class Piece(NamedTuple):
     spec: EngineRequest
     row: int
     start: int  # position of the first
+    num_tokens: int
     tokens: list[int] | None  # None is the one token that the row drew last, still on the device
     samples: bool  # whether they reach the request's end, so that a token is drawn
-
-    @property
-    def num_tokens(self) -> int:
-        return 1 if self.tokens is None else len(self.tokens)
+    scores_prompt: bool = False
 
 
 class Admission(NamedTuple):
@@ -53,12 +71,21 @@ class Admission(NamedTuple):
     spec: EngineRequest
     row: int
     outputs: list[int]  # made before it was preempted
+    position_shift: int = 0
 
 
 class TableWrite(NamedTuple):
+    table: int
     row: int
     first_index: int
     blocks: list[int]
+
+
+class StateMove(NamedTuple):
+    """The slots from which a sequence's state is read, and to which the next one is written."""
+
+    source: int
+    target: int
 
 
 @dataclass(slots=True)
@@ -68,3 +95,4 @@ class Step:
     pieces: list[Piece] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
     table_writes: list[TableWrite] = field(default_factory=list)
+    state_moves: dict[int, StateMove] = field(default_factory=dict)  # by row

@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
-from octavo_kernels.attention.geometry import PagedGeometry
-from octavo_kernels.attention.runs import claim_part, find_run, next_segment
-from octavo_kernels.attention.softmax import (
-    attend_keys,
-    empty_state,
-    load_queries,
-    store_output,
-    store_part,
-)
-from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
+from typing import NamedTuple
 
-PROGRAMS_PER_SM = 4
+from octavo_kernels.attention.geometry import PagedGeometry
+from octavo_kernels.attention.keys import attend_keys, load_queries, with_value_scale
+from octavo_kernels.attention.runs import claim_part, find_run, next_segment
+from octavo_kernels.attention.softmax import empty_state, store_output, store_part, with_sinks
+from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
+from octavo_kernels.launching import Gpu
+
 _BRIEF_KEYS = tl.constexpr(128)  # so few for each worker that the kernel is all latency
 
 
-def tile_keys(sizes: PagedGeometry) -> int:
+class DecodeTile(NamedTuple):
+    keys: int
+    num_warps: int
+    num_stages: int
+    programs_per_sm: int
+
+
+def choose_tile(sizes: PagedGeometry, gpu: Gpu) -> DecodeTile:
     """Small tiles leave room on an SM for the next projection's weights."""
-    return min(64, (16 << 10) // sizes.padded_row_bytes)
+    if sizes.padded_row_bytes > 1024:
+        return DecodeTile(16, 8, 1, 1)
+    if sizes.latent and sizes.padded_row_bytes == 1024:
+        return DecodeTile(32, 4, 3, 2)
+    return DecodeTile(min(64, (16 << 10) // sizes.padded_row_bytes), 4, 3, 4)
 
 
 @triton.jit(do_not_specialize=["num_seqs"])
 def decode_kernel(
     q: tl.tensor, k_pool: tl.tensor, v_pool: tl.tensor, out: tl.tensor, scale: tl.tensor,
+    sinks: tl.tensor, slopes: tl.tensor, kv_scales: tl.tensor,
     table: tl.tensor, table_stride: tl.tensor, rows: tl.tensor, lengths: tl.tensor,
     num_seqs: tl.tensor, merges: tl.tensor,
     parts: tl.tensor, part_lse: tl.tensor, split_seqs: tl.tensor,
@@ -45,15 +54,19 @@ def decode_kernel(
         cursor, segment = next_segment(cursor, run, lengths, merges, SHAPE, KEYS)
         low, high, num_parts, is_first = segment
         if low < high:
-            queries = load_queries(q, seq * SHAPE.heads + heads, live, SHAPE)
+            positions = tl.full((ROWS,), tl.load(lengths + seq) - 1, tl.int32)
+            queries = load_queries(
+                q, seq, heads, positions, live, k_pool, scale, slopes, kv_scales, SHAPE
+            )
             state = attend_keys(
-                empty_state(ROWS, SHAPE), queries, tl.full((ROWS,), high - 1, tl.int32), scale,
-                k_pool, v_pool, table + row * table_stride, kv_head, low, high,
-                SHAPE, KEYS, MASKED=True,
+                empty_state(ROWS, SHAPE), queries, k_pool, v_pool, table + row * table_stride,
+                kv_head, low, high, SHAPE, KEYS, MASKED=True,
             )  # fmt: skip
+            state = with_value_scale(state, kv_scales)
             part = claim_part(split_seqs, seq, num_parts, is_first)
             if num_parts == 0:
-                store_output(state, out, seq * SHAPE.heads + heads, live, SHAPE)
+                whole = with_sinks(state, sinks, heads, live)
+                store_output(whole, out, seq * SHAPE.heads + heads, live, SHAPE)
             else:
                 store_part(state, parts, part_lse, part * SHAPE.heads + heads, live, SHAPE)
     let_next_kernel_start(OVERLAP)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from octavo_kernels.attention.plan import MERGE_FIELDS
-from octavo_kernels.attention.softmax import NO_LOGIT
+from octavo_kernels.attention.softmax import LOG2_E, NO_LOGIT
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 
 MAX_TOKEN_PROGRAMS = 256
@@ -11,7 +11,7 @@ MAX_TOKEN_PROGRAMS = 256
 
 @triton.jit(do_not_specialize=["num_seqs"])
 def merge_kernel(
-    out: tl.tensor, parts: tl.tensor, part_lse: tl.tensor,
+    out: tl.tensor, sinks: tl.tensor, parts: tl.tensor, part_lse: tl.tensor,
     lengths: tl.tensor, split_seqs: tl.tensor, num_seqs: tl.tensor,
     counts: tl.tensor, merges: tl.tensor,
     SHAPE: tl.constexpr, HEADS: tl.constexpr, PARTS: tl.constexpr, OVERLAP: tl.constexpr,
@@ -46,6 +46,10 @@ def merge_kernel(
             weighted = tl.zeros((HEADS, SHAPE.value_block), tl.float32)
             total = tl.zeros((HEADS, 1), tl.float32)
             largest = tl.full((HEADS, 1), NO_LOGIT, tl.float32)
+            if sinks is not None:
+                sink = tl.load(sinks + heads) * LOG2_E
+                largest = tl.maximum(largest, sink)
+                total = tl.exp2(sink - largest)
             for start in range(0, count, PARTS):
                 index = start + tl.arange(0, PARTS)[None, :]
                 part = index + tl.where(index < plan_count, plan_first, decode_first - plan_count)
@@ -61,5 +65,5 @@ def merge_kernel(
                 weighted = weighted * decay + tl.sum(weights[:, :, None] * values, 1)
                 total = total * decay + tl.sum(weights, 1, keep_dims=True)
                 largest = new_largest
-            target = out + (token * SHAPE.heads + heads) * SHAPE.value_dim + channels[None, :]
+            target = out + (token * SHAPE.heads + heads).to(tl.int64) * SHAPE.value_dim + channels[None, :]
             tl.store(target, weighted / tl.maximum(total, 1e-30), inside[None, :])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import torch
@@ -13,7 +12,9 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.attention import twin
+from octavo_kernels.attention.call import Call
 from octavo_kernels.attention.geometry import PagedGeometry
+from octavo_kernels.attention.invariant import InvariantLauncher
 from octavo_kernels.attention.launcher import Launcher
 from octavo_kernels.attention.plan import Chunk, Planner, PlanViews, SharedPrefix
 from octavo_kernels.checks import check_tensor
@@ -35,31 +36,48 @@ class PagedBatch:
     lengths: Tensor | None = None
     rows: Tensor | None = None  # by default 0, 1, 2...
     plan: Tensor | None = None  # from `PagedAttention.plan`
-    _gathers: dict[int, list[twin.Gather]] = field(default_factory=dict, init=False, repr=False)
+    _gathers: dict[tuple[int, bool], list[twin.Gather]] = field(default_factory=dict, init=False, repr=False)
 
 
 class PagedAttention:
-    """Owns the scratch memory for one geometry, so that a call allocates nothing."""
+    """Owns the scratch memory for one geometry, so that a call allocates nothing.
 
-    def __init__(self, geometry: PagedGeometry, device: torch.device | str) -> None:
+    If `batch_invariant`, a GPU gives a query the same bits in any batch, decoded or in any chunk.
+    """
+
+    def __init__(
+        self, geometry: PagedGeometry, device: torch.device | str, *, batch_invariant: bool = False
+    ) -> None:
         self.geometry = geometry
         self.device = torch.empty(0, device=device).device
         gpu = launching.describe(self.device)
-        self._launcher = gpu and Launcher(geometry, gpu, self.device)
-        twin_planner = Planner(_TWIN_TILE_TOKENS, 1, geometry.max_batch, 0)
+        launcher = InvariantLauncher if batch_invariant else Launcher
+        self._launcher = gpu and launcher(geometry, gpu, self.device)
+        twin_planner = Planner.whole_tiles(_TWIN_TILE_TOKENS, geometry.max_batch)
         self._planner = self._launcher.planner if self._launcher else twin_planner
 
     def allocate_pools(self, num_pages: int) -> tuple[Tensor, Tensor]:
         """Unfilled K and V pools, [pages, page_size, KV heads, width], in the fastest layout."""
+        shape = num_pages, self.geometry.page_bytes
+        return self.view_pools(torch.empty(shape, dtype=torch.uint8, device=self.device))
+
+    def view_pools(self, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """The same in uint8 `memory` [pages, `geometry.page_bytes`], whose pages may lie apart."""
         sizes = self.geometry
+        shape = None, sizes.page_bytes
+        check_tensor("memory", memory, shape, torch.uint8, self.device, strided_dims=1)
+        slots, heads = sizes.page_size, sizes.num_kv_heads
 
-        def allocate(width: int) -> Tensor:
-            empty = partial(torch.empty, dtype=sizes.dtype, device=self.device)
+        def as_pool(pages: Tensor) -> Tensor:
             if self._launcher is None:
-                return empty(num_pages, sizes.page_size, sizes.num_kv_heads, width)
-            return empty(num_pages, sizes.num_kv_heads, sizes.page_size, width).transpose(1, 2)
+                return pages.unflatten(1, (slots, heads, -1))
+            return pages.unflatten(1, (heads, slots, -1)).transpose(1, 2)
 
-        return allocate(sizes.head_dim), allocate(sizes.value_dim)
+        values, end_of_keys = memory.view(sizes.stored_dtype), slots * heads * sizes.head_dim
+        k_pool = as_pool(values[:, :end_of_keys])
+        if sizes.latent:
+            return k_pool, k_pool[..., : sizes.value_dim]
+        return k_pool, as_pool(values[:, end_of_keys:])
 
     def plan(self, spans: Sequence[Chunk | SharedPrefix], num_tokens: int) -> np.ndarray:
         """The host array for `PagedBatch.plan`, for a call with `num_tokens` queries."""
@@ -79,7 +97,7 @@ class PagedAttention:
             shortest = 1 if shared else span.num_tokens
             if not shortest <= span.length <= sizes.max_pages * sizes.page_size:
                 raise ValueError(f"spans must have a length from {shortest} to max_pages: {span}")
-        if self._launcher is None:  # the twin gains nothing from sharing
+        if not isinstance(self._launcher, Launcher):  # the others read a prefix for each query
             spans = [span for span in spans if isinstance(span, Chunk)]
         return self._planner.plan(spans, num_tokens)
 
@@ -97,48 +115,65 @@ class PagedAttention:
         *,
         scale: float | None = None,
         window: int = 0,
+        soft_cap: float = 0.0,
+        sinks: Tensor | None = None,
+        slopes: Tensor | None = None,
+        kv_scales: Tensor | None = None,
     ) -> Tensor:
         """Attend `q` [tokens, heads, head_dim] into `out` [tokens, heads, value_dim].
 
         The queries' own keys are already in the pools. A query sees `window` keys, itself
         included, or all if that is 0. Slots and table entries that no query sees are never read.
+        A scaled logit s becomes `soft_cap * tanh(s / soft_cap)`, and then ALiBi takes off the
+        head's slope times the key's distance. A head's sink is one more logit, with no value.
+        `sinks` and `slopes` are fp32 [heads]. `kv_scales`, fp32 [2], multiply keys and values.
         """
-        scale = self.geometry.head_dim**-0.5 if scale is None else scale
-        self._check(q, k_pool, v_pool, batch, out, scale, window)
-        plan = None if batch.plan is None else PlanViews.of(batch.plan, len(q))
+        call = Call(
+            q, k_pool, v_pool, out, batch.table, batch.lengths, batch.rows,
+            None if batch.plan is None else PlanViews.of(batch.plan, len(q)),
+            self.geometry.head_dim**-0.5 if scale is None else scale,
+            window, soft_cap, sinks, slopes, kv_scales,
+        )  # fmt: skip
+        self._check_tensors(call)
+        self._check_batch(batch, len(q))
+        if not 0 < call.scale < math.inf:
+            raise ValueError(f"scale must be positive and finite, not {scale}")
+        for name, value in (("window", window), ("soft_cap", soft_cap)):
+            if not 0 <= value < math.inf:
+                raise ValueError(f"{name} must be 0 or more and finite, not {value}")
         if not len(q):
             return out
-        work = batch.table, batch.lengths, batch.rows, plan
         if self._launcher is not None:
-            self._launcher.attend(q, (k_pool, v_pool), out, *work, scale, window)
+            self._launcher.attend(call)
             return out
-        if window not in batch._gathers:
-            batch._gathers[window] = twin.plan_gathers(*work, k_pool, window)
-        twin.attend(q, k_pool, v_pool, batch._gathers[window], out.zero_(), scale)
+        if (kind := (window, slopes is None)) not in batch._gathers:
+            batch._gathers[kind] = twin.plan_gathers(call)
+        twin.attend(call, batch._gathers[kind], self.geometry.latent)
         return out
 
-    def _check(
-        self,
-        q: Tensor,
-        k_pool: Tensor,
-        v_pool: Tensor,
-        batch: PagedBatch,
-        out: Tensor,
-        scale: float,
-        window: int,
-    ) -> None:
-        sizes, device, num_tokens = self.geometry, self.device, q.size(0)
-        check_tensor("q", q, (num_tokens, sizes.num_heads, sizes.head_dim), sizes.dtype, device)
-        check_tensor(
-            "out", out, (num_tokens, sizes.num_heads, sizes.value_dim), sizes.dtype, device
-        )
-        pages = (len(k_pool), sizes.page_size, sizes.num_kv_heads)
-        check_tensor(
-            "k_pool", k_pool, (*pages, sizes.head_dim), sizes.dtype, device, strided_dims=3
-        )
-        check_tensor(
-            "v_pool", v_pool, (*pages, sizes.value_dim), sizes.dtype, device, strided_dims=3
-        )
+    def _check_tensors(self, call: Call) -> None:
+        sizes, device = self.geometry, self.device
+        heads, pages = (len(call.q), sizes.num_heads), (len(call.k_pool), sizes.page_size)
+        check_tensor("q", call.q, (*heads, sizes.head_dim), sizes.dtype, device)
+        check_tensor("out", call.out, (*heads, sizes.value_dim), sizes.dtype, device)
+        for name, pool, width in (
+            ("k_pool", call.k_pool, sizes.head_dim),
+            ("v_pool", call.v_pool, sizes.value_dim),
+        ):
+            shape = *pages, sizes.num_kv_heads, width
+            check_tensor(name, pool, shape, sizes.stored_dtype, device, strided_dims=3)
+        if sizes.latent and call.v_pool.data_ptr() != call.k_pool.data_ptr():
+            raise ValueError("v_pool must be a view of the first channels of a latent k_pool")
+        for name, tensor, size in (
+            ("sinks", call.sinks, sizes.num_heads),
+            ("slopes", call.slopes, sizes.num_heads),
+            ("kv_scales", call.kv_scales, 2),
+        ):
+            if tensor is not None:
+                check_tensor(name, tensor, (size,), torch.float32, device)
+
+    def _check_batch(self, batch: PagedBatch, num_tokens: int) -> None:
+        sizes, device = self.geometry, self.device
         table_shape = (len(batch.table), sizes.max_pages)
         check_tensor("batch.table", batch.table, table_shape, torch.int32, device, strided_dims=1)
         if batch.plan is not None:
@@ -154,7 +189,3 @@ class PagedAttention:
                 check_tensor("batch.rows", batch.rows, (num_seqs,), torch.int32, device)
             elif len(batch.table) < num_seqs:
                 raise ValueError(f"batch.table must have {num_seqs} rows, not {len(batch.table)}")
-        if not 0 < scale < math.inf:
-            raise ValueError(f"scale must be positive and finite, not {scale}")
-        if window < 0:
-            raise ValueError(f"window must be 0 or more, not {window}")

@@ -37,7 +37,7 @@ class Chunk(NamedTuple):
 class SharedPrefix(NamedTuple):
     """Consecutive decode queries whose first `length` keys are the same pages, read once.
 
-    Each of the sequences is longer than that, and the attention has no window.
+    Each of the sequences is longer than that, and the attention has no window and no ALiBi.
     """
 
     first_token: int
@@ -77,6 +77,11 @@ class Planner:
     num_workers: int  # tiles that the device runs at once for each KV head
     max_batch: int
     first_part: int  # the parts before it are the decode kernel's
+
+    @classmethod
+    def whole_tiles(cls, tile_tokens: int, max_batch: int) -> "Planner":
+        """One that never splits a query's keys."""
+        return cls(tile_tokens, 1, max_batch, 0)
 
     @property
     def end_part(self) -> int:

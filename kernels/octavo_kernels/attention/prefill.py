@@ -5,31 +5,34 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from octavo_kernels.attention.geometry import PagedGeometry
+from octavo_kernels.attention.keys import attend_keys, load_queries, with_value_scale
 from octavo_kernels.attention.plan import TILE_FIELDS
-from octavo_kernels.attention.softmax import (
-    attend_keys,
-    empty_state,
-    load_queries,
-    store_output,
-    store_part,
-)
+from octavo_kernels.attention.softmax import empty_state, store_output, store_part, with_sinks
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
-from octavo_kernels.launching import power_of_two
+from octavo_kernels.launching import Gpu, power_of_two
 
 
 class PrefillTile(NamedTuple):
     rows: int  # tokens times the query heads of one KV head
     keys: int
     num_warps: int
+    num_stages: int
 
 
-def choose_tile(sizes: PagedGeometry) -> PrefillTile:
-    """The largest tiles that fit in Ada's 99 KiB of shared memory."""
-    if sizes.dtype.itemsize == 4:
-        rows, keys = 32, 16 if sizes.padded_row_bytes > 512 else 32
+def choose_tile(sizes: PagedGeometry, gpu: Gpu) -> PrefillTile:
+    """The largest tiles that fit in the registers, and in Ada's 99 KiB of shared memory."""
+    row_bytes = sizes.padded_row_bytes
+    if row_bytes > 1024:
+        tile = PrefillTile(16, 16, 8, 1)
+    elif sizes.dtype.itemsize == 4:
+        tile = PrefillTile(32, 16 if row_bytes > 512 else 32, 4, 2)
+    elif row_bytes > 512:
+        tile = PrefillTile(32, 32 if gpu.architecture == 90 else 16, 8, 2)
+    elif row_bytes > 256:
+        tile = PrefillTile(64, 32, 4, 2)
     else:
-        rows, keys = (64, 32) if sizes.padded_row_bytes > 256 else (128, 64)
-    return PrefillTile(max(rows, power_of_two(sizes.group)), keys, 4)
+        tile = PrefillTile(128, 64, 4, 2)
+    return tile._replace(rows=max(tile.rows, power_of_two(sizes.group)))
 
 
 @triton.jit
@@ -48,6 +51,7 @@ def load_tile(tiles: tl.tensor, index: tl.tensor, SHAPE: tl.constexpr) -> tl.tup
 @triton.jit
 def prefill_kernel(
     q: tl.tensor, k_pool: tl.tensor, v_pool: tl.tensor, out: tl.tensor, scale: tl.tensor,
+    sinks: tl.tensor, slopes: tl.tensor, kv_scales: tl.tensor,
     table: tl.tensor, table_stride: tl.tensor, counts: tl.tensor, tiles: tl.tensor,
     parts: tl.tensor, part_lse: tl.tensor,
     SHAPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
@@ -64,8 +68,10 @@ def prefill_kernel(
             tiles, index, SHAPE
         )
         live = tokens < num_tokens
-        head_rows = (first_token + tokens).to(tl.int64) * SHAPE.heads + heads
-        queries = load_queries(q, head_rows, live, SHAPE)
+        places = (first_token + tokens).to(tl.int64)
+        queries = load_queries(
+            q, places, heads, position + tokens, live, k_pool, scale, slopes, kv_scales, SHAPE
+        )
         pages = table + row * table_stride
         state = empty_state(ROWS, SHAPE)
 
@@ -76,23 +82,25 @@ def prefill_kernel(
             open_start = tl.minimum(tl.cdiv(last_hidden, KEYS) * KEYS, end_key)
             if first_key < open_start:
                 state = attend_keys(
-                    state, queries, position + tokens, scale, k_pool, v_pool, pages, kv_head,
+                    state, queries, k_pool, v_pool, pages, kv_head,
                     first_key, open_start, SHAPE, KEYS, MASKED=True,
                 )  # fmt: skip
         open_end = tl.maximum(tl.minimum(position + 1, end_key) // KEYS * KEYS, open_start)
         if open_start < open_end:
             state = attend_keys(
-                state, queries, position + tokens, scale, k_pool, v_pool, pages, kv_head,
+                state, queries, k_pool, v_pool, pages, kv_head,
                 open_start, open_end, SHAPE, KEYS, MASKED=False,
             )  # fmt: skip
         if open_end < end_key:
             state = attend_keys(
-                state, queries, position + tokens, scale, k_pool, v_pool, pages, kv_head,
+                state, queries, k_pool, v_pool, pages, kv_head,
                 open_end, end_key, SHAPE, KEYS, MASKED=True,
             )  # fmt: skip
 
+        state = with_value_scale(state, kv_scales)
         if part < 0:
-            store_output(state, out, head_rows, live, SHAPE)
+            whole = with_sinks(state, sinks, heads, live)
+            store_output(whole, out, places * SHAPE.heads + heads, live, SHAPE)
         else:
             part_rows = (part + tokens * part_stride) * SHAPE.heads + heads
             store_part(state, parts, part_lse, part_rows, live, SHAPE)

@@ -1,65 +1,18 @@
-"""The online softmax over paged keys that the decode and prefill kernels share.
+"""The online softmax that all attention kernels share.
 
-A program holds a tile of query rows that read one KV head. Its state is (weighted sum of values,
-sum of weights, largest logit), in base 2 and fp32. `SHAPE` is a `KernelShape`.
+A program holds a tile of query rows. Its state is (weighted sum of values, sum of weights, largest
+logit), in base 2 and fp32. `SHAPE` has the constants `value_dim` and `value_block`.
 """
 
 from __future__ import annotations
 
-from functools import cache
-from typing import NamedTuple
+import math
 
-from octavo_kernels.attention.geometry import PagedGeometry, padded_width
 from octavo_kernels.language import tl, triton
 
+LOG2_E = tl.constexpr(math.log2(math.e))
 # Finite, so that a row that has seen no key yet never computes -inf minus -inf.
 NO_LOGIT = tl.constexpr(-1e30)
-
-
-class KernelShape(NamedTuple):
-    """What the attention kernels are compiled for. Strides are the pools' page, slot and head."""
-
-    heads: tl.constexpr
-    group: tl.constexpr
-    key_dim: tl.constexpr
-    key_block: tl.constexpr
-    value_dim: tl.constexpr
-    value_block: tl.constexpr
-    page_size: tl.constexpr
-    window: tl.constexpr
-    k_page: tl.constexpr
-    k_slot: tl.constexpr
-    k_head: tl.constexpr
-    v_page: tl.constexpr
-    v_slot: tl.constexpr
-    v_head: tl.constexpr
-
-    @classmethod
-    @cache
-    def of(
-        cls,
-        sizes: PagedGeometry,
-        k_strides: tuple[int, ...],
-        v_strides: tuple[int, ...],
-        window: int,
-    ) -> KernelShape:
-        values = (
-            sizes.num_heads, sizes.group,
-            sizes.head_dim, padded_width(sizes.head_dim),
-            sizes.value_dim, padded_width(sizes.value_dim),
-            sizes.page_size, window, *k_strides[:3], *v_strides[:3],
-        )  # fmt: skip
-        return cls(*map(tl.constexpr, values))
-
-
-@triton.jit
-def load_queries(
-    q: tl.tensor, head_rows: tl.tensor, live: tl.tensor, SHAPE: tl.constexpr
-) -> tl.tensor:
-    """`head_rows` count heads from the first token's first head."""
-    channels = tl.arange(0, SHAPE.key_block)[None, :]
-    inside = live[:, None] & (channels < SHAPE.key_dim)
-    return tl.load(q + head_rows[:, None] * SHAPE.key_dim + channels, inside, 0.0)
 
 
 @triton.jit
@@ -69,50 +22,9 @@ def empty_state(ROWS: tl.constexpr, SHAPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def attend_keys(
-    state: tl.tuple, queries: tl.tensor, positions: tl.tensor, scale: tl.tensor,
-    k_pool: tl.tensor, v_pool: tl.tensor, pages: tl.tensor, kv_head: tl.tensor,
-    first_key: tl.tensor, end_key: tl.tensor,
-    SHAPE: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Fold keys [first_key, end_key) of the sequence whose table row is `pages` into `state`.
-
-    Unless MASKED, both bounds are multiples of KEYS and every row sees every key.
-    """
-    weighted, total, largest = state
-    key_channels = tl.arange(0, SHAPE.key_block)[None, :]
-    value_channels = tl.arange(0, SHAPE.value_block)[None, :]
-    k_pool += kv_head.to(tl.int64) * SHAPE.k_head
-    v_pool += kv_head.to(tl.int64) * SHAPE.v_head
-    for start in range(first_key // KEYS * KEYS, end_key, KEYS):
-        keys = start + tl.arange(0, KEYS)
-        # Hidden slots may hold NaN, and zero times NaN is NaN: they are never loaded.
-        wanted = ((keys >= first_key) & (keys < end_key)) | (not MASKED)
-        if SHAPE.page_size >= KEYS:
-            page = tl.load(pages + start // SHAPE.page_size).to(tl.int64)
-        else:
-            page = tl.load(pages + keys // SHAPE.page_size, wanted, 0).to(tl.int64)[:, None]
-        slots = (keys % SHAPE.page_size).to(tl.int64)[:, None]
-        k_tile = k_pool + page * SHAPE.k_page + slots * SHAPE.k_slot + key_channels
-        v_tile = v_pool + page * SHAPE.v_page + slots * SHAPE.v_slot + value_channels
-        k = tl.load(k_tile, wanted[:, None] & (key_channels < SHAPE.key_dim), 0.0)
-        v = tl.load(v_tile, wanted[:, None] & (value_channels < SHAPE.value_dim), 0.0)
-
-        logits = tl.dot(queries, tl.trans(k), input_precision="ieee")
-        if MASKED:
-            visible = wanted[None, :] & is_visible(keys[None, :], positions[:, None], SHAPE)
-            logits = tl.where(visible, logits, float("-inf"))
-        weights, decay, total, largest = weigh(logits, scale, total, largest)
-        weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
-    return weighted, total, largest
-
-
-@triton.jit
-def is_visible(keys: tl.tensor, positions: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    visible = keys <= positions
-    if SHAPE.window:
-        visible &= keys > positions - SHAPE.window
-    return visible
+def capped(logits: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """cap * tanh(logits / cap)"""
+    return 2.0 * cap * tl.sigmoid(logits * (2.0 / cap)) - cap
 
 
 @triton.jit
@@ -122,6 +34,26 @@ def weigh(logits: tl.tensor, scale: tl.tensor, total: tl.tensor, largest: tl.ten
     weights = tl.exp2(logits * scale - new_largest[:, None])
     decay = tl.exp2(largest - new_largest)
     return weights, decay, total * decay + tl.sum(weights, 1), new_largest
+
+
+@triton.jit
+def exact_row_sums(weights: tl.tensor) -> tl.tensor:
+    """Sums of up to 128 weights from 0 to 1, in fixed point, so that their order cannot matter."""
+    units = (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
+    return tl.sum(units, 1).to(tl.float32) * 2.0**-23
+
+
+@triton.jit
+def with_sinks(state: tl.tuple, sinks: tl.tensor, heads: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """A sink is one more logit, with no value. It belongs to a query's whole result, not a part."""
+    weighted, total, largest = state
+    if sinks is not None:
+        sink = tl.load(sinks + heads, live, 0.0) * LOG2_E
+        new_largest = tl.maximum(largest, sink)
+        decay = tl.exp2(largest - new_largest)
+        weighted, total = weighted * decay[:, None], total * decay + tl.exp2(sink - new_largest)
+        largest = new_largest
+    return weighted, total, largest
 
 
 @triton.jit

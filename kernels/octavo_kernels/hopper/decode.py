@@ -10,8 +10,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
+from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.attention.runs import claim_part, find_run, next_segment
-from octavo_kernels.attention.softmax import NO_LOGIT
+from octavo_kernels.attention.softmax import LOG2_E, NO_LOGIT
+from octavo_kernels.fp8 import FP8
 from octavo_kernels.hopper.copies import MATRIX_LAYOUT
 from octavo_kernels.hopper.pages import (
     SLOTS,
@@ -24,8 +26,12 @@ from octavo_kernels.hopper.pages import (
 )
 from octavo_kernels.language import let_next_kernel_start, wait_for_previous_kernel
 
-PROGRAMS_PER_SM = 2
-STAGES = gl.constexpr(3)
+
+def choose_occupancy(sizes: PagedGeometry) -> tuple[int, int, int]:
+    """Programs on an SM, stages of a ring, and registers of a thread."""
+    if sizes.latent:
+        return 1, 2, 168
+    return (2, 5, 104) if sizes.stored_dtype == FP8 else (2, 3, 80)
 
 
 @gluon.jit
@@ -45,60 +51,126 @@ def _produce(
 
 
 @gluon.jit
+def _operand(tile: gl.tensor, PRODUCTS: gl.constexpr, AXIS: gl.constexpr, PAIRED: gl.constexpr) -> gl.tensor:
+    """A tile as a matmul takes it. FP8 pairs are widened along AXIS: even channels, then odd."""
+    if PAIRED:
+        LAYOUT: gl.constexpr = gl.DotOperandLayout(0, PRODUCTS, 2)
+        even, odd = gl.inline_asm_elementwise(
+            """{ .reg .b32 sorted; .reg .b16 low, high;
+            prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {low, high}, sorted;
+            cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high; }""",
+            "=r,=r,r", [tile.load(LAYOUT)], (gl.float16, gl.float16), is_pure=True, pack=2,
+        )  # fmt: skip
+        if AXIS == 0:
+            joined = gl.join(even, odd).permute(2, 0, 1).reshape([2 * SLOTS, SLOTS])
+        else:
+            joined = gl.join(even, odd).permute(0, 2, 1).reshape([SLOTS, 2 * SLOTS])
+        return gl.convert_layout(joined, LAYOUT, assert_trivial=True)
+    else:
+        return tile
+
+
+@gluon.jit
+def _channels(WIDTH: gl.constexpr, LAYOUT: gl.constexpr, PAIRED: gl.constexpr) -> gl.tensor:
+    """In the order of `_operand`."""
+    places = gl.arange(0, WIDTH, LAYOUT)
+    return places % SLOTS * 2 + places // SLOTS if PAIRED else places
+
+
+@gluon.jit
+def _fetch_queries(
+    first: gl.tensor, SHAPE: gl.constexpr, COLUMNS: gl.constexpr, WIDTH: gl.constexpr,
+    PAIRED: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    LANES: gl.constexpr = min(WIDTH // 8, 32)
+    LOADS: gl.constexpr = gl.BlockedLayout([1, 8], [32 // LANES, LANES], [4, 1], [1, 0])
+    members = gl.arange(0, COLUMNS, gl.SliceLayout(1, LOADS))[:, None]
+    channels = _channels(WIDTH, gl.SliceLayout(0, LOADS), PAIRED)[None, :]
+    pointers = first + members * (SHAPE.key_dim + SHAPE.tail) + channels
+    return gl.load(pointers, members < SHAPE.group, 0.0)
+
+
+@gluon.jit
+def _attend_segment(
+    queries: gl.tuple, scale: gl.tensor, ring: gl.tuple, step: gl.tensor,
+    low: gl.tensor, high: gl.tensor, shared_weights: gl.tensor,
+    SHAPE: gl.constexpr, PRODUCTS: gl.constexpr, PAIRED: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    COLUMNS: gl.constexpr = shared_weights.shape[0]
+    slots = gl.arange(0, SLOTS, gl.SliceLayout(1, PRODUCTS))[:, None]
+    weighted = gl.zeros([SHAPE.key_dim, COLUMNS], gl.float32, PRODUCTS)
+    totals = gl.zeros([SLOTS, COLUMNS], gl.float32, PRODUCTS)
+    largest = gl.full([COLUMNS], NO_LOGIT, gl.float32, gl.SliceLayout(0, PRODUCTS))
+    for start in range(low, high, SLOTS):
+        k, second = take(ring, step)
+        unused = gl.zeros([SLOTS, COLUMNS], gl.float32, PRODUCTS)
+        keys = _operand(k, PRODUCTS, 1, PAIRED)
+        logits = warpgroup_mma(keys, queries[0].permute((1, 0)), unused, use_acc=False)
+        if SHAPE.tail:
+            logits = warpgroup_mma(second, queries[1].permute((1, 0)), logits)
+        values = _operand((k if SHAPE.tail else second).permute((1, 0)), PRODUCTS, 0, PAIRED)
+        logits = gl.where(slots >= num_zero_rows(start, high), logits * scale, float("-inf"))
+        new_largest = gl.maximum(largest, gl.max(logits, 0))
+        weights = gl.exp2(logits - new_largest[None, :])
+        decay = gl.exp2(largest - new_largest)[None, :]
+        totals, largest = totals * decay + weights, new_largest
+        operand = shared_weights.permute((1, 0))
+        operand.store(weights.to(operand.dtype))
+        fence_async_shared()
+        weighted = warpgroup_mma(values, operand, weighted * decay)
+        give_back(ring, step)
+        step += 1
+    return weighted, gl.sum(totals, 0), largest, step
+
+
+@gluon.jit
 def _consume(
     q: gl.tensor, scale: gl.tensor, work: gl.tuple, results: gl.tuple,
-    SHAPE: gl.constexpr, COLUMNS: gl.constexpr, merges: gl.tensor,
+    SHAPE: gl.constexpr, COLUMNS: gl.constexpr,
+    merges: gl.tensor, sinks: gl.tensor, kv_scales: gl.tensor,
 ) -> None:  # fmt: skip
     ring, cursor, run, lengths = work
     out, parts, part_lse, split_seqs = results
     WIDTH: gl.constexpr = SHAPE.key_dim
+    DTYPE: gl.constexpr = ring[0][0].dtype
+    PAIRED: gl.constexpr = ring[0][0].shape[3] < WIDTH
     PRODUCTS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16])
-    LOADS: gl.constexpr = gl.BlockedLayout([1, 8], [256 // WIDTH, WIDTH // 8], [4, 1], [1, 0])
-    queries = gl.allocate_shared_memory(q.dtype.element_ty, [COLUMNS, WIDTH], MATRIX_LAYOUT)
-    shared_weights = gl.allocate_shared_memory(q.dtype.element_ty, [COLUMNS, SLOTS], MATRIX_LAYOUT)
-    members = gl.arange(0, COLUMNS, gl.SliceLayout(1, LOADS))[:, None]
-    query_offsets = members * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, LOADS))[None, :]
+    queries = gl.allocate_shared_memory(DTYPE, [COLUMNS, WIDTH], MATRIX_LAYOUT)
+    tails = queries
+    if SHAPE.tail:
+        tails = gl.allocate_shared_memory(DTYPE, [COLUMNS, SHAPE.tail], MATRIX_LAYOUT)
+    shared_weights = gl.allocate_shared_memory(DTYPE, [COLUMNS, SLOTS], MATRIX_LAYOUT)
     columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, PRODUCTS))
-    slots = gl.arange(0, SLOTS, gl.SliceLayout(1, PRODUCTS))[:, None]
-    offsets = columns[None, :] * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(1, PRODUCTS))[:, None]
+    offsets = columns[None, :] * WIDTH + _channels(WIDTH, gl.SliceLayout(1, PRODUCTS), PAIRED)[:, None]
     first_head, live = gl.program_id(0) * SHAPE.group, columns < SHAPE.group
+    value_scale = 1.0
+    if kv_scales is not None:
+        scale, value_scale = scale * gl.load(kv_scales), gl.load(kv_scales + 1)
 
     step = 0
     while cursor[1] < run[1]:
         seq = cursor[0]
-        first_row = (seq * SHAPE.heads + first_head) * WIDTH
-        fetched = gl.load(q + first_row + query_offsets, members < SHAPE.group, 0.0)
+        first_row = seq * SHAPE.heads + first_head
+        first_query = q + first_row * (WIDTH + SHAPE.tail)
+        fetched = _fetch_queries(first_query, SHAPE, COLUMNS, WIDTH, PAIRED)
         cursor, segment = next_segment(cursor, run, lengths, merges, SHAPE, SLOTS)
         low, high, num_parts, is_first = segment
         if low < high:
-            queries.store(fetched)
+            if SHAPE.tail:
+                tails.store(_fetch_queries(first_query + WIDTH, SHAPE, COLUMNS, SHAPE.tail, PAIRED))
+            queries.store(fetched.to(DTYPE))
             fence_async_shared()
-            weighted = gl.zeros([WIDTH, COLUMNS], gl.float32, PRODUCTS)
-            totals = gl.zeros([SLOTS, COLUMNS], gl.float32, PRODUCTS)
-            largest = gl.full([COLUMNS], NO_LOGIT, gl.float32, gl.SliceLayout(0, PRODUCTS))
-            for start in range(low, high, SLOTS):
-                k, v = take(ring, step)
-                unused = gl.zeros([SLOTS, COLUMNS], gl.float32, PRODUCTS)
-                logits = warpgroup_mma(k, queries.permute((1, 0)), unused, use_acc=False)
-                logits = gl.where(
-                    slots >= num_zero_rows(start, high), logits * scale, float("-inf")
-                )
-                new_largest = gl.maximum(largest, gl.max(logits, 0))
-                weights = gl.exp2(logits - new_largest[None, :])
-                decay = gl.exp2(largest - new_largest)[None, :]
-                totals, largest = totals * decay + weights, new_largest
-                operand = shared_weights.permute((1, 0))
-                operand.store(weights.to(q.dtype.element_ty))
-                fence_async_shared()
-                weighted = warpgroup_mma(v.permute((1, 0)), operand, weighted * decay)
-                give_back(ring, step)
-                step += 1
-
-            total = gl.maximum(gl.sum(totals, 0), 1e-30)
-            weighted *= (1.0 / total)[None, :]
+            weighted, total, largest, step = _attend_segment(
+                (queries, tails), scale, ring, step, low, high, shared_weights, SHAPE, PRODUCTS, PAIRED
+            )
+            if sinks is not None:
+                sink = gl.load(sinks + first_head + columns, live, 0.0)
+                total += gl.where(num_parts == 0, gl.exp2(sink * LOG2_E - largest), 0.0)
+            total = gl.maximum(total, 1e-30)
+            weighted *= (value_scale / total)[None, :]
             part = claim_part(split_seqs, seq, num_parts, is_first)
             if num_parts == 0:
-                gl.store(out + first_row + offsets, weighted, live[None, :])
+                gl.store(out + first_row * WIDTH + offsets, weighted, live[None, :])
             else:
                 part_row = part * SHAPE.heads + first_head
                 gl.store(parts + part_row * WIDTH + offsets, weighted, live[None, :])
@@ -108,11 +180,12 @@ def _consume(
 @gluon.jit(do_not_specialize=["num_seqs"])
 def hopper_decode_kernel(
     q: gl.tensor, k_pool: gl.tensor, v_pool: gl.tensor, out: gl.tensor, scale: gl.tensor,
+    sinks: gl.tensor, slopes: gl.tensor, kv_scales: gl.tensor,
     table: gl.tensor, table_stride: gl.tensor, rows: gl.tensor, lengths: gl.tensor,
     num_seqs: gl.tensor, merges: gl.tensor,
     parts: gl.tensor, part_lse: gl.tensor, split_seqs: gl.tensor,
-    SHAPE: gl.constexpr, SEQS: gl.constexpr, COLUMNS: gl.constexpr, BESIDE_PREFILL: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    SHAPE: gl.constexpr, SEQS: gl.constexpr, COLUMNS: gl.constexpr, STAGES: gl.constexpr,
+    BESIDE_PREFILL: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     """After the prefill kernel, this one runs beside it, on the SMs that it leaves free.
 
@@ -122,12 +195,12 @@ def hopper_decode_kernel(
     let_next_kernel_start(OVERLAP)
     seqs = gl.arange(0, SEQS, gl.BlockedLayout([(SEQS + 127) // 128], [32], [4], [0]))
     cursor, run = find_run(lengths, merges, seqs, num_seqs, SHAPE, SLOTS)
-    ring = new_ring(k_pool, SHAPE.key_dim, STAGES, 1)
+    ring = new_ring(k_pool, v_pool, STAGES, 1)
     wait_for_previous_kernel(OVERLAP and not BESIDE_PREFILL)
     work, results = (ring, cursor, run, lengths), (out, parts, part_lse, split_seqs)
     gl.warp_specialize(
         [
-            (_consume, (q, scale, work, results, SHAPE, COLUMNS, merges)),
+            (_consume, (q, scale, work, results, SHAPE, COLUMNS, merges, sinks, kv_scales)),
             (_produce, (k_pool, v_pool, table, table_stride, rows, work, SHAPE, merges)),
         ],
         [1],  # the producer's warps and registers

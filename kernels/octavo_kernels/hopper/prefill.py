@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from octavo_kernels.attention.prefill import load_tile
-from octavo_kernels.attention.softmax import NO_LOGIT
+from octavo_kernels.attention.softmax import LOG2_E, NO_LOGIT
 from octavo_kernels.hopper.copies import new_barriers
 from octavo_kernels.hopper.pages import (
     RUN_SLOTS,
@@ -189,7 +189,7 @@ def _run_steps(
 def _consume(
     q: gl.tensor, scale: gl.tensor, results: gl.tuple,
     rings: gl.tuple, tiles: gl.tensor, num_items: gl.tensor,
-    SHAPE: gl.constexpr, CONSUMER: gl.constexpr,
+    SHAPE: gl.constexpr, CONSUMER: gl.constexpr, sinks: gl.tensor,
 ) -> None:  # fmt: skip
     out, parts, part_lse = results
     OUTPUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SHAPE.key_dim, 16])
@@ -235,6 +235,9 @@ def _consume(
         give_back(rings[1], step)
         step += 1
 
+        if sinks is not None:
+            sink = gl.load(sinks + _tokens_and_heads(item, SCORES, SHAPE, CONSUMER)[1])
+            total += gl.where(part < 0, gl.exp2(sink * LOG2_E - largest), 0.0)
         total = gl.maximum(_by_row(total, weighted), 1e-30)
         weighted *= (1.0 / total)[:, None]
         if part < 0:
@@ -257,23 +260,24 @@ def _consume(
 @gluon.jit
 def hopper_prefill_kernel(
     q: gl.tensor, k_pool: gl.tensor, v_pool: gl.tensor, out: gl.tensor, scale: gl.tensor,
+    sinks: gl.tensor, slopes: gl.tensor, kv_scales: gl.tensor,
     table: gl.tensor, table_stride: gl.tensor, counts: gl.tensor, tiles: gl.tensor,
     parts: gl.tensor, part_lse: gl.tensor,
     SHAPE: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     """`rings` are the keys', the values', and the barriers for the consumers' turns."""
-    k_ring = new_ring(k_pool, SHAPE.key_dim, STAGES, CONSUMERS)
-    rings = k_ring, new_ring(v_pool, SHAPE.key_dim, STAGES, CONSUMERS), new_barriers(CONSUMERS, 1)
-    num_items = gl.load(counts) * (SHAPE.heads // SHAPE.group)
+    k_ring = new_ring(k_pool, k_pool, STAGES, CONSUMERS)
+    rings = k_ring, new_ring(v_pool, v_pool, STAGES, CONSUMERS), new_barriers(CONSUMERS, 1)
+    count = gl.load(counts) * (SHAPE.heads // SHAPE.group)
     wait_for_previous_kernel(OVERLAP)
     let_next_kernel_start(OVERLAP)  # after the wait: the decode kernel relies on that
     results = out, parts, part_lse
-    if gl.program_id(0) < num_items:
+    if gl.program_id(0) < count:
         gl.warp_specialize(
             [
-                (_consume, (q, scale, results, rings, tiles, num_items, SHAPE, gl.constexpr(0))),
-                (_consume, (q, scale, results, rings, tiles, num_items, SHAPE, gl.constexpr(1))),
-                (_produce, (k_pool, v_pool, rings, table, table_stride, tiles, num_items, SHAPE)),
+                (_consume, (q, scale, results, rings, tiles, count, SHAPE, gl.constexpr(0), sinks)),
+                (_consume, (q, scale, results, rings, tiles, count, SHAPE, gl.constexpr(1), sinks)),
+                (_produce, (k_pool, v_pool, rings, table, table_stride, tiles, count, SHAPE)),
             ],
             [4, 1],  # warps and registers of all but the first
             [240, 24],
