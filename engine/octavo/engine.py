@@ -124,17 +124,25 @@ class Engine:
         for request_id, first, entries in result.prompt_logprobs:
             if entry := members.get(request_id):
                 entry.prompt_logprobs[first:] = entries  # again, after a preemption
-        return [
-            self._advance(entry, token, result.logprobs.get(request_id))
+        drawn = [
+            (entry, token)
             for request_id, token in result.tokens
             # An aborted request's token is dropped, even if its id is already in use again.
             if (entry := members.get(request_id)) and self._open.get(request_id) is entry
         ]
+        if bound := [
+            (entry.constraint, token)
+            for entry, token in drawn
+            if entry.constraint is not None and token is not None
+        ]:
+            self._constraints.advance(bound)
+        return [
+            self._advance(entry, token, result.logprobs.get(entry.request.spec.id))
+            for entry, token in drawn
+        ]
 
     def _advance(self, entry: _Open, token: int | None, logprobs: TokenLogprobs | None) -> Update:
         request, spec, constraint = entry.request, entry.request.spec, entry.constraint
-        if constraint is not None and token is not None:
-            constraint.advance(token)
         if (constraint is not None and constraint.error) or token is None:
             self._close(spec.id, failed=token is None)
             error = (constraint and constraint.error) or _BAD_LOGITS

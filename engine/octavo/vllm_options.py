@@ -73,7 +73,9 @@ VLLM_OPTIONS = {
     "hf_overrides": _refused("edit config.json in a copy of the model's folder", "{}"),
     "rope_scaling": _refused("edit config.json in a copy of the model's folder"),
     "logprobs_mode": _refused("logprobs come before temperature and penalties", "raw_logprobs"),
-    "tokenizer_mode": _refused("tokenizers are read in Hugging Face's format", "auto", "hf"),
+    "tokenizer_mode": _refused(
+        "tokenizers are read in Hugging Face's format", "auto", "hf", "deepseek_v32", "deepseek_v4"
+    ),
     "runner": _refused("Octavo only generates text", "auto", "generate"),
     "task": _refused("Octavo only generates text", "auto", "generate"),
     "ssl_certfile": _refused("put a proxy that ends TLS in front of the server"),

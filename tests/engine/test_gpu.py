@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from driving import run, start_engine
 from octavo.messages import EngineRequest, Sampling, TokenRules
-from octavo.running import inputs
+from octavo.running import arrangement
 from tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -42,8 +42,8 @@ def engine(model):
     limits = {"max_num_seqs": 128, "max_num_batched_tokens": 4096, "num_gpu_blocks_override": 400}
     engine = start_engine(model, dtype="bfloat16", **limits)
     for layer in engine._runner._model.layers:
-        layer.attention._pages.k_pool.fill_(torch.nan)
-        layer.attention._pages.v_pool.fill_(torch.nan)
+        layer.attention.pages.k_pool.fill_(torch.nan)
+        layer.attention.pages.v_pool.fill_(torch.nan)
     return engine
 
 
@@ -63,9 +63,9 @@ def prompts(name):
 @pytest.mark.parametrize("name", BATCHES)
 def test_as_close_to_float32_as_transformers_is(engine, oracles, name, monkeypatch):
     groups = []
-    find_groups = inputs.find_groups
+    find_groups = arrangement.find_groups
     monkeypatch.setattr(
-        inputs, "find_groups", lambda *args: groups.append(find_groups(*args)) or groups[-1]
+        arrangement, "find_groups", lambda *args: groups.append(find_groups(*args)) or groups[-1]
     )
     specs = [
         EngineRequest(i, prompt, 24, Sampling(seed=i), logprobs=5)

@@ -93,9 +93,9 @@ def test_defaults_and_older_names_agree_with_transformers(model_type, fields, tm
     for name, value in theirs.rope_parameters.items():
         if name not in ("type", "partial_rotary_factor"):
             assert getattr(ours.rope_parameters, name) == value, name
-    layers = ours.sketch(torch.float32)[1]._layers
-    assert layers[0].geometry.num_kv_heads == getattr(theirs, "num_key_value_heads", 32)
-    assert layers[0].geometry.head_dim == getattr(theirs, "head_dim", 32)
+    layers = ours.sketch(torch.float32)[1].paged
+    assert layers[0].attention.geometry.num_kv_heads == getattr(theirs, "num_key_value_heads", 32)
+    assert layers[0].attention.geometry.head_dim == getattr(theirs, "head_dim", 32)
     if model_type.startswith("qwen"):
         expected = [4096 * (kind == "sliding_attention") for kind in theirs.layer_types]
         assert [ours.window(layer) for layer in range(30)] == expected

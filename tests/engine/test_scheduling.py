@@ -8,9 +8,12 @@ from hypothesis import strategies as st
 
 from driving import Answer, run
 from octavo.engine import Engine
-from octavo.messages import EngineInfo, EngineRequest
-from octavo.options import EngineOptions
+from octavo.messages import EngineRequest
 from octavo.running.sampler import StepResult
+from octavo.scheduling.block_tables import BlockTables
+from octavo.scheduling.layout import CacheLayout
+from octavo.scheduling.scheduler import Scheduler
+from octavo.scheduling.states import States
 
 BLOCK_SIZE, VOCAB, POISON = 16, 7, 99
 
@@ -20,51 +23,92 @@ def next_token(tokens):
 
 
 class Device:
-    """A slot holds a token and all before it, so reading any wrong slot changes the output."""
+    """A slot or a state holds a token and all before it, so reading a wrong one is noticed."""
 
-    def __init__(self, max_num_tokens, runs_ahead):
-        self.max_num_tokens, self.runs_ahead, self.sampler = max_num_tokens, runs_ahead, self
-        self.tables, self.slots, self.drawn, self.steps = {}, {}, {}, []
+    def __init__(self, layout, has_states, runs_ahead):
+        self.layout, self.has_states, self.runs_ahead = layout, has_states, runs_ahead
+        self.sampler, self.steps = self, []
+        self.tables, self.slots, self.states, self.drawn, self.shifts = {}, {}, {}, {}, {}
 
     def forward(self, step):
         self.steps.append([(piece.spec.id, piece.num_tokens) for piece in step.pieces])
-        assert sum(piece.num_tokens for piece in step.pieces) <= self.max_num_tokens
+        assert sum(piece.num_tokens for piece in step.pieces) <= self.layout.max_chunk
         assert len({piece.row for piece in step.pieces}) == len(step.pieces)
-        for row, first_index, blocks in step.table_writes:
-            self.tables.setdefault(row, {}).update(enumerate(blocks, first_index))
+        self.shifts |= {each.row: each.position_shift for each in step.admissions}
+        for table, row, first_index, blocks in step.table_writes:
+            self.tables.setdefault((table, row), {}).update(enumerate(blocks, first_index))
+        contexts = {}
         for piece in step.pieces:
-            context = self.read(piece.row, piece.start)
-            for token in piece.tokens or [self.drawn[piece.row]]:
-                self.slots[self.slot(piece.row, len(context))] = context = (*context, token)
-        return step
+            known = [*piece.spec.prompt, *self.outputs_before(piece)][: piece.start]
+            contexts[piece.row] = (*known, *(piece.tokens or [self.drawn[piece.row]]))
+            assert len(contexts[piece.row]) == piece.start + piece.num_tokens
+        for table in range(len(self.layout.windows)):
+            for piece in step.pieces:
+                for position in range(piece.start, piece.start + piece.num_tokens):
+                    content = table, self.shifts[piece.row], contexts[piece.row][: position + 1]
+                    self.slots[self.slot(table, piece.row, position)] = content
+        for table, window in enumerate(self.layout.windows):
+            for piece in step.pieces:
+                self.check_pages(table, window, piece, contexts[piece.row])
+        if self.has_states:
+            self.move_states(step, contexts)
+        return [(piece, contexts[piece.row]) for piece in step.pieces]
 
-    def draw(self, step, masks):
+    def draw(self, computed, masks):
         tokens = []
-        for piece in step.pieces:
+        for piece, context in computed:
             if piece.samples:
-                token = next_token(self.read(piece.row, piece.start + piece.num_tokens))
+                assert bool(self.shifts[piece.row]) == (
+                    0 < self.layout.recompute_past < len(context)
+                )
+                token = next_token(context)
                 self.drawn[piece.row] = token or 0
                 tokens.append((piece.spec.id, token))
         return SimpleNamespace(wait=lambda: StepResult(tokens, {}, []))
 
-    def slot(self, row, position):
-        return self.tables[row][position // BLOCK_SIZE], position % BLOCK_SIZE
+    def outputs_before(self, piece):
+        tokens = list(piece.spec.prompt)
+        while len(tokens) < piece.start:
+            tokens.append(next_token(tokens) or 0)
+        return tokens[len(piece.spec.prompt) :]
 
-    def read(self, row, length):
-        contents = [self.slots[self.slot(row, position)] for position in range(length)]
-        context = tuple(content[-1] for content in contents)
-        assert all(content == context[: index + 1] for index, content in enumerate(contents))
-        return context
+    def slot(self, table, row, position):
+        block = self.tables[table, row][position // BLOCK_SIZE]
+        assert block >= 0
+        return block, position % BLOCK_SIZE
+
+    def check_pages(self, table, window, piece, context):
+        for position in range(max(piece.start + 1 - window, 0) if window else 0, len(context)):
+            content = table, self.shifts[piece.row], context[: position + 1]
+            assert self.slots[self.slot(table, piece.row, position)] == content
+
+    def move_states(self, step, contexts):
+        moves = [step.state_moves[piece.row] for piece in step.pieces]
+        for piece, (source, target) in zip(step.pieces, moves, strict=True):
+            assert sum(target in move for move in moves) == 1  # they all run at once
+            assert (() if source < 0 else self.states[source]) == contexts[piece.row][: piece.start]
+            self.states[target] = contexts[piece.row]
 
 
-def start(num_blocks=50, max_num_seqs=8, max_num_tokens=100, runs_ahead=True, caching=True):
-    device = Device(max_num_tokens, runs_ahead)
-    info = EngineInfo(
-        "cpu", "float32", 100, num_blocks * BLOCK_SIZE, max_num_seqs, BLOCK_SIZE, num_blocks
-    )
-    with patch("octavo.engine.start_runner", return_value=(device, info)):
-        options = EngineOptions(model="", block_size=BLOCK_SIZE, enable_prefix_caching=caching)
-        return Engine(options), device
+def start(
+    num_blocks=50,
+    max_num_seqs=8,
+    max_num_tokens=100,
+    runs_ahead=True,
+    caching=True,
+    windows=(0,),
+    num_states=0,
+    recompute_past=0,
+):
+    layout = CacheLayout(BLOCK_SIZE, windows, max_num_tokens, recompute_past)
+    device = Device(layout, num_states > 0, runs_ahead)
+    device.block_tables = BlockTables(layout, num_blocks, caching)
+    device.state_slots = States(num_states, BLOCK_SIZE, caching) if num_states else None
+    scheduler = Scheduler(device.block_tables, device.state_slots, max_num_seqs)
+    with patch(
+        "octavo.engine.start", return_value=(device, scheduler, SimpleNamespace(vocab_size=100))
+    ):
+        return Engine(None), device
 
 
 def one_at_a_time(spec):
@@ -95,17 +139,21 @@ ARRIVALS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=400)
 @given(
     arrivals=st.lists(ARRIVALS, min_size=1, max_size=14),
-    num_blocks=st.integers(5, 9),
+    spare_blocks=st.integers(0, 6),
+    windows=st.sampled_from([(0,), (0,), (20,), (0, 1), (0, 0, 17), (0, 5, 33)]),
+    num_states=st.sampled_from([0, 0, 2, 3, 9]),
+    recompute_past=st.sampled_from([0, 0, 32, 41]),
     max_num_seqs=st.integers(1, 6),
     max_num_tokens=st.sampled_from([6, 17, 100]),
     runs_ahead=st.booleans(),
     caching=st.booleans(),
 )
-def test_same_outputs_as_one_at_a_time(arrivals, **limits):
-    engine, _ = start(**limits)
+def test_same_outputs_as_one_at_a_time(arrivals, spare_blocks, **limits):
+    layout = CacheLayout(BLOCK_SIZE, limits["windows"], limits["max_num_tokens"])
+    engine, device = start(layout.most_blocks(80) + spare_blocks, **limits)
     specs = [
         EngineRequest(
             index,
@@ -136,6 +184,7 @@ def test_same_outputs_as_one_at_a_time(arrivals, **limits):
             assert (answer.tokens, answer.finish_reason) == (tokens, reason)
     stats = engine.stats()
     assert (stats.num_running, stats.num_waiting, stats.kv_usage) == (0, 0, 0)
+    assert not device.state_slots or device.state_slots.pool.num_free == limits["num_states"]
 
 
 def cached_counts(engine, *prompts, **fields):
@@ -195,3 +244,41 @@ def test_the_youngest_is_preempted():
     run(engine, [EngineRequest(index, [index] * 15, 5) for index in range(2)])
     assert device.steps[1:6] == [[(0, 1), (1, 1)], [(0, 1)], [(0, 1)], [(0, 1)], [(1, 17)]]
     assert engine.stats().num_preemptions == 1
+
+
+def test_short_prompts_overtake_a_long_one_and_other_long_ones_wait():
+    engine, device = start(max_num_tokens=20, runs_ahead=False)
+    prompts = [[1] * 70, [2] * 50, [3] * 4, [4] * 15]
+    run(engine, [EngineRequest(index, prompt, 1) for index, prompt in enumerate(prompts)])
+    assert device.steps[:4] == [[(0, 20)], [(0, 10), (2, 4), (3, 6)], [(0, 11), (3, 9)], [(0, 20)]]
+
+
+def test_a_window_gives_back_its_blocks_and_still_hits():
+    engine, device = start(num_blocks=24, max_num_tokens=16, windows=(0, 20))
+    first = EngineRequest(0, [1] * 10, 300)  # 20 blocks in each table
+    answer = run(engine, [first])[0]
+    assert engine.stats().num_preemptions == 0
+    assert cached_counts(engine, first.prompt + answer.tokens) == [304]
+    assert device.block_tables.layout.longest(24, 1000) == 320
+
+
+def test_a_next_turn_resumes_from_a_saved_state():
+    engine, _ = start(num_states=4)
+    first = EngineRequest(0, [1] * 60, 45)
+    answer = run(engine, [first])[0]
+    assert cached_counts(engine, first.prompt + answer.tokens + [2]) == [96]
+    assert cached_counts(engine, first.prompt[:-3] + [2] * 9) == [48]  # the answer was rewritten
+
+
+def test_a_state_is_saved_where_prompts_part_and_evicted_like_a_block():
+    engine, _ = start(num_states=5)
+    counts = [cached_counts(engine, [1] * 35 + [own] * 40) for own in (2, 3, 4)]
+    assert counts == [[0], [0], [32]]
+    for own in range(5, 10):
+        cached_counts(engine, [own] * 30)
+    assert cached_counts(engine, [1] * 35) == [0]
+
+
+def test_choices_that_arrive_together_wait_for_one_state():
+    engine, _ = start(num_states=8)
+    assert cached_counts(engine, *[[1] * 60] * 3) == [0, 48, 48]

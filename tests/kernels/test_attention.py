@@ -189,7 +189,9 @@ def test_refuses_mismatched_arguments(name, change):
     [
         {"num_heads": 3},
         {"head_dim": 0},
-        {"value_dim": 300},
+        {"value_dim": 520},
+        {"latent": True},
+        {"pool_dtype": torch.int8},
         {"page_size": 24},
         {"dtype": torch.int8},
     ],

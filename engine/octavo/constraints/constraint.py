@@ -62,11 +62,6 @@ class Constraint:
             or self._thinking.may_be_cut_off
         )
 
-    def advance(self, token: int) -> None:
-        if matcher := self.take(token):
-            matcher.consume_token(token)
-            self.note_grammar_state()
-
     def take(self, token: int) -> "LLMatcher | None":
         """Commits a token of the output. Returns the matcher, if that has yet to consume it."""
         if self.error or self.is_complete:

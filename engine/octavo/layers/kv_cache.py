@@ -104,7 +104,9 @@ class KVCache:
         window = self._in_reach(window)
         shares = self.device.type == "cuda" and not (window or biased or self.batch_invariant)
         if (geometry, shares) not in self.attentions:
-            self.attentions[geometry, shares] = PagedAttention(geometry, self.device, batch_invariant=self.batch_invariant)
+            self.attentions[geometry, shares] = PagedAttention(
+                geometry, self.device, batch_invariant=self.batch_invariant
+            )
         self.paged.append(pages := Pages(self.attentions[geometry, shares], window))
         return pages
 
@@ -156,7 +158,9 @@ class KVCache:
         for each, (_, column, offset) in zip(self.paged, self.packing.places, strict=True):
             each.place(columns[column].narrow(1, offset, each.page_bytes(self.block_size)))
         for state in self.states:
-            state.pool = torch.empty(num_states, *state.shape, dtype=state.dtype, device=self.device)
+            state.pool = torch.empty(
+                num_states, *state.shape, dtype=state.dtype, device=self.device
+            )
 
     def _in_reach(self, length: int) -> int:
         return length if length < self.max_length else 0

@@ -10,6 +10,7 @@ from octavo.layers.batch import Batch
 from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear
 from octavo.loading.config import Config
+from octavo.loading.quantization import Quantization
 from octavo.loading.weights import Weights
 from octavo_kernels import Norm
 
@@ -47,10 +48,15 @@ class Family(Config, kw_only=True):
     def build(self, weights: Weights, cache: KVCache) -> CausalModel:
         raise NotImplementedError
 
-    def sketch(self, dtype: torch.dtype) -> tuple[Weights, KVCache]:
-        """The model's sizes, with blocks of one token, and no memory behind them."""
+    def sketch(
+        self, dtype: torch.dtype, quantization: Quantization | None = None
+    ) -> tuple[Weights, KVCache]:
+        """The model's sizes, with the smallest blocks, and no memory behind them."""
         nowhere = torch.device("meta")
-        weights, cache = Weights(dtype, nowhere), KVCache(dtype, nowhere, 1, 1, 1)
+        weights, cache = (
+            Weights(dtype, nowhere, quantization),
+            KVCache(dtype, nowhere, 1, self.context_limit(None), 1),
+        )
         self.build(weights, cache)
         return weights, cache
 

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from octavo.layers.attention import Attention
+from octavo.layers.attention import Attention, Rotary
 from octavo.layers.batch import Batch
 from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear, activation_named
@@ -50,7 +50,7 @@ class Layer:
         self.qkv = Linear.qkv_by_head(
             weights, f"{name}.attention.query_key_value", width, heads, bias
         )
-        self.attention = Attention(cache, heads, heads, width // heads, angles)
+        self.attention = Attention(cache, heads, heads, width // heads, Rotary(angles))
         self.dense = Linear.named(weights, f"{name}.attention.dense", width, width, bias)
         self.mlp_norm = layer_norm(weights, f"{name}.post_attention_layernorm", width, eps)
         self.up = Linear.named(weights, f"{name}.mlp.dense_h_to_4h", width, inner, True)

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from octavo.layers.attention import Attention
+from octavo.layers.attention import Attention, Rotary
 from octavo.layers.batch import Batch
 from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear
@@ -95,7 +95,17 @@ class Layer:
             q_norm = rms_norm(weights, f"{attn}.q_norm", head_dim, eps)
             k_norm = rms_norm(weights, f"{attn}.k_norm", head_dim, eps)
         window = config.window(index)
-        self.attention = Attention(cache, heads, kv_heads, head_dim, angles, window, q_norm, k_norm)
+        self.attention = Attention(
+            cache,
+            heads,
+            kv_heads,
+            head_dim,
+            Rotary(angles),
+            window=window,
+            q_norm=q_norm,
+            k_norm=k_norm,
+            kv_scales=weights.kv_scales(attn),
+        )
         self.o_proj = Linear.named(weights, f"{attn}.o_proj", heads * head_dim, width, bias)
 
         self.mlp_norm = rms_norm(weights, f"{name}.post_attention_layernorm", width, eps)

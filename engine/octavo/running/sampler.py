@@ -15,7 +15,14 @@ from octavo.messages import TokenLogprobs
 from octavo.models.base import CausalModel
 from octavo.running.transfer import download, upload, upload_into
 from octavo.scheduling.request import Admission, Piece
-from octavo_kernels import MAX_SEEN, SETTINGS, batch_invariant, overlapped_launches, sample, top_logprobs
+from octavo_kernels import (
+    MAX_SEEN,
+    SETTINGS,
+    batch_invariant,
+    overlapped_launches,
+    sample,
+    top_logprobs,
+)
 
 _NO_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
 # Logits are made for this many rows at once, which bounds their memory. Logprobs need a copy.
@@ -88,7 +95,9 @@ class Draws:
 
 
 class Sampler:
-    def __init__(self, model: CausalModel, drawn: Tensor, seed: int | None, invariant: bool) -> None:
+    def __init__(
+        self, model: CausalModel, drawn: Tensor, seed: int | None, invariant: bool
+    ) -> None:
         self._invariant = invariant
         self._model, self._drawn, self._device = model, drawn, drawn.device
         self._settings = np.zeros(len(drawn), SETTINGS)

@@ -10,8 +10,9 @@ from functools import partial
 import torch
 
 from octavo.errors import StartupError
-from octavo.layers.kv_cache import KVCache
+from octavo.layers.kv_cache import KVCache, Pages
 from octavo.loading.checkpoint import Checkpoint
+from octavo.loading.quantization import read_quantization
 from octavo.loading.weights import Weights
 from octavo.messages import EngineInfo
 from octavo.models import read_family
@@ -55,8 +56,15 @@ def _start(options: EngineOptions) -> tuple[Runner, Scheduler, EngineInfo]:
     longest = family.context_limit(options.max_model_len)
     max_num_seqs, max_num_tokens = choose_batch_limits(options, device, longest)
 
-    memory.check_weights_fit(family.sketch(dtype)[0], device, options)
-    weights = Weights(dtype, device)
+    quantization = read_quantization(
+        checkpoint.read_json("config.json"), options.quantization, device
+    )
+    sketch = family.sketch(dtype, quantization)
+    if options.deterministic:
+        _check_can_repeat(family.model_type, *sketch, device)
+    memory.check_weights_fit(sketch[0], device, options)
+    files = [] if options.load_format == "dummy" else checkpoint.weight_files()
+    weights = Weights(dtype, device, quantization, files)
     cache = KVCache(
         dtype, device, options.block_size, longest, max_num_seqs,
         kv_dtype=None if options.kv_cache_dtype == "auto" else torch.float8_e4m3fn,
@@ -66,10 +74,7 @@ def _start(options: EngineOptions) -> tuple[Runner, Scheduler, EngineInfo]:
     cache.allocate(1, 1)
     runner = Runner(model, cache, max_num_tokens, options.seed)
 
-    if options.load_format == "dummy":
-        fill_weights = partial(weights.fill_randomly, options.seed or 0)
-    else:
-        fill_weights = partial(weights.load, checkpoint.weight_files())
+    fill_weights = weights.load if files else partial(weights.fill_randomly, options.seed or 0)
     if device.type == "cuda":
         rehearsal = Rehearsal(runner, model, max_num_seqs, longest)
         with compile_only():
@@ -102,7 +107,33 @@ def _start(options: EngineOptions) -> tuple[Runner, Scheduler, EngineInfo]:
     return runner, Scheduler(tables, states if num_states else None, max_num_seqs), info
 
 
-def _log_plan(info: EngineInfo, weights: Weights, cache: KVCache, options: EngineOptions, num_blocks: int, num_states: int) -> None:
+def _check_can_repeat(name: str, weights: Weights, cache: KVCache, device: torch.device) -> None:
+    if weights.active_bytes < weights.num_bytes:
+        obstacle = f"{name} is a mixture of experts"
+    elif cache.states or any(
+        not isinstance(layer, Pages) or layer.attention.geometry.latent for layer in cache.paged
+    ):
+        obstacle = f"{name} keeps latent, compressed or recurrent state"
+    elif weights.quantization:
+        obstacle = "these weights are quantized"
+    elif device.type != "cuda" or weights.dtype.itemsize != 2:
+        obstacle = f"this is {str(weights.dtype).removeprefix('torch.')} on {device.type}"
+    else:
+        return
+    raise StartupError(
+        "--deterministic is for dense 16-bit models with ordinary attention on a GPU, "
+        f"and {obstacle}."
+    )
+
+
+def _log_plan(
+    info: EngineInfo,
+    weights: Weights,
+    cache: KVCache,
+    options: EngineOptions,
+    num_blocks: int,
+    num_states: int,
+) -> None:
     if options.max_model_len is not None:
         reason = "as asked"
     elif info.max_model_len == cache.max_length:

@@ -1,4 +1,4 @@
-"""Reference-counted blocks, or slots for states. A full one can be found by its hash until reused."""
+"""Reference-counted blocks, or slots for states. One is found by its hash until it is reused."""
 
 from collections import OrderedDict
 from collections.abc import Hashable

@@ -68,7 +68,8 @@ class Launcher:
         grid = min(num_tokens, merge.MAX_TOKEN_PROGRAMS), ceil_div(sizes.num_heads, heads)
         launch(
             merge.merge_kernel, self._gpu, grid,
-            call.out, call.sinks, *scratch, call.lengths, self._split_seqs, num_seqs, counts, merges,
+            call.out, call.sinks, *scratch,
+            call.lengths, self._split_seqs, num_seqs, counts, merges,
             SHAPE=shape, HEADS=heads, PARTS=parts_at_once, num_stages=1,
         )  # fmt: skip
 

@@ -65,5 +65,9 @@ def merge_kernel(
                 weighted = weighted * decay + tl.sum(weights[:, :, None] * values, 1)
                 total = total * decay + tl.sum(weights, 1, keep_dims=True)
                 largest = new_largest
-            target = out + (token * SHAPE.heads + heads).to(tl.int64) * SHAPE.value_dim + channels[None, :]
+            target = (
+                out
+                + (token * SHAPE.heads + heads).to(tl.int64) * SHAPE.value_dim
+                + channels[None, :]
+            )
             tl.store(target, weighted / tl.maximum(total, 1e-30), inside[None, :])

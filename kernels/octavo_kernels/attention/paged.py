@@ -36,7 +36,9 @@ class PagedBatch:
     lengths: Tensor | None = None
     rows: Tensor | None = None  # by default 0, 1, 2...
     plan: Tensor | None = None  # from `PagedAttention.plan`
-    _gathers: dict[tuple[int, bool], list[twin.Gather]] = field(default_factory=dict, init=False, repr=False)
+    _gathers: dict[tuple[int, bool], list[twin.Gather]] = field(
+        default_factory=dict, init=False, repr=False
+    )
 
 
 class PagedAttention:

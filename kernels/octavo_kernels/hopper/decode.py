@@ -51,7 +51,9 @@ def _produce(
 
 
 @gluon.jit
-def _operand(tile: gl.tensor, PRODUCTS: gl.constexpr, AXIS: gl.constexpr, PAIRED: gl.constexpr) -> gl.tensor:
+def _operand(
+    tile: gl.tensor, PRODUCTS: gl.constexpr, AXIS: gl.constexpr, PAIRED: gl.constexpr
+) -> gl.tensor:
     """A tile as a matmul takes it. FP8 pairs are widened along AXIS: even channels, then odd."""
     if PAIRED:
         LAYOUT: gl.constexpr = gl.DotOperandLayout(0, PRODUCTS, 2)
@@ -141,7 +143,9 @@ def _consume(
         tails = gl.allocate_shared_memory(DTYPE, [COLUMNS, SHAPE.tail], MATRIX_LAYOUT)
     shared_weights = gl.allocate_shared_memory(DTYPE, [COLUMNS, SLOTS], MATRIX_LAYOUT)
     columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, PRODUCTS))
-    offsets = columns[None, :] * WIDTH + _channels(WIDTH, gl.SliceLayout(1, PRODUCTS), PAIRED)[:, None]
+    offsets = (
+        columns[None, :] * WIDTH + _channels(WIDTH, gl.SliceLayout(1, PRODUCTS), PAIRED)[:, None]
+    )
     first_head, live = gl.program_id(0) * SHAPE.group, columns < SHAPE.group
     value_scale = 1.0
     if kv_scales is not None:
@@ -161,7 +165,16 @@ def _consume(
             queries.store(fetched.to(DTYPE))
             fence_async_shared()
             weighted, total, largest, step = _attend_segment(
-                (queries, tails), scale, ring, step, low, high, shared_weights, SHAPE, PRODUCTS, PAIRED
+                (queries, tails),
+                scale,
+                ring,
+                step,
+                low,
+                high,
+                shared_weights,
+                SHAPE,
+                PRODUCTS,
+                PAIRED,
             )
             if sinks is not None:
                 sink = gl.load(sinks + first_head + columns, live, 0.0)

@@ -11,6 +11,7 @@ from rich.progress import track
 from octavo import LLM, SamplingParams
 from octavo.errors import InvalidRequest
 from octavo.loading.checkpoint import Checkpoint
+from octavo.loading.quantization import read_quantization
 from octavo.models import read_family
 from octavo.running.defaults import choose_device, choose_dtype
 from octavo_server.bench.errors import BenchError
@@ -25,10 +26,13 @@ def main(args: argparse.Namespace) -> None:
     if args.repeats < 1:
         raise BenchError("--repeats must be at least 1.")
     options = replace(engine_options(args), skip_tokenizer_init=True)
-    family = read_family(Checkpoint.open(options.model, options.revision))
+    checkpoint = Checkpoint.open(options.model, options.revision)
+    family = read_family(checkpoint)
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, family.dtype, device)
-    model = ModelCost.of(family, dtype)
+    fields = checkpoint.read_json("config.json")
+    sketch = family.sketch(dtype, read_quantization(fields, options.quantization, device))
+    model = ModelCost.of(*sketch, family, fp8_keys=options.kv_cache_dtype != "auto")
     ceilings = measure_ceilings(device.type, dtype)
     llm = LLM(**asdict(options))
 

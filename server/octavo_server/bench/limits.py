@@ -1,48 +1,80 @@
 """The least time in which a device could run a workload on a model."""
 
+from collections import Counter
 from typing import NamedTuple
 
-import torch
-
+from octavo.layers.kv_cache import KVCache, Pages
+from octavo.loading.weights import Weights
 from octavo.models.base import Family
 from octavo_server.bench.hardware import Ceilings
 from octavo_server.bench.workloads import Workload
 
 
+class Keys(NamedTuple):
+    """What some layers keep by position."""
+
+    window: int
+    token_bytes: float
+    pair_flop: int  # for each pair of query and key
+
+    def seen(self, length: float) -> float:
+        return min(length, self.window or length)
+
+    def pairs(self, length: int) -> float:
+        """Of a prompt."""
+        return self.seen(length) * (length - self.seen(length) / 2)
+
+
 class ModelCost(NamedTuple):
-    item_bytes: int
-    layer_weights: int
+    weight_bytes: int  # that one token reads
+    layer_weights: int  # that one token is multiplied by
     head_weights: int
-    kv_bytes: int  # for each token kept
-    attention_flop: int  # for each pair of query and key
+    state_bytes: int
+    keys: list[Keys]
 
     @classmethod
-    def of(cls, family: Family, dtype: torch.dtype) -> "ModelCost":
-        weights, cache = family.sketch(dtype)
+    def of(
+        cls, weights: Weights, cache: KVCache, family: Family, fp8_keys: bool = False
+    ) -> "ModelCost":
         head_weights = family.vocab_size * family.hidden_size
-        vocabulary_weights = head_weights * (1 if family.tie_word_embeddings else 2)
-        layer_weights = weights.num_bytes // dtype.itemsize - vocabulary_weights
-        attention_flop = 2 * cache.attention.geometry.group * cache.block_bytes // dtype.itemsize
-        return cls(dtype.itemsize, layer_weights, head_weights, cache.block_bytes, attention_flop)
+        looked_up = 0 if family.tie_word_embeddings else head_weights
+        kinds: Counter[Keys] = Counter()
+        for layer in cache.paged:
+            if isinstance(layer, Pages):  # other rows are read in part, or by choice
+                sizes = layer.attention.geometry
+                token_bytes = sizes.page_bytes / sizes.page_size
+                if fp8_keys:
+                    token_bytes /= sizes.dtype.itemsize
+                flop = 2 * sizes.num_heads * (sizes.head_dim + sizes.value_dim)
+                kinds[Keys(layer.window, token_bytes, flop)] += 1
+        return cls(
+            weights.active_bytes - looked_up * weights.dtype.itemsize,
+            weights.active_parameters - looked_up - head_weights,
+            head_weights,
+            cache.state_bytes,
+            [Keys(window, size * n, flop * n) for (window, size, flop), n in kinds.items()],
+        )
 
 
 def least_seconds(workload: Workload, model: ModelCost, ceilings: Ceilings) -> float:
     """All prompts at once, then all open requests step by step, each at the nearer ceiling.
 
-    A shared prefix is computed once and read once a step. Attention counts as unwindowed.
+    A shared prefix is computed once and read once a step. A batch reads the experts of one token.
     """
-    prefix, weights = workload.prefix_len, model.layer_weights + model.head_weights
-    prompts = [length for length, _ in workload.lengths]
-    pairs = prefix**2 / 2 + sum(length * (prefix + length / 2) for length in prompts)
+    prefix, prompts = workload.prefix_len, [length for length, _ in workload.lengths]
     multiplies = model.layer_weights * (prefix + sum(prompts)) + model.head_weights * len(prompts)
-    seconds = ceilings.least_seconds(
-        weights * model.item_bytes, 2 * multiplies + model.attention_flop * pairs
-    )
+    flop = 2.0 * multiplies
+    for keys in model.keys:
+        own_pairs = sum(keys.pairs(prefix + length) - keys.pairs(prefix) for length in prompts)
+        flop += keys.pair_flop * (keys.pairs(prefix) + own_pairs)
+    seconds = ceilings.least_seconds(model.weight_bytes, flop)
     for step in range(1, max(output for _, output in workload.lengths)):
         contexts = [length + step for length, output in workload.lengths if step < output]
-        seconds += ceilings.least_seconds(
-            weights * model.item_bytes + model.kv_bytes * (prefix + sum(contexts)),
-            2 * weights * len(contexts)
-            + model.attention_flop * (prefix * len(contexts) + sum(contexts)),
-        )
+        num_bytes: float = model.weight_bytes + model.state_bytes * len(contexts)
+        flop = 2.0 * (model.layer_weights + model.head_weights) * len(contexts)
+        for keys in model.keys:
+            shared = keys.seen(prefix + min(contexts)) - keys.seen(min(contexts))
+            num_bytes += keys.token_bytes * (shared + sum(map(keys.seen, contexts)))
+            flop += keys.pair_flop * sum(keys.seen(prefix + length) for length in contexts)
+        seconds += ceilings.least_seconds(num_bytes, flop)
     return seconds
