@@ -18,7 +18,8 @@ LLAMA = Path(__file__).parents[2] / "configs/shapes/llama-3.1-8b"
 
 
 def test_limits_agree_with_arithmetic_by_hand():
-    model = ModelCost.of(read_family(Checkpoint.open(str(LLAMA))), torch.bfloat16)
+    family = read_family(Checkpoint.open(str(LLAMA)))
+    model = ModelCost.of(*family.sketch(torch.bfloat16), family)
     ceilings = Ceilings("", bytes_per_s=3e12, flop_per_s=7e14)
     layers, head, token_bytes = 6.98e9, 0.525e9, 32 * 8 * 128 * 2 * 2
     single = 256 * (2 * (layers + head) + 256 * token_bytes) / 3e12
