@@ -28,6 +28,8 @@ _DEEPSEEK_V3 = _SIZES | {
 }
 # With few indexer heads, many scores tie at zero and transformers disagrees with itself.
 _INDEXER = {"index_n_heads": 32, "index_head_dim": 32}
+_ALTERNATING = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA_4 = _GROUPED | _ALTERNATING | {"global_head_dim": 64, "final_logit_softcapping": 3.0}
 
 TINY_CONFIGS = {
     "llama": _GROUPED | {
@@ -42,6 +44,47 @@ TINY_CONFIGS = {
     },
     "qwen3": _GROUPED | {"rope_parameters": _YARN},
     "gpt_neox": _SIZES | {"hidden_size": 128},
+    "gpt2": {
+        "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512,
+        "scale_attn_by_inverse_layer_idx": True,
+    },
+    "bloom": {"hidden_size": 96, "n_layer": 2, "n_head": 6},
+    "phi3": _SIZES | {
+        "hidden_size": 128, "num_key_value_heads": 2, "sliding_window": 48,
+        "original_max_position_embeddings": 68,  # some of the shared test's answers cross it
+        "rope_parameters": {
+            "rope_type": "longrope", "rope_theta": 10000.0, "partial_rotary_factor": 0.75,
+            "short_factor": [1 + pair / 8 for pair in range(12)],
+            "long_factor": [1.0 + pair for pair in range(12)],
+        },
+    },
+    "glm4": _GROUPED,
+    "gemma2": _GROUPED | _ALTERNATING | {
+        "query_pre_attn_scalar": 16, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0,
+    },
+    "gemma3_text": _GROUPED | _ALTERNATING | {
+        "query_pre_attn_scalar": 16,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1000.0},
+            "full_attention": {"rope_type": "linear", "rope_theta": 100000.0, "factor": 8.0},
+        },
+    },
+    "gemma4_text": _GEMMA_4 | {
+        "num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True,
+        "layer_types": ["sliding_attention", *_ALTERNATING["layer_types"] * 2],
+        "vocab_size_per_layer_input": VOCAB_SIZE, "hidden_size_per_layer_input": 16,
+    },
+    "gemma4_unified_text": _GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "mixtral": _GROUPED | {"num_local_experts": 4, "sliding_window": 24},
+    "qwen3_moe": _GROUPED | {
+        "moe_intermediate_size": 32, "num_experts": 8, "num_experts_per_tok": 2,
+        "norm_topk_prob": True, "mlp_only_layers": [0],
+    },
+    "gpt_oss": _GROUPED | _ALTERNATING | {
+        "intermediate_size": 96, "num_local_experts": 4, "num_experts_per_tok": 2,
+        "initializer_range": 0.3,  # enough to reach the experts' clamp
+        "rope_parameters": _YARN | {"truncate": False},
+    },
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v32": _DEEPSEEK_V3 | _INDEXER | {"index_topk": 24},
     "deepseek_v4": _INDEXER | {
@@ -98,3 +141,15 @@ def save_tiny_model(model_type, folder, max_shard_size="5GB", **changes):
     model = random_model(tiny_config(model_type, **changes))
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
+
+
+@torch.no_grad()
+def logprobs_of(model, prompt, answer):
+    """What transformers predicts after each token but the last, as if it had written the answer."""
+    tokens = torch.tensor([prompt + answer[:-1]], device=model.device)
+    logits = model(tokens, use_cache=False).logits[0]
+    # Until a sequence outgrows this length, LongRoPE rotates it by other angles.
+    turn = getattr(model.config, "original_max_position_embeddings", 0)
+    if len(prompt) <= turn < len(logits):
+        logits[:turn] = model(tokens[:, :turn], use_cache=False).logits[0]
+    return logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1).float()

@@ -1,5 +1,6 @@
 """Checkpoints as they are published, the plan that is printed, and what is said when they fail."""
 
+import copy
 import json
 import logging
 import shutil
@@ -7,21 +8,39 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from driving import run, start_engine
 from octavo.errors import StartupError
-from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineRequest, Sampling
-from octavo.models import read_family
-from tiny_models import save_tiny_model
+from tiny_models import random_model, save_tiny_model, tiny_config
 
-SIZES = {
-    "vocab_size": 64,
-    "hidden_size": 1024,
-    "intermediate_size": 8,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 32,
+_SMALL_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 32,
+    "patch_size": 16,
+}
+_SMALL_EMBEDDER = {"mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16}
+_SMALL_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "num_heads": 1, "intermediate_size": 16}
+# A wrapper's type: its text model's, and its other fields.
+WRAPPED = {
+    "gemma3": ("gemma3_text", {"vision_config": _SMALL_TOWER, "mm_tokens_per_image": 4}),
+    "gemma4": (
+        "gemma4_text",
+        {
+            "vision_config": _SMALL_TOWER | {"num_key_value_heads": 1},
+            "audio_config": _SMALL_TOWER | {"output_proj_dims": 16},
+        },
+    ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {"vision_config": _SMALL_EMBEDDER, "audio_config": {}},
+    ),
+    "mistral3": ("mistral", {"vision_config": _SMALL_TOWER}),
+    "qwen3_5": ("qwen3_5_text", {"vision_config": _SMALL_QWEN_TOWER | {"out_hidden_size": 64}}),
 }
 
 
@@ -60,45 +79,63 @@ def test_shards_and_leftover_buffers_load_like_one_clean_file(folder, tmp_path):
     assert answer_of(folder) == expected
 
 
+def assert_answers_like(model, folder):
+    spec = EngineRequest(0, list(range(5, 45)), 1, Sampling(temperature=0), logprobs=5)
+    [ours] = run(start_engine(folder, enforce_eager=True), [spec])[0].logprobs
+    with torch.no_grad():
+        theirs = model.eval()(torch.tensor([spec.prompt])).logits[0, -1].log_softmax(0).topk(5)
+    assert ours.top_ids == theirs.indices.tolist()
+    assert ours.top_logprobs == pytest.approx(theirs.values.tolist(), abs=1e-3)
+
+
+def save_as_in_memory(model, folder):
+    """Under the modules' own names, which `save_pretrained` turns back into the published ones."""
+    tensors = {name: each.contiguous().clone() for name, each in model.state_dict().items()}
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("wrapper", WRAPPED)
+def test_a_wrapped_text_model_loads_under_older_and_current_names(wrapper, tmp_path):
+    text_type, fields = WRAPPED[wrapper]
+    text_config = tiny_config(text_type, pad_token_id=0).to_dict()
+    config = AutoConfig.for_model(wrapper, text_config=text_config, **copy.deepcopy(fields))
+    model = random_model(config, AutoModelForImageTextToText)
+    model.save_pretrained(tmp_path)
+    assert_answers_like(model, tmp_path)
+
+    # A head that is stored counts, whatever the wrapper says of tying.
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    save_as_in_memory(model, tmp_path)
+    assert_answers_like(model, tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe"])
+def test_experts_load_from_one_tensor_too(model_type, tmp_path):
+    model = random_model(tiny_config(model_type))
+    model.config.save_pretrained(tmp_path)
+    save_as_in_memory(model, tmp_path)
+    assert_answers_like(model, tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "bloom"])
+def test_the_body_alone_loads_without_its_prefix(model_type, tmp_path):
+    model = random_model(tiny_config(model_type))
+    model.config.save_pretrained(tmp_path)
+    save_as_in_memory(model.transformer, tmp_path)
+    assert_answers_like(model, tmp_path)
+
+
+def test_gemma_4_skips_the_keys_of_layers_that_share(tmp_path):
+    model = random_model(tiny_config("gemma4_text"))
+    model.save_pretrained(tmp_path)
+    unused = (f"model.layers.4.self_attn.{part}.weight" for part in ("k_proj", "k_norm", "v_proj"))
+    change_tensors(tmp_path, **dict.fromkeys(unused, torch.ones(4)))
+    assert_answers_like(model, tmp_path)
+
+
 def test_dummy_weights_need_only_a_config(folder):
     (folder / "model.safetensors").unlink()
     assert len(answer_of(folder, load_format="dummy")) == 10
-
-
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "gpt_neox"])
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {},
-        {"torch_dtype": "bfloat16", "use_sliding_window": True, "rope_scaling": None},
-        {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}},
-        {"rope_theta": 500000, "rotary_emb_base": 500000},
-    ],
-)
-def test_defaults_and_older_names_agree_with_transformers(model_type, fields, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type} | SIZES | fields))
-    ours, theirs = read_family(Checkpoint.open(str(tmp_path))), AutoConfig.from_pretrained(tmp_path)
-    derived = {
-        "dtype",
-        "wrapped",
-        "rope_parameters",
-        "head_dim",
-        "num_key_value_heads",
-        "layer_types",
-        "sliding_window",
-    }
-    for name in set(ours.__struct_fields__) - derived:
-        assert getattr(ours, name) == getattr(theirs, name, False), name
-    assert ours.dtype == (theirs.dtype and str(theirs.dtype).removeprefix("torch."))
-    for name, value in theirs.rope_parameters.items():
-        if name not in ("type", "partial_rotary_factor"):
-            assert getattr(ours.rope_parameters, name) == value, name
-    layers = ours.sketch(torch.float32)[1].paged
-    assert layers[0].attention.geometry.num_kv_heads == getattr(theirs, "num_key_value_heads", 32)
-    assert layers[0].attention.geometry.head_dim == getattr(theirs, "head_dim", 32)
-    if model_type.startswith("qwen"):
-        expected = [4096 * (kind == "sliding_attention") for kind in theirs.layer_types]
-        assert [ours.window(layer) for layer in range(30)] == expected
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from driving import run, start_engine
 from octavo.messages import EngineRequest, Sampling
 from octavo.models import FAMILIES
-from tiny_models import save_tiny_model
+from tiny_models import logprobs_of, save_tiny_model
 
 NEW_TOKENS = 12
 VARIANTS = {name: (name, {}) for name in FAMILIES} | {
@@ -23,8 +23,20 @@ VARIANTS = {name: (name, {}) for name in FAMILIES} | {
         },
     ),
     "gpt_neox-sequential": ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_new"}),
+    "qwen3_moe-unnormalized": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": []}),
+    "gemma4_text-experts": (
+        "gemma4_text",
+        {
+            "enable_moe_block": True,
+            "num_experts": 8,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 32,
+        }
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "attention_bias": True}
+        | {"hidden_size_per_layer_input": 0},
+    ),
 }
-TRAINED = ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-14m"]
+TRAINED = ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-14m", "openai-community/gpt2"]
 PROSE = (
     "A printer lays eight pages on each side of a large sheet, then folds it three times. "
     "The folded sheets are gathered in order, sewn through their middles and trimmed, so that the "
@@ -69,8 +81,7 @@ def check_against_transformers(model, specs, answers):
     for spec in specs:
         answer = answers[spec.id]
         tokens = torch.tensor(spec.prompt + answer.tokens)
-        with torch.no_grad():
-            expected = oracle(model)(tokens[None]).logits[0, :-1].log_softmax(-1).float()
+        expected = logprobs_of(oracle(model), spec.prompt, answer.tokens)
         entries = (answer.start.prompt_logprobs or []) + answer.logprobs
         scored_prompt = 0 if spec.prompt_logprobs is None else len(spec.prompt) - 1
         assert len(entries) == NEW_TOKENS + scored_prompt

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from octavo.errors import StartupError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_SMALL_FILES += ["encoding/encoding_*.py"]  # DeepSeek's is read for its wording, and never run
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 
@@ -51,16 +50,6 @@ class Checkpoint:
             if isinstance(fields, dict) and (ids := fields.get("eos_token_id")) is not None:
                 return frozenset(ids if isinstance(ids, list) else [ids])
         return frozenset()
-
-    def tensor_names(self) -> list[str]:
-        if shards := self.read_json(_INDEX_FILE).get("weight_map"):
-            return list(shards)
-        [path] = self.weight_files()
-        try:
-            with safe_open(path, framework="numpy") as file:
-                return list(file.keys())
-        except (SafetensorError, OSError):
-            return []  # loading says what is wrong with the file
 
     def weight_files(self) -> list[Path]:
         shards = self.read_json(_INDEX_FILE).get("weight_map") or {}

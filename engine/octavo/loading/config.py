@@ -3,6 +3,7 @@
 transformers could do this, but importing it beside torch takes longer than the rest of a start.
 """
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -13,6 +14,7 @@ from octavo.errors import StartupError
 from octavo.loading.checkpoint import Checkpoint
 
 Size = Annotated[int, Meta(gt=0)]
+Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[float, Meta(gt=0)]
 Fields = dict[str, Any]
 
@@ -23,7 +25,10 @@ WRAPPERS = {
     "gemma4_unified": "gemma4_unified_text",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
+# What transformers lets any family say.
+_ALWAYS_ONLY = {"is_causal": (True,), "add_cross_attention": (False,), "per_layer_config": ({},)}
 
 
 class Rope(Struct, kw_only=True):
@@ -49,6 +54,8 @@ class Config(Struct, kw_only=True):
 
     other_names: ClassVar[Mapping[str, str]] = {}  # a name in some files: the field that it sets
     rope_defaults: ClassVar[Fields] = {}
+    only: ClassVar[Fields] = {}  # a field that is not honoured: the values it may have, beside null
+    fits_float16: ClassVar[bool] = True
 
     model_type: str
     vocab_size: Size
@@ -111,16 +118,8 @@ def read_config(checkpoint: Checkpoint, families: Mapping[str, type[C]]) -> C:
     fields, name = checkpoint.read_json("config.json"), checkpoint.name
     if not fields:
         raise StartupError(f"{name} has no config.json: give a Hugging Face model folder.")
-    if quantization := fields.get("quantization_config"):
-        method = (
-            quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-        )
-        raise StartupError(
-            f"{name} is quantized with {method}, which Octavo does not "
-            "support: choose the unquantized checkpoint."
-        )
     try:
-        text = _text_fields(checkpoint, fields)
+        text = _text_fields(fields)
         model_type, architectures = str(text.get("model_type")), fields.get("architectures") or []
         if model_type not in families or not _generates_text(architectures):
             raise StartupError(
@@ -128,7 +127,16 @@ def read_config(checkpoint: Checkpoint, families: Mapping[str, type[C]]) -> C:
                 f"support: choose a text generator of type {', '.join(sorted(families))}."
             )
         family = families[model_type]
-        return msgspec.convert(family.in_current_names(text), family)
+        text = family.in_current_names(text)
+        for field, allowed in (_ALWAYS_ONLY | family.only).items():
+            if text.get(field) not in (None, *allowed):
+                raise StartupError(
+                    f"{name} sets {field} to {json.dumps(text[field]):.60}, which Octavo does not "
+                    f"support for {model_type}: choose another model."
+                )
+        if text["dtype"] == "float16" and not family.fits_float16:
+            text["dtype"] = "bfloat16"
+        return msgspec.convert(text, family)
     except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise StartupError(f"The config.json of {name} is invalid ({error}): mend it.") from None
 
@@ -138,18 +146,14 @@ def _generates_text(architectures: list[str]) -> bool:
     return not architectures or any(str(each).endswith(endings) for each in architectures)
 
 
-def _text_fields(checkpoint: Checkpoint, fields: Fields) -> Fields:
+def _text_fields(fields: Fields) -> Fields:
     """The text model's own fields, with what its wrapper says for it."""
     dtype = fields.get("dtype") or fields.get("torch_dtype")
     if (usual_type := WRAPPERS.get(str(fields.get("model_type")))) is None:
         return fields | {"dtype": dtype, "wrapped": False}
     text = {"model_type": usual_type, **(fields.get("text_config") or {}), "wrapped": True}
     text["dtype"] = dtype or text.get("dtype") or text.get("torch_dtype")
-    if "quantization_config" in fields:
-        text["quantization_config"] = fields["quantization_config"]
     tied = fields.get("tie_word_embeddings")
-    if tied is not None and text.setdefault("tie_word_embeddings", tied) != tied:
-        # transformers writes each level's own default, and settles it by what the weights hold.
-        has_head = any(name.endswith("lm_head.weight") for name in checkpoint.tensor_names())
-        text["tie_word_embeddings"] = not has_head
+    if tied or (tied is not None and "tie_word_embeddings" not in text):
+        text["tie_word_embeddings"] = tied
     return text

@@ -3,15 +3,35 @@
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.config import read_config
 from octavo.models.base import Family
+from octavo.models.bloom import Bloom
+from octavo.models.gemma import Gemma2, Gemma3
+from octavo.models.gemma4 import Gemma4, Gemma4Unified
+from octavo.models.glm4 import Glm4
+from octavo.models.gpt2 import Gpt2
 from octavo.models.gpt_neox import GptNeoX
+from octavo.models.gpt_oss import GptOss
 from octavo.models.llama import Llama, Mistral, Qwen2, Qwen3
+from octavo.models.mixtral import Mixtral
+from octavo.models.phi3 import Phi3
+from octavo.models.qwen3_moe import Qwen3Moe
 
 FAMILIES: dict[str, type[Family]] = {
+    "bloom": Bloom,
+    "gemma2": Gemma2,
+    "gemma3_text": Gemma3,
+    "gemma4_text": Gemma4,
+    "gemma4_unified_text": Gemma4Unified,
+    "glm4": Glm4,
+    "gpt2": Gpt2,
     "gpt_neox": GptNeoX,
+    "gpt_oss": GptOss,
     "llama": Llama,
     "mistral": Mistral,
+    "mixtral": Mixtral,
+    "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
 }
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from octavo.errors import StartupError
 from octavo.layers.batch import Batch
 from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear
@@ -13,6 +15,12 @@ from octavo.loading.config import Config
 from octavo.loading.quantization import Quantization
 from octavo.loading.weights import Weights
 from octavo_kernels import Norm
+
+# Towers for images and sound, what joins them to the text model, and heads that guess ahead.
+_BESIDE_TEXT = (
+    "vision_tower", "vision_embedder", "visual", "audio_tower",
+    "multi_modal_projector", "embed_vision", "embed_audio", "mtp",
+)  # fmt: skip
 
 
 @dataclass
@@ -48,15 +56,29 @@ class Family(Config, kw_only=True):
     def build(self, weights: Weights, cache: KVCache) -> CausalModel:
         raise NotImplementedError
 
+    def weights(
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        quantization: Quantization | None = None,
+        files: Sequence[Path] = (),
+    ) -> Weights:
+        """What `build` takes: the text model's tensors, named as if nothing wrapped it."""
+        if dtype == torch.float16 and not self.fits_float16:
+            raise StartupError(f"{self.model_type} overflows in float16: pass --dtype bfloat16.")
+        weights = Weights(dtype, device, quantization, files)
+        weights.rename(r"^(model\.)?language_model\.lm_head\.", "lm_head.")
+        weights.rename(r"^(model\.)?language_model\.(model\.)?", "model.")
+        weights.skip(*(f"{outer}{part}." for outer in ("", "model.") for part in _BESIDE_TEXT))
+        return weights
+
     def sketch(
         self, dtype: torch.dtype, quantization: Quantization | None = None
     ) -> tuple[Weights, KVCache]:
         """The model's sizes, with the smallest blocks, and no memory behind them."""
         nowhere = torch.device("meta")
-        weights, cache = (
-            Weights(dtype, nowhere, quantization),
-            KVCache(dtype, nowhere, 1, self.context_limit(None), 1),
-        )
+        weights = self.weights(dtype, nowhere, quantization)
+        cache = KVCache(dtype, nowhere, 1, self.context_limit(None), 1)
         self.build(weights, cache)
         return weights, cache
 
@@ -65,9 +87,13 @@ class Family(Config, kw_only=True):
     ) -> tuple[Tensor, Linear]:
         """The embedding and the head, which may be one matrix."""
         shape = self.vocab_size, self.hidden_size
-        shared = weights.matrix(*shape) if self.tie_word_embeddings else None
+        # A wrapper is saved with its class's default for tying, whatever its text model does.
+        tied = self.tie_word_embeddings and not (
+            self.wrapped and weights.has(f"{head_name}.weight")
+        )
+        shared = weights.matrix(*shape) if tied else None
         embedding = weights.want(f"{embedding_name}.weight", *shape, into=shared)
-        if self.tie_word_embeddings:
+        if tied:
             weights.allow_unused(f"{head_name}.weight")
             return embedding, Linear(embedding)
         return embedding, Linear.named(weights, head_name, self.hidden_size, self.vocab_size, False)

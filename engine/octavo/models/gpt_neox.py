@@ -1,13 +1,16 @@
 """GPT-NeoX and Pythia: layer norms, partly rotated heads, attention beside the MLP."""
 
+from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import Tensor
 
 from octavo.layers.attention import Attention, Rotary
 from octavo.layers.batch import Batch
+from octavo.layers.block import Block, SelfAttention
 from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear, activation_named
+from octavo.layers.mlp import Mlp
 from octavo.layers.norms import layer_norm
 from octavo.layers.rotary import angle_table
 from octavo.loading.config import Size
@@ -27,41 +30,42 @@ class GptNeoX(Family, kw_only=True):
 
     def build(self, weights: Weights, cache: KVCache) -> CausalModel:
         embedding, head = self.vocabulary(weights, "gpt_neox.embed_in", "embed_out")
-        width, share = self.hidden_size, self.rope_parameters.partial_rotary_factor
-        rotated_dim = int(width // self.num_attention_heads * share)
-        angles = angle_table(self.rope_parameters, rotated_dim, cache)
-        layers = [Layer(self, weights, cache, angles, i) for i in range(self.num_hidden_layers)]
+        width, rope = self.hidden_size, self.rope_parameters
+        rotated_dim = int(width // self.num_attention_heads * rope.partial_rotary_factor)
+        rotary = Rotary(angle_table(rope, rotated_dim, cache))
+        names = (f"gpt_neox.layers.{layer}" for layer in range(self.num_hidden_layers))
+        layers = [self.block(weights, name, cache, rotary) for name in names]
         final_norm = layer_norm(weights, "gpt_neox.final_layer_norm", width, self.layer_norm_eps)
         return CausalModel(embedding, layers, final_norm, head)
 
+    def block(self, weights: Weights, name: str, cache: KVCache, rotary: Rotary) -> Block:
+        width, heads, inner = self.hidden_size, self.num_attention_heads, self.intermediate_size
+        attn, bias, eps = f"{name}.attention", self.attention_bias, self.layer_norm_eps
+        attention = SelfAttention(
+            Linear.qkv_by_head(weights, f"{attn}.query_key_value", width, heads, bias),
+            Attention(
+                cache, heads, heads, width // heads, rotary, kv_scales=weights.kv_scales(attn)
+            ),
+            Linear.named(weights, f"{attn}.dense", width, width, bias),
+        )
+        mlp = Mlp(
+            Linear.named(weights, f"{name}.mlp.dense_h_to_4h", width, inner, bias=True),
+            Linear.named(weights, f"{name}.mlp.dense_4h_to_h", inner, width, bias=True),
+            activation_named(self.hidden_act),
+            has_gate=False,
+        )
+        attention_norm = layer_norm(weights, f"{name}.input_layernorm", width, eps)
+        mlp_norm = layer_norm(weights, f"{name}.post_attention_layernorm", width, eps)
+        kind = ParallelBlock if self.use_parallel_residual else Block
+        return kind(attention_norm, attention, mlp_norm, mlp)
 
-class Layer:
-    def __init__(
-        self, config: GptNeoX, weights: Weights, cache: KVCache, angles: Tensor, index: int
-    ) -> None:
-        name, width, eps = f"gpt_neox.layers.{index}", config.hidden_size, config.layer_norm_eps
-        heads, inner, bias = (
-            config.num_attention_heads,
-            config.intermediate_size,
-            config.attention_bias,
-        )
-        self.parallel = config.use_parallel_residual
-        self.input_norm = layer_norm(weights, f"{name}.input_layernorm", width, eps)
-        self.qkv = Linear.qkv_by_head(
-            weights, f"{name}.attention.query_key_value", width, heads, bias
-        )
-        self.attention = Attention(cache, heads, heads, width // heads, Rotary(angles))
-        self.dense = Linear.named(weights, f"{name}.attention.dense", width, width, bias)
-        self.mlp_norm = layer_norm(weights, f"{name}.post_attention_layernorm", width, eps)
-        self.up = Linear.named(weights, f"{name}.mlp.dense_h_to_4h", width, inner, True)
-        self.activation = activation_named(config.hidden_act)
-        self.down = Linear.named(weights, f"{name}.mlp.dense_4h_to_h", inner, width, True)
+
+@dataclass
+class ParallelBlock(Block):
+    """Both parts read the states before either adds to them."""
 
     def __call__(self, hidden: Tensor, batch: Batch) -> None:
-        attended = self.attention(self.qkv(hidden, norm=self.input_norm), batch)
-        if not self.parallel:
-            self.dense(attended, residual=hidden)
-        inner = self.up(hidden, norm=self.mlp_norm, activation=self.activation)
-        if self.parallel:
-            self.dense(attended, residual=hidden)
-        self.down(inner, residual=hidden)
+        attention = self.attention
+        attended = attention.attend(attention.qkv(hidden, norm=self.attention_norm), batch)
+        self.mlp(hidden, norm=self.mlp_norm, residual=hidden)
+        attention.out(attended, residual=hidden)

@@ -1,24 +1,27 @@
-"""Llama, and the families that differ from it in a detail: Mistral, Qwen2 and Qwen3."""
+"""Llama, and the families that differ from it in a detail: Mistral, Qwen2 and Qwen3.
 
-from typing import ClassVar
+Each part of the model is a method, so that a later family states only where it differs.
+"""
 
-from torch import Tensor
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
 
 from octavo.layers.attention import Attention, Rotary
-from octavo.layers.batch import Batch
+from octavo.layers.block import Block, SelfAttention
 from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear
-from octavo.layers.mlp import Mlp
+from octavo.layers.mlp import FeedForward, Mlp
 from octavo.layers.norms import rms_norm
 from octavo.layers.rotary import angle_table
 from octavo.loading.config import Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel, Family
+from octavo_kernels import Norm
 
 
 class Llama(Family, kw_only=True):
-    always_qkv_bias: ClassVar[bool] = False
     norms_heads: ClassVar[bool] = False
+    rotates_part: ClassVar[bool] = False
 
     intermediate_size: Size
     num_key_value_heads: Size | None = None
@@ -29,89 +32,136 @@ class Llama(Family, kw_only=True):
     mlp_bias: bool = False
 
     @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
     def head_width(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def biases(self) -> tuple[bool, bool]:
+        """Whether the projections into and out of attention have one."""
+        return self.attention_bias, self.attention_bias
+
+    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+        embedding, head = self.vocabulary(weights, "model.embed_tokens", "lm_head")
+        layers = []
+        for layer, rotary in enumerate(self.rotaries(cache)):
+            name = f"model.layers.{layer}"
+            attention = self.attention(weights, f"{name}.self_attn", cache, layer, rotary)
+            mlp = self.feed_forward(weights, f"{name}.mlp", layer)
+            layers.append(self.block(weights, name, attention, mlp))
+        return CausalModel(embedding, layers, self.norm(weights, "model.norm"), head)
+
+    def block(
+        self, weights: Weights, name: str, attention: SelfAttention, mlp: FeedForward
+    ) -> Callable[..., None]:
+        attention_norm = self.norm(weights, f"{name}.input_layernorm")
+        mlp_norm = self.norm(weights, f"{name}.post_attention_layernorm")
+        return Block(attention_norm, attention, mlp_norm, mlp)
+
+    def attention(
+        self, weights: Weights, name: str, cache: KVCache, layer: int, rotary: Rotary
+    ) -> SelfAttention:
+        heads, head_dim = self.num_attention_heads, self.head_width
+        attend = Attention(
+            cache, heads, self.kv_heads, head_dim, rotary,
+            window=self.window(layer), kv_scales=weights.kv_scales(name),
+            **self.attention_options(weights, name),
+        )  # fmt: skip
+        sizes = heads * head_dim, self.hidden_size
+        out = Linear.named(weights, f"{name}.o_proj", *sizes, bias=self.biases[1])
+        return SelfAttention(self.qkv(weights, name), attend, out)
+
+    def qkv(self, weights: Weights, name: str) -> Linear:
+        counts = {"q": self.num_attention_heads, "k": self.kv_heads, "v": self.kv_heads}
+        widths = {f"{name}.{part}_proj": count * self.head_width for part, count in counts.items()}
+        return Linear.stacked(weights, self.hidden_size, widths, bias=self.biases[0])
+
+    def attention_options(self, weights: Weights, name: str) -> dict[str, Any]:
+        parts = ("q_norm", "k_norm") if self.norms_heads else ()
+        return {part: self.norm(weights, f"{name}.{part}", self.head_width) for part in parts}
 
     def window(self, layer: int) -> int:
         return 0
 
-    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
-        embedding, head = self.vocabulary(weights, "model.embed_tokens", "lm_head")
-        angles = angle_table(self.rope_parameters, self.head_width, cache)
-        layers = [Layer(self, weights, cache, angles, i) for i in range(self.num_hidden_layers)]
-        final_norm = rms_norm(weights, "model.norm", self.hidden_size, self.rms_norm_eps)
-        return CausalModel(embedding, layers, final_norm, head)
+    def rotaries(self, cache: KVCache) -> list[Rotary]:
+        """One for each layer."""
+        share = self.rope_parameters.partial_rotary_factor if self.rotates_part else 1
+        angles = angle_table(self.rope_parameters, int(self.head_width * share), cache)
+        return [Rotary(angles)] * self.num_hidden_layers
+
+    def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
+        sizes = self.hidden_size, self.intermediate_size
+        return Mlp.gated(weights, name, *sizes, self.hidden_act, self.mlp_bias)
+
+    def norm(self, weights: Weights, name: str, width: int = 0) -> Norm:
+        return rms_norm(weights, name, width or self.hidden_size, self.rms_norm_eps)
+
+    def __post_init__(self) -> None:
+        rope = self.rope_parameters
+        whole = rope.partial_rotary_factor == 1 or rope.rope_type == "proportional"
+        if not whole and not self.rotates_part:
+            raise ValueError(f"{self.model_type} has no partial_rotary_factor")
 
 
-class Mistral(Llama, kw_only=True):
-    max_position_embeddings: Size = 131072
-    num_key_value_heads: Size | None = 8
+class Windowed(Llama, kw_only=True):
+    """A Llama in which some layers see only the latest tokens."""
+
     sliding_window: Size | None = 4096
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    def usually_slides(self, layer: int) -> bool:
+        """The family's pattern, for a configuration without `layer_types`."""
+        return True
+
+    def slides(self, layer: int) -> bool:
+        if self.layer_types is None:
+            return self.usually_slides(layer)
+        return self.layer_types[layer] == "sliding_attention"
 
     def window(self, layer: int) -> int:
-        return self.sliding_window or 0
+        return (self.sliding_window or 0) if self.slides(layer) else 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layer_types is not None and len(self.layer_types) < self.num_hidden_layers:
+            raise ValueError("layer_types is shorter than num_hidden_layers")
 
 
-class _Qwen(Llama, kw_only=True):
+class Mistral(Windowed, kw_only=True):
+    vocab_size: Size = 32000
+    hidden_size: Size = 4096
+    intermediate_size: Size = 14336
+    num_hidden_layers: Size = 32
+    num_attention_heads: Size = 32
+    num_key_value_heads: Size | None = 8
+    max_position_embeddings: Size = 131072
+
+
+class Qwen(Windowed, kw_only=True):
     max_position_embeddings: Size = 32768
     use_sliding_window: bool = False
-    sliding_window: Size | None = 4096
     max_window_layers: int = 28  # the layers before it see everything
-    layer_types: list[str] | None = None
+
+    def usually_slides(self, layer: int) -> bool:
+        return layer >= self.max_window_layers
 
     def window(self, layer: int) -> int:
-        slides = layer >= self.max_window_layers
-        if self.layer_types and layer < len(self.layer_types):
-            slides = self.layer_types[layer] == "sliding_attention"
-        return (self.sliding_window or 0) if slides and self.use_sliding_window else 0
+        return super().window(layer) if self.use_sliding_window else 0
 
 
-class Qwen2(_Qwen, kw_only=True):
-    always_qkv_bias: ClassVar[bool] = True
+class Qwen2(Qwen, kw_only=True):
+    num_key_value_heads: Size | None = 32
+
+    @property
+    def biases(self) -> tuple[bool, bool]:
+        return True, False
 
 
-class Qwen3(_Qwen, kw_only=True):
-    norms_heads: ClassVar[bool] = True
+class Qwen3(Qwen, kw_only=True):
+    norms_heads: ClassVar = True
 
+    num_key_value_heads: Size | None = 32
     head_dim: Size | None = 128
-
-
-class Layer:
-    def __init__(
-        self, config: Llama, weights: Weights, cache: KVCache, angles: Tensor, index: int
-    ) -> None:
-        name, width, eps = f"model.layers.{index}", config.hidden_size, config.rms_norm_eps
-        attn, mlp, inner = f"{name}.self_attn", f"{name}.mlp", config.intermediate_size
-        heads, head_dim = config.num_attention_heads, config.head_width
-        kv_heads = config.num_key_value_heads or heads
-
-        self.input_norm = rms_norm(weights, f"{name}.input_layernorm", width, eps)
-        counts = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
-        widths = {f"{attn}.{part}": count * head_dim for part, count in counts.items()}
-        bias = config.attention_bias
-        self.qkv_proj = Linear.stacked(weights, width, widths, bias or config.always_qkv_bias)
-        q_norm = k_norm = None
-        if config.norms_heads:
-            q_norm = rms_norm(weights, f"{attn}.q_norm", head_dim, eps)
-            k_norm = rms_norm(weights, f"{attn}.k_norm", head_dim, eps)
-        window = config.window(index)
-        self.attention = Attention(
-            cache,
-            heads,
-            kv_heads,
-            head_dim,
-            Rotary(angles),
-            window=window,
-            q_norm=q_norm,
-            k_norm=k_norm,
-            kv_scales=weights.kv_scales(attn),
-        )
-        self.o_proj = Linear.named(weights, f"{attn}.o_proj", heads * head_dim, width, bias)
-
-        self.mlp_norm = rms_norm(weights, f"{name}.post_attention_layernorm", width, eps)
-        self.mlp = Mlp.gated(weights, mlp, width, inner, config.hidden_act, config.mlp_bias)
-
-    def __call__(self, hidden: Tensor, batch: Batch) -> None:
-        attended = self.attention(self.qkv_proj(hidden, norm=self.input_norm), batch)
-        self.o_proj(attended, residual=hidden)
-        self.mlp(hidden, norm=self.mlp_norm, residual=hidden)

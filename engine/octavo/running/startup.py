@@ -64,7 +64,7 @@ def _start(options: EngineOptions) -> tuple[Runner, Scheduler, EngineInfo]:
         _check_can_repeat(family.model_type, *sketch, device)
     memory.check_weights_fit(sketch[0], device, options)
     files = [] if options.load_format == "dummy" else checkpoint.weight_files()
-    weights = Weights(dtype, device, quantization, files)
+    weights = family.weights(dtype, device, quantization, files)
     cache = KVCache(
         dtype, device, options.block_size, longest, max_num_seqs,
         kv_dtype=None if options.kv_cache_dtype == "auto" else torch.float8_e4m3fn,

@@ -1,0 +1,71 @@
+"""BLOOM: ALiBi in place of positions, and a layer norm straight after the embedding."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from octavo.layers.attention import Attention
+from octavo.layers.batch import Batch
+from octavo.layers.block import Block, SelfAttention
+from octavo.layers.kv_cache import KVCache
+from octavo.layers.linear import Linear
+from octavo.layers.mlp import Mlp
+from octavo.layers.norms import layer_norm
+from octavo.loading.weights import Weights
+from octavo.models.base import CausalModel, Family
+from octavo_kernels import Norm, normalize
+from octavo_kernels.positions.frequencies import alibi_slopes
+
+
+@dataclass
+class BloomModel(CausalModel):
+    embedding_norm: Norm
+
+    def embed(self, batch: Batch, hidden: Tensor) -> None:
+        hidden.copy_(normalize(self.embedding.index_select(0, batch.tokens), self.embedding_norm))
+
+
+class Bloom(Family, kw_only=True):
+    other_names: ClassVar = {
+        "n_embed": "hidden_size",
+        "n_head": "num_attention_heads",
+        "n_layer": "num_hidden_layers",
+        "seq_length": "max_position_embeddings",
+    }
+    only: ClassVar = {"apply_residual_connection_post_layernorm": (False,)}
+
+    tie_word_embeddings: bool = True
+    layer_norm_epsilon: float = 1e-5
+
+    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+        weights.rename(r"^transformer\.", "")
+        embedding, head = self.vocabulary(weights, "word_embeddings", "lm_head")
+        slopes = alibi_slopes(self.num_attention_heads, cache.device)
+        names = (f"h.{layer}" for layer in range(self.num_hidden_layers))
+        layers = [self.block(weights, name, cache, slopes) for name in names]
+        first_norm = self.norm(weights, "word_embeddings_layernorm")
+        return BloomModel(embedding, layers, self.norm(weights, "ln_f"), head, first_norm)
+
+    def block(self, weights: Weights, name: str, cache: KVCache, slopes: Tensor) -> Block:
+        attn, width, heads = f"{name}.self_attention", self.hidden_size, self.num_attention_heads
+        kv_scales = weights.kv_scales(attn)
+        attention = SelfAttention(
+            Linear.qkv_by_head(weights, f"{attn}.query_key_value", width, heads, bias=True),
+            Attention(
+                cache, heads, heads, width // heads, None, slopes=slopes, kv_scales=kv_scales
+            ),
+            Linear.named(weights, f"{attn}.dense", width, width, bias=True),
+        )
+        mlp = Mlp(
+            Linear.named(weights, f"{name}.mlp.dense_h_to_4h", width, 4 * width, bias=True),
+            Linear.named(weights, f"{name}.mlp.dense_4h_to_h", 4 * width, width, bias=True),
+            "gelu_tanh",
+            has_gate=False,
+        )
+        attention_norm = self.norm(weights, f"{name}.input_layernorm")
+        mlp_norm = self.norm(weights, f"{name}.post_attention_layernorm")
+        return Block(attention_norm, attention, mlp_norm, mlp)
+
+    def norm(self, weights: Weights, name: str) -> Norm:
+        return layer_norm(weights, name, self.hidden_size, self.layer_norm_epsilon)

@@ -1,0 +1,127 @@
+"""Gemma 2 and 3: a norm on each side of attention and the MLP, local and global layers.
+
+Gemma 2 caps its logits softly. Gemma 3 norms queries and keys instead, and has two RoPEs.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from octavo.layers.attention import Rotary
+from octavo.layers.batch import Batch
+from octavo.layers.block import SandwichBlock, SelfAttention
+from octavo.layers.kv_cache import KVCache
+from octavo.layers.mlp import FeedForward, Mlp
+from octavo.layers.norms import offset_rms_norm
+from octavo.layers.rotary import angle_table
+from octavo.loading.config import Fields, Positive, Rope, Size
+from octavo.loading.weights import Weights
+from octavo.models.base import CausalModel
+from octavo.models.llama import Windowed
+from octavo_kernels import Norm
+
+
+@dataclass
+class GemmaModel(CausalModel):
+    logit_cap: float | None
+
+    def __post_init__(self) -> None:
+        # Gemma is trained with the scale rounded like its activations.
+        scale = torch.tensor(self.embedding.size(1) ** 0.5, dtype=self.embedding.dtype)
+        self._embedding_scale = scale.item()
+
+    def embed(self, batch: Batch, hidden: Tensor) -> None:
+        super().embed(batch, hidden)
+        hidden *= self._embedding_scale
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits, cap = super().logits(hidden), self.logit_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+
+class Gemma(Windowed, kw_only=True):
+    """What the generations share."""
+
+    fits_float16: ClassVar = False
+    only: ClassVar[Fields] = {"use_bidirectional_attention": (False,)}
+
+    hidden_size: Size = 2304
+    intermediate_size: Size = 9216
+    num_hidden_layers: Size = 26
+    num_attention_heads: Size = 8
+    num_key_value_heads: Size | None = 4
+    head_dim: Size | None = 256
+    tie_word_embeddings: bool = True
+    hidden_activation: str = "gelu_pytorch_tanh"
+    final_logit_softcapping: Positive | None = None
+
+    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+        plain = super().build(weights, cache)
+        return GemmaModel(**vars(plain), logit_cap=self.final_logit_softcapping)
+
+    def block(
+        self, weights: Weights, name: str, attention: SelfAttention, mlp: FeedForward
+    ) -> SandwichBlock:
+        parts = "input", "post_attention", "pre_feedforward", "post_feedforward"
+        a, b, c, d = (self.norm(weights, f"{name}.{part}_layernorm") for part in parts)
+        return SandwichBlock((a, b), attention, (c, d), mlp)
+
+    def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
+        sizes = self.hidden_size, self.intermediate_size
+        return Mlp.gated(weights, name, *sizes, self.hidden_activation)
+
+
+class Gemma2(Gemma, kw_only=True):
+    vocab_size: Size = 256000
+    max_position_embeddings: Size = 8192
+    query_pre_attn_scalar: Positive = 256
+    attn_logit_softcapping: Positive | None = 50.0
+    final_logit_softcapping: Positive | None = 30.0
+
+    def usually_slides(self, layer: int) -> bool:
+        return layer % 2 == 0
+
+    def attention_options(self, weights: Weights, name: str) -> dict[str, Any]:
+        scale, cap = self.query_pre_attn_scalar**-0.5, self.attn_logit_softcapping or 0.0
+        return super().attention_options(weights, name) | {"scale": scale, "soft_cap": cap}
+
+    def norm(self, weights: Weights, name: str, width: int = 0) -> Norm:
+        return offset_rms_norm(weights, name, width or self.hidden_size, self.rms_norm_eps)
+
+
+class Gemma3(Gemma2, kw_only=True):
+    norms_heads: ClassVar = True
+    only: ClassVar = Gemma.only | {"attn_logit_softcapping": ()}
+
+    vocab_size: Size = 262208
+    max_position_embeddings: Size = 131072
+    attn_logit_softcapping: Positive | None = None
+    final_logit_softcapping: Positive | None = None
+    sliding_window_pattern: Size = 6
+    local_rope: Rope
+
+    @classmethod
+    def in_current_names(cls, fields: Fields) -> Fields:
+        by_type = ropes_by_layer_type(fields)
+        far = {"rope_theta": fields.get("rope_theta") or 1e6}, by_type.get("full_attention")
+        near = {"rope_theta": fields.get("rope_local_base_freq")}, by_type.get("sliding_attention")
+        return fields | {
+            "rope_parameters": cls.rope_from(fields, *far, fields.get("rope_scaling")),
+            "local_rope": cls.rope_from(fields, *near),
+        }
+
+    def usually_slides(self, layer: int) -> bool:
+        return (layer + 1) % self.sliding_window_pattern != 0
+
+    def rotaries(self, cache: KVCache) -> list[Rotary]:
+        near = Rotary(angle_table(self.local_rope, self.head_width, cache))
+        return [near if self.slides(i) else far for i, far in enumerate(super().rotaries(cache))]
+
+
+def ropes_by_layer_type(fields: Fields) -> Fields:
+    by_type: Fields = fields.get("rope_parameters") or {}
+    if unknown := by_type.keys() - {"full_attention", "sliding_attention"}:
+        raise ValueError(f"rope_parameters must be by layer type, but has {min(unknown)}")
+    return by_type

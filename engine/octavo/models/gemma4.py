@@ -1,0 +1,291 @@
+"""Gemma 4: Gemma 3 with wider heads in its global layers, and options that differ by size.
+
+The small ones give each layer an embedding of its own, and their last layers read earlier layers'
+keys and values. The large ones use global keys as values, and one has experts beside each MLP.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from octavo.layers.attention import Attention, Rotary
+from octavo.layers.batch import Batch
+from octavo.layers.block import SandwichBlock, SelfAttention
+from octavo.layers.experts import Experts, ExpertSizes
+from octavo.layers.kv_cache import KVCache
+from octavo.layers.linear import Linear, activation_named
+from octavo.layers.mlp import FeedForward, Mixture, Mlp
+from octavo.layers.rotary import angle_table
+from octavo.loading.config import Count, Fields, Rope, Size
+from octavo.loading.weights import Weights
+from octavo.models.base import CausalModel
+from octavo.models.gemma import Gemma, GemmaModel, ropes_by_layer_type
+from octavo_kernels import Norm, normalize
+from octavo_kernels.dense.norm import add_normalized
+from octavo_kernels.experts.route import Routing
+
+
+class HeadSizes(Struct, forbid_unknown_fields=True):
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+
+
+class Gemma4(Gemma, kw_only=True):
+    only: ClassVar = {"use_bidirectional_attention": ("vision",), "rope_scaling": ()}
+
+    vocab_size: Size = 262144
+    num_hidden_layers: Size = 30
+    max_position_embeddings: Size = 131072
+    sliding_window: Size | None = 512
+    local_rope: Rope
+    global_head_dim: Size = 512
+    num_global_key_value_heads: Size | None = None
+    sizes_by_layer: dict[int, HeadSizes] | None = None  # in newer files, in place of those two
+    attention_k_eq_v: bool = False
+    num_kv_shared_layers: Count = 0
+    use_double_wide_mlp: bool = False
+    vocab_size_per_layer_input: Count = 262144
+    hidden_size_per_layer_input: Count | None = 256
+    enable_moe_block: bool = False
+    num_experts: Count | None = None
+    top_k_experts: Count | None = None
+    moe_intermediate_size: Count | None = None
+
+    @classmethod
+    def in_current_names(cls, fields: Fields) -> Fields:
+        far = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+        by_type = ropes_by_layer_type(fields) or {"full_attention": far}
+        if (by_layer := fields.get("per_layer_config")) is not None:
+            by_layer = {int(layer): sizes for layer, sizes in by_layer.items()}
+        return fields | {
+            "rope_parameters": cls.rope_from(fields, by_type.get("full_attention")),
+            "local_rope": cls.rope_from(fields, by_type.get("sliding_attention")),
+            "sizes_by_layer": by_layer,
+            "per_layer_config": None,
+        }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.hidden_size_per_layer_input and self.vocab_size_per_layer_input < self.vocab_size:
+            raise ValueError("vocab_size_per_layer_input is less than vocab_size")
+        expert_sizes = self.num_experts, self.top_k_experts, self.moe_intermediate_size
+        if self.enable_moe_block and not all(expert_sizes):
+            raise ValueError("enable_moe_block needs num_experts, top_k_experts and their width")
+        kinds = [self.attention_kind(layer) for layer in range(self.num_hidden_layers)]
+        latest = {kind[0]: kind for kind in kinds[: max(self.first_sharing_layer, 0)]}
+        if any(
+            latest.get(kind[0]) != kind for kind in kinds[len(kinds) - self.num_kv_shared_layers :]
+        ):
+            raise ValueError("num_kv_shared_layers leaves a layer with no keys to share")
+
+    @property
+    def first_sharing_layer(self) -> int:
+        return self.num_hidden_layers - self.num_kv_shared_layers
+
+    def usually_slides(self, layer: int) -> bool:
+        return (layer + 1) % 6 != 0
+
+    def slides(self, layer: int) -> bool:
+        return super().slides(layer) and layer != self.num_hidden_layers - 1
+
+    def attention_kind(self, layer: int) -> tuple[bool, int, int]:
+        """Whether it slides, how many KV heads it has, and how wide they are."""
+        sizes = HeadSizes()
+        if self.sizes_by_layer is not None:
+            sizes = self.sizes_by_layer.get(layer, sizes)
+        elif not self.slides(layer):
+            kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
+            sizes = HeadSizes(kv_heads, self.global_head_dim)
+        kv_heads, head_dim = sizes.num_key_value_heads, sizes.head_dim
+        return self.slides(layer), kv_heads or self.kv_heads, head_dim or self.head_width
+
+    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+        embedding, head = self.vocabulary(weights, "model.embed_tokens", "lm_head")
+        layers = []
+        for layer, attention in enumerate(self.attentions(weights, cache)):
+            name = f"model.layers.{layer}"
+            mlp = self.feed_forward(weights, f"{name}.mlp", layer)
+            if self.enable_moe_block:
+                mlp = self.beside_experts(weights, name, mlp)
+            own_input = OwnInput(self, weights, name) if self.hidden_size_per_layer_input else None
+            scale = weights.want(f"{name}.layer_scalar", 1)
+            layers.append(Layer(self.block(weights, name, attention, mlp), own_input, scale))
+        final_norm, cap = self.norm(weights, "model.norm"), self.final_logit_softcapping
+        inputs = LayerInputs(self, weights) if self.hidden_size_per_layer_input else None
+        return Gemma4Model(embedding, layers, final_norm, head, cap, inputs)
+
+    def attentions(self, weights: Weights, cache: KVCache) -> list[SelfAttention]:
+        heads, width, bias = self.num_attention_heads, self.hidden_size, self.attention_bias
+        rotaries: dict[tuple[bool, int], Rotary] = {}
+        latest: dict[bool, Attention] = {}
+        attentions = []
+        for layer in range(self.num_hidden_layers):
+            name = f"model.layers.{layer}.self_attn"
+            slides, kv_heads, head_dim = self.attention_kind(layer)
+            if (slides, head_dim) not in rotaries:
+                rope = self.local_rope if slides else self.rope_parameters
+                rotaries[slides, head_dim] = Rotary(angle_table(rope, head_dim, cache))
+            widths = {f"{name}.q_proj": heads * head_dim}
+            options: dict[str, Any] = {"q_norm": self.norm(weights, f"{name}.q_norm", head_dim)}
+            keys_are_values = False
+            if layer >= self.first_sharing_layer:
+                weights.skip(f"{name}.k_", f"{name}.v_")  # published, though never used
+                options["keys_of"] = latest[slides]
+            else:
+                keys_are_values = self.attention_k_eq_v and not slides
+                for part in "k" if keys_are_values else "kv":
+                    widths[f"{name}.{part}_proj"] = kv_heads * head_dim
+                options["k_norm"] = self.norm(weights, f"{name}.k_norm", head_dim)
+                options["v_norm"] = Norm(weights.empty(head_dim).fill_(1), self.rms_norm_eps)
+                options["kv_scales"] = weights.kv_scales(name)
+            attend = Attention(
+                cache, heads, kv_heads, head_dim, rotaries[slides, head_dim],
+                window=self.window(layer), scale=1.0, **options,
+            )  # fmt: skip
+            latest[slides] = attend
+            qkv = Linear.stacked(weights, width, widths, bias)
+            out = Linear.named(weights, f"{name}.o_proj", heads * head_dim, width, bias)
+            if keys_are_values:
+                attentions.append(KeysAsValues(qkv, attend, out, kv_heads * head_dim))
+            else:
+                attentions.append(SelfAttention(qkv, attend, out))
+        return attentions
+
+    def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
+        doubled = self.use_double_wide_mlp and layer >= self.first_sharing_layer
+        inner = self.intermediate_size * (2 if doubled else 1)
+        return Mlp.gated(weights, name, self.hidden_size, inner, self.hidden_activation)
+
+    def beside_experts(self, weights: Weights, name: str, mlp: FeedForward) -> FeedForward:
+        count, top_k, inner = self.num_experts, self.top_k_experts, self.moe_intermediate_size
+        assert count and top_k and inner
+        width, activation = self.hidden_size, activation_named(self.hidden_activation)
+        gain = weights.want(
+            f"{name}.router.scale", width, dtype=torch.float32, convert=lambda w: w * width**-0.5
+        )
+        scales = weights.want(f"{name}.router.per_expert_scale", count, dtype=torch.float32)
+        sizes = ExpertSizes(count, top_k, width, inner)
+        mixture = Mixture(
+            Linear.named(weights, f"{name}.router.proj", width, count, bias=False),
+            Routing(top_k, expert_scales=scales),
+            Experts.named(weights, f"{name}.experts", sizes, activation),
+            router_norm=Norm(gain, self.rms_norm_eps),
+        )
+        return MlpBesideExperts(
+            mlp,
+            self.norm(weights, f"{name}.post_feedforward_layernorm_1"),
+            self.norm(weights, f"{name}.pre_feedforward_layernorm_2"),
+            mixture,
+            self.norm(weights, f"{name}.post_feedforward_layernorm_2"),
+        )
+
+
+class Gemma4Unified(Gemma4, kw_only=True):
+    only: ClassVar = Gemma4.only | {
+        "hidden_size_per_layer_input": (0,),
+        "enable_moe_block": (False,),
+    }
+
+    max_position_embeddings: Size = 262144
+    sliding_window: Size | None = 1024
+    hidden_size_per_layer_input: Count | None = 0
+
+
+@dataclass
+class KeysAsValues(SelfAttention):
+    """The projection gives [q | k], and the keys, before their norm and RoPE, are the values."""
+
+    key_width: int
+
+    def __call__(
+        self, x: Tensor, batch: Batch, *, norm: Norm, residual: Tensor | None = None
+    ) -> Tensor:
+        qk = self.qkv(x, norm=norm)
+        qkv = torch.cat([qk, qk[:, -self.key_width :]], 1)
+        return self.out(self.attend(qkv, batch), residual=residual)
+
+
+@dataclass
+class MlpBesideExperts:
+    mlp: FeedForward
+    after_mlp: Norm
+    before_experts: Norm
+    mixture: Mixture
+    after_experts: Norm
+
+    def __call__(
+        self, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        out = normalize(self.mlp(x, norm=norm), self.after_mlp)
+        add_normalized(self.mixture(x, norm=self.before_experts), self.after_experts, out)
+        return out if residual is None else residual.add_(out)
+
+
+class LayerInputs:
+    """For each layer, a small embedding of the token, plus a projection of the large one."""
+
+    def __init__(self, config: Gemma4, weights: Weights) -> None:
+        self.width, rows = (
+            config.hidden_size_per_layer_input or 0,
+            config.vocab_size_per_layer_input,
+        )
+        total, hidden_size = config.num_hidden_layers * self.width, config.hidden_size
+        with weights.used_by(1 / rows):
+            self.embedding = weights.want("model.embed_tokens_per_layer.weight", rows, total)
+        name = "model.per_layer_model_projection"
+        self.projection = Linear.named(weights, name, hidden_size, total, bias=False)
+        # The projection is divided by the root of hidden_size, which only the norm's eps notices.
+        norm = config.norm(weights, "model.per_layer_projection_norm", self.width)
+        self.norm = norm._replace(eps=norm.eps * hidden_size)
+
+    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """[tokens, layers, width]"""
+        inputs = normalize(self.projection(hidden).view(-1, self.width), self.norm)
+        embedded = self.embedding.index_select(0, batch.tokens).view(-1, self.width)
+        inputs.add_(embedded, alpha=self.width**0.5).mul_(0.5**0.5)
+        return inputs.view(len(hidden), -1, self.width)
+
+
+class OwnInput:
+    """A third part of a layer, in which the states gate the layer's own input."""
+
+    def __init__(self, config: Gemma4, weights: Weights, name: str) -> None:
+        width, inner = config.hidden_size, config.hidden_size_per_layer_input or 0
+        self.gate = Linear.named(weights, f"{name}.per_layer_input_gate", width, inner, bias=False)
+        self.activation = activation_named(config.hidden_activation)
+        self.out = Linear.named(weights, f"{name}.per_layer_projection", inner, width, bias=False)
+        self.norm = config.norm(weights, f"{name}.post_per_layer_input_norm")
+
+    def __call__(self, hidden: Tensor, own_input: Tensor, scale: Tensor) -> None:
+        gated = self.gate(hidden, activation=self.activation).mul_(own_input)
+        add_normalized(self.out(gated), self.norm, hidden, scale)
+
+
+@dataclass
+class Layer:
+    block: SandwichBlock
+    third_part: OwnInput | None
+    scale: Tensor
+
+    def __call__(self, hidden: Tensor, batch: Batch, own_input: Tensor | None = None) -> None:
+        if self.third_part is None or own_input is None:
+            self.block(hidden, batch, self.scale)
+        else:
+            self.block(hidden, batch)
+            self.third_part(hidden, own_input, self.scale)
+
+
+@dataclass
+class Gemma4Model(GemmaModel):
+    layer_inputs: LayerInputs | None
+
+    def forward(self, batch: Batch, hidden: Tensor) -> None:
+        if self.layer_inputs is None:
+            return super().forward(batch, hidden)
+        self.embed(batch, hidden)
+        inputs = self.layer_inputs(hidden, batch).unbind(1)
+        for layer, own_input in zip(self.layers, inputs, strict=True):
+            layer(hidden, batch, own_input)

@@ -1,0 +1,43 @@
+"""GLM-4: a norm on each side of attention and the MLP, and half of each head rotated in pairs."""
+
+from typing import ClassVar
+
+from octavo.layers.attention import Rotary
+from octavo.layers.block import SandwichBlock, SelfAttention
+from octavo.layers.kv_cache import KVCache
+from octavo.layers.mlp import FeedForward, Mlp
+from octavo.loading.config import Size
+from octavo.loading.weights import Weights
+from octavo.models.llama import Llama
+
+
+class Glm4(Llama, kw_only=True):
+    fits_float16: ClassVar = False
+    rotates_part: ClassVar = True
+    rope_defaults: ClassVar = {"partial_rotary_factor": 0.5}
+
+    num_key_value_heads: Size | None = 2
+    head_dim: Size | None = 128
+    max_position_embeddings: Size = 131072
+    rms_norm_eps: float = 1.5625e-07
+    attention_bias: bool = True
+
+    @property
+    def biases(self) -> tuple[bool, bool]:
+        return self.attention_bias, False
+
+    def block(
+        self, weights: Weights, name: str, attention: SelfAttention, mlp: FeedForward
+    ) -> SandwichBlock:
+        parts = "input", "post_self_attn", "post_attention", "post_mlp"
+        a, b, c, d = (self.norm(weights, f"{name}.{part}_layernorm") for part in parts)
+        return SandwichBlock((a, b), attention, (c, d), mlp)
+
+    def rotaries(self, cache: KVCache) -> list[Rotary]:
+        return [Rotary(angles, adjacent=True) for angles, _ in super().rotaries(cache)]
+
+    def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
+        sizes = self.hidden_size, self.intermediate_size
+        return Mlp.gated(
+            weights, name, *sizes, self.hidden_act, parts=("gate_up_proj", "down_proj")
+        )

@@ -1,0 +1,74 @@
+"""GPT-2: learned positions, layer norms, and projections stored the other way round."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from octavo.layers.attention import Attention
+from octavo.layers.batch import Batch
+from octavo.layers.block import Block, SelfAttention
+from octavo.layers.kv_cache import KVCache
+from octavo.layers.linear import Linear, activation_named
+from octavo.layers.mlp import Mlp
+from octavo.layers.norms import layer_norm
+from octavo.loading.config import Size
+from octavo.loading.weights import Weights
+from octavo.models.base import CausalModel, Family
+
+
+@dataclass
+class Gpt2Model(CausalModel):
+    position_embedding: Tensor
+
+    def embed(self, batch: Batch, hidden: Tensor) -> None:
+        super().embed(batch, hidden)
+        hidden += self.position_embedding.index_select(0, batch.positions)
+
+
+class Gpt2(Family, kw_only=True):
+    other_names: ClassVar = {
+        "n_embd": "hidden_size",
+        "n_head": "num_attention_heads",
+        "n_layer": "num_hidden_layers",
+        "n_positions": "max_position_embeddings",
+    }
+
+    max_position_embeddings: Size = 1024
+    tie_word_embeddings: bool = True
+    n_inner: Size | None = None
+    activation_function: str = "gelu_new"
+    layer_norm_epsilon: float = 1e-5
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+
+    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+        weights.rename(r"^transformer\.", "")
+        embedding, head = self.vocabulary(weights, "wte", "lm_head")
+        positions = weights.want("wpe.weight", self.max_position_embeddings, self.hidden_size)
+        layers = [self.block(weights, cache, layer) for layer in range(self.num_hidden_layers)]
+        final_norm = layer_norm(weights, "ln_f", self.hidden_size, self.layer_norm_epsilon)
+        return Gpt2Model(embedding, layers, final_norm, head, positions)
+
+    def block(self, weights: Weights, cache: KVCache, layer: int) -> Block:
+        name, width, heads = f"h.{layer}", self.hidden_size, self.num_attention_heads
+        head_dim, inner, eps = width // heads, self.n_inner or 4 * width, self.layer_norm_epsilon
+        scale = head_dim**-0.5 if self.scale_attn_weights else 1.0
+        if self.scale_attn_by_inverse_layer_idx:
+            scale /= layer + 1
+        kv_scales = weights.kv_scales(f"{name}.attn")
+        attention = SelfAttention(
+            Linear.transposed(weights, f"{name}.attn.c_attn", width, 3 * width, bias=True),
+            Attention(cache, heads, heads, head_dim, None, scale=scale, kv_scales=kv_scales),
+            Linear.transposed(weights, f"{name}.attn.c_proj", width, width, bias=True),
+        )
+        mlp = Mlp(
+            Linear.transposed(weights, f"{name}.mlp.c_fc", width, inner, bias=True),
+            Linear.transposed(weights, f"{name}.mlp.c_proj", inner, width, bias=True),
+            activation_named(self.activation_function),
+            has_gate=False,
+        )
+        attention_norm = layer_norm(weights, f"{name}.ln_1", width, eps)
+        return Block(
+            attention_norm, attention, layer_norm(weights, f"{name}.ln_2", width, eps), mlp
+        )

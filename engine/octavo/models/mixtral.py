@@ -1,0 +1,36 @@
+"""Mixtral: a Mistral in which each token takes two of eight MLPs."""
+
+from typing import ClassVar
+
+from octavo.layers.experts import Experts, ExpertSizes
+from octavo.layers.kv_cache import KVCache
+from octavo.layers.linear import Linear, activation_named
+from octavo.layers.mlp import FeedForward, Mixture
+from octavo.loading.config import Size
+from octavo.loading.weights import Weights
+from octavo.models.base import CausalModel
+from octavo.models.llama import Mistral
+from octavo_kernels.experts.route import Routing
+
+
+class Mixtral(Mistral, kw_only=True):
+    other_names: ClassVar = {"num_experts": "num_local_experts"}
+    rope_defaults: ClassVar = {"rope_theta": 1e6}
+
+    rms_norm_eps: float = 1e-5
+    sliding_window: Size | None = None
+    num_local_experts: Size = 8
+    num_experts_per_tok: Size = 2
+
+    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+        weights.rename(r"\.block_sparse_moe\.", ".mlp.")
+        return super().build(weights, cache)
+
+    def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
+        count, top_k, width = self.num_local_experts, self.num_experts_per_tok, self.hidden_size
+        sizes = ExpertSizes(count, top_k, width, self.intermediate_size)
+        return Mixture(
+            Linear.named(weights, f"{name}.gate", width, count, bias=False),
+            Routing(top_k),
+            Experts.named(weights, f"{name}.experts", sizes, activation_named(self.hidden_act)),
+        )
