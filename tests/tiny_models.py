@@ -134,6 +134,8 @@ def random_model(config, auto_class=AutoModelForCausalLM):
                 tensor.copy_(order[:, : tensor.size(1)])
             elif tensor.is_floating_point() and tensor.min() == tensor.max():
                 tensor += 0.1 * torch.randn_like(tensor)
+            if name.endswith("k_norm.weight") and config.model_type.startswith("gemma4"):
+                tensor *= len(tensor) ** -0.5  # its attention has no scale but what it learns here
     return model
 
 

@@ -141,7 +141,7 @@ def oracles(case, model):
             patch.setattr(
                 F,
                 "scaled_dot_product_attention",
-                lambda q, k, v, **others: attend(q, in_fp8(k), in_fp8(v), **others),
+                lambda q, k, v, *rest, **named: attend(q, in_fp8(k), in_fp8(v), *rest, **named),
             )
         yield oracles
 

@@ -99,7 +99,7 @@ def test_alone_batched_and_after_a_prefix_hit(model):
     alone = requests(model, [70], prompt_logprobs=3)
     check_against_transformers(model, alone, run(engine, alone))
 
-    batched = requests(model, [1, 5, 64, 130], seed=1)
+    batched = requests(model, [1, 5, 64, 140], seed=1)
     check_against_transformers(model, batched, run(engine, batched))
 
     again = requests(model, [1, 9], prefix=batched[-1].prompt, seed=2)
@@ -109,9 +109,13 @@ def test_alone_batched_and_after_a_prefix_hit(model):
 
 
 def test_chunked_and_preempted(model):
-    engine = start_engine(
-        model, max_num_batched_tokens=29, block_size=16, num_gpu_blocks_override=9
-    )
     specs = requests(model, [45, 30, 62]) + requests(model, [1, 1, 1, 40], prompt_logprobs=3)[3:]
-    check_against_transformers(model, specs, run(engine, specs))
+    for num_blocks in (9, 5, 4, 3):  # windows and larger blocks make a pool go further
+        engine = start_engine(
+            model, max_num_batched_tokens=29, block_size=16, num_gpu_blocks_override=num_blocks
+        )
+        answers = run(engine, specs)
+        if engine.stats().num_preemptions:
+            break
+    check_against_transformers(model, specs, answers)
     assert engine.stats().num_preemptions > 0
