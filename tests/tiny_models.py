@@ -129,6 +129,8 @@ def random_model(config, auto_class=AutoModelForCausalLM):
         for name, tensor in model.state_dict().items():
             if name.endswith("sinks"):
                 tensor.normal_(1, 1)
+            elif name.endswith("A_log"):  # as it starts, a state forgets within a token or two
+                tensor.copy_(torch.linspace(-5, 1, len(tensor)))
             elif name.endswith("tid2eid"):
                 order = torch.rand(len(tensor), config.n_routed_experts).argsort()
                 tensor.copy_(order[:, : tensor.size(1)])

@@ -1,6 +1,7 @@
 """The usual transformer layers. Each adds attention and a feed-forward part into the states."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
@@ -10,6 +11,14 @@ from octavo.layers.linear import Linear
 from octavo.layers.mlp import FeedForward
 from octavo_kernels import Norm
 from octavo_kernels.dense.norm import add_normalized
+
+
+class Mixer(Protocol):
+    """The part of a layer that looks at other tokens."""
+
+    def __call__(
+        self, x: Tensor, batch: Batch, *, norm: Norm, residual: Tensor | None = None
+    ) -> Tensor: ...
 
 
 @dataclass
@@ -29,7 +38,7 @@ class Block:
     """A norm before each part."""
 
     attention_norm: Norm
-    attention: SelfAttention
+    attention: Mixer
     mlp_norm: Norm
     mlp: FeedForward
 
@@ -43,7 +52,7 @@ class SandwichBlock:
     """A norm before each part, and another after it."""
 
     attention_norms: tuple[Norm, Norm]
-    attention: SelfAttention
+    attention: Mixer
     mlp_norms: tuple[Norm, Norm]
     mlp: FeedForward
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from octavo.layers.attention import Rotary
 from octavo.layers.batch import Batch
-from octavo.layers.block import SandwichBlock, SelfAttention
+from octavo.layers.block import Mixer, SandwichBlock
 from octavo.layers.kv_cache import KVCache
 from octavo.layers.mlp import FeedForward, Mlp
 from octavo.layers.norms import offset_rms_norm
@@ -62,7 +62,7 @@ class Gemma(Windowed, kw_only=True):
         return GemmaModel(**vars(plain), logit_cap=self.final_logit_softcapping)
 
     def block(
-        self, weights: Weights, name: str, attention: SelfAttention, mlp: FeedForward
+        self, weights: Weights, name: str, attention: Mixer, mlp: FeedForward
     ) -> SandwichBlock:
         parts = "input", "post_attention", "pre_feedforward", "post_feedforward"
         a, b, c, d = (self.norm(weights, f"{name}.{part}_layernorm") for part in parts)

@@ -5,6 +5,7 @@ keys and values. The large ones use global keys as values, and one has experts b
 """
 
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +17,7 @@ from octavo.layers.batch import Batch
 from octavo.layers.block import SandwichBlock, SelfAttention
 from octavo.layers.experts import Experts, ExpertSizes
 from octavo.layers.kv_cache import KVCache
+from octavo.layers.layer_inputs import InputGate, LayerInputs
 from octavo.layers.linear import Linear, activation_named
 from octavo.layers.mlp import FeedForward, Mixture, Mlp
 from octavo.layers.rotary import angle_table
@@ -73,7 +75,9 @@ class Gemma4(Gemma, kw_only=True):
             raise ValueError("vocab_size_per_layer_input is less than vocab_size")
         expert_sizes = self.num_experts, self.top_k_experts, self.moe_intermediate_size
         if self.enable_moe_block and not all(expert_sizes):
-            raise ValueError("enable_moe_block needs num_experts, top_k_experts and their width")
+            raise ValueError(
+                "enable_moe_block needs num_experts, top_k_experts, moe_intermediate_size"
+            )
         kinds = [self.attention_kind(layer) for layer in range(self.num_hidden_layers)]
         latest = {kind[0]: kind for kind in kinds[: max(self.first_sharing_layer, 0)]}
         if any(
@@ -104,17 +108,22 @@ class Gemma4(Gemma, kw_only=True):
 
     def build(self, weights: Weights, cache: KVCache) -> CausalModel:
         embedding, head = self.vocabulary(weights, "model.embed_tokens", "lm_head")
+        own_width, eps = self.hidden_size_per_layer_input, self.rms_norm_eps
         layers = []
         for layer, attention in enumerate(self.attentions(weights, cache)):
             name = f"model.layers.{layer}"
             mlp = self.feed_forward(weights, f"{name}.mlp", layer)
             if self.enable_moe_block:
                 mlp = self.beside_experts(weights, name, mlp)
-            own_input = OwnInput(self, weights, name) if self.hidden_size_per_layer_input else None
+            gate = None
+            if own_width:
+                sizes = self.hidden_size, own_width
+                gate = InputGate(weights, name, *sizes, self.hidden_activation, eps)
             scale = weights.want(f"{name}.layer_scalar", 1)
-            layers.append(Layer(self.block(weights, name, attention, mlp), own_input, scale))
+            layers.append(Layer(self.block(weights, name, attention, mlp), gate, scale))
         final_norm, cap = self.norm(weights, "model.norm"), self.final_logit_softcapping
-        inputs = LayerInputs(self, weights) if self.hidden_size_per_layer_input else None
+        rows = self.vocab_size_per_layer_input
+        inputs = LayerInputs(weights, self, rows, own_width, eps) if own_width else None
         return Gemma4Model(embedding, layers, final_norm, head, cap, inputs)
 
     def attentions(self, weights: Weights, cache: KVCache) -> list[SelfAttention]:
@@ -224,58 +233,18 @@ class MlpBesideExperts:
         return out if residual is None else residual.add_(out)
 
 
-class LayerInputs:
-    """For each layer, a small embedding of the token, plus a projection of the large one."""
-
-    def __init__(self, config: Gemma4, weights: Weights) -> None:
-        self.width, rows = (
-            config.hidden_size_per_layer_input or 0,
-            config.vocab_size_per_layer_input,
-        )
-        total, hidden_size = config.num_hidden_layers * self.width, config.hidden_size
-        with weights.used_by(1 / rows):
-            self.embedding = weights.want("model.embed_tokens_per_layer.weight", rows, total)
-        name = "model.per_layer_model_projection"
-        self.projection = Linear.named(weights, name, hidden_size, total, bias=False)
-        # The projection is divided by the root of hidden_size, which only the norm's eps notices.
-        norm = config.norm(weights, "model.per_layer_projection_norm", self.width)
-        self.norm = norm._replace(eps=norm.eps * hidden_size)
-
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        """[tokens, layers, width]"""
-        inputs = normalize(self.projection(hidden).view(-1, self.width), self.norm)
-        embedded = self.embedding.index_select(0, batch.tokens).view(-1, self.width)
-        inputs.add_(embedded, alpha=self.width**0.5).mul_(0.5**0.5)
-        return inputs.view(len(hidden), -1, self.width)
-
-
-class OwnInput:
-    """A third part of a layer, in which the states gate the layer's own input."""
-
-    def __init__(self, config: Gemma4, weights: Weights, name: str) -> None:
-        width, inner = config.hidden_size, config.hidden_size_per_layer_input or 0
-        self.gate = Linear.named(weights, f"{name}.per_layer_input_gate", width, inner, bias=False)
-        self.activation = activation_named(config.hidden_activation)
-        self.out = Linear.named(weights, f"{name}.per_layer_projection", inner, width, bias=False)
-        self.norm = config.norm(weights, f"{name}.post_per_layer_input_norm")
-
-    def __call__(self, hidden: Tensor, own_input: Tensor, scale: Tensor) -> None:
-        gated = self.gate(hidden, activation=self.activation).mul_(own_input)
-        add_normalized(self.out(gated), self.norm, hidden, scale)
-
-
 @dataclass
 class Layer:
     block: SandwichBlock
-    third_part: OwnInput | None
+    input_gate: InputGate | None
     scale: Tensor
 
-    def __call__(self, hidden: Tensor, batch: Batch, own_input: Tensor | None = None) -> None:
-        if self.third_part is None or own_input is None:
+    def __call__(self, hidden: Tensor, batch: Batch, own_input: Tensor) -> None:
+        if self.input_gate is None:
             self.block(hidden, batch, self.scale)
         else:
             self.block(hidden, batch)
-            self.third_part(hidden, own_input, self.scale)
+            self.input_gate(hidden, own_input, self.scale)
 
 
 @dataclass
@@ -283,9 +252,7 @@ class Gemma4Model(GemmaModel):
     layer_inputs: LayerInputs | None
 
     def forward(self, batch: Batch, hidden: Tensor) -> None:
-        if self.layer_inputs is None:
-            return super().forward(batch, hidden)
         self.embed(batch, hidden)
-        inputs = self.layer_inputs(hidden, batch).unbind(1)
-        for layer, own_input in zip(self.layers, inputs, strict=True):
+        inputs = self.layer_inputs(hidden, batch) if self.layer_inputs else repeat(None)
+        for layer, own_input in zip(self.layers, inputs, strict=False):
             layer(hidden, batch, own_input)

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from octavo.layers.attention import Rotary
-from octavo.layers.block import SandwichBlock, SelfAttention
+from octavo.layers.block import Mixer, SandwichBlock
 from octavo.layers.kv_cache import KVCache
 from octavo.layers.mlp import FeedForward, Mlp
 from octavo.loading.config import Size
@@ -27,7 +27,7 @@ class Glm4(Llama, kw_only=True):
         return self.attention_bias, False
 
     def block(
-        self, weights: Weights, name: str, attention: SelfAttention, mlp: FeedForward
+        self, weights: Weights, name: str, attention: Mixer, mlp: FeedForward
     ) -> SandwichBlock:
         parts = "input", "post_self_attn", "post_attention", "post_mlp"
         a, b, c, d = (self.norm(weights, f"{name}.{part}_layernorm") for part in parts)

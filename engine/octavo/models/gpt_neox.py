@@ -64,6 +64,8 @@ class GptNeoX(Family, kw_only=True):
 class ParallelBlock(Block):
     """Both parts read the states before either adds to them."""
 
+    attention: SelfAttention
+
     def __call__(self, hidden: Tensor, batch: Batch) -> None:
         attention = self.attention
         attended = attention.attend(attention.qkv(hidden, norm=self.attention_norm), batch)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
 from octavo.layers.attention import Attention, Rotary
-from octavo.layers.block import Block, SelfAttention
+from octavo.layers.block import Block, Mixer, SelfAttention
 from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear
 from octavo.layers.mlp import FeedForward, Mlp
@@ -49,17 +49,22 @@ class Llama(Family, kw_only=True):
         layers = []
         for layer, rotary in enumerate(self.rotaries(cache)):
             name = f"model.layers.{layer}"
-            attention = self.attention(weights, f"{name}.self_attn", cache, layer, rotary)
+            attention = self.mixer(weights, name, cache, layer, rotary)
             mlp = self.feed_forward(weights, f"{name}.mlp", layer)
             layers.append(self.block(weights, name, attention, mlp))
         return CausalModel(embedding, layers, self.norm(weights, "model.norm"), head)
 
     def block(
-        self, weights: Weights, name: str, attention: SelfAttention, mlp: FeedForward
+        self, weights: Weights, name: str, attention: Mixer, mlp: FeedForward
     ) -> Callable[..., None]:
         attention_norm = self.norm(weights, f"{name}.input_layernorm")
         mlp_norm = self.norm(weights, f"{name}.post_attention_layernorm")
         return Block(attention_norm, attention, mlp_norm, mlp)
+
+    def mixer(
+        self, weights: Weights, name: str, cache: KVCache, layer: int, rotary: Rotary
+    ) -> Mixer:
+        return self.attention(weights, f"{name}.self_attn", cache, layer, rotary)
 
     def attention(
         self, weights: Weights, name: str, cache: KVCache, layer: int, rotary: Rotary
