@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from compiling import GPUS, SHARED_KIB, compile_for
 from kernel_checks import DEVICE, DTYPES, HALF, assert_near, ints, randn
 from octavo_kernels import Chunk, PagedAttention, PagedBatch, PagedGeometry, SharedPrefix
 
@@ -24,16 +25,27 @@ SHAPES = [  # query heads, KV heads, key width, value width, page size
 ]
 
 
-def geometry(shape, dtype):
+LATENT = replace(
+    BASE, num_kv_heads=1, head_dim=576, value_dim=512, latent=True, page_size=64, dtype=HALF
+)
+FP8 = torch.float8_e4m3fn
+
+
+def geometry(shape, dtype, **changes):
     names = "num_heads", "num_kv_heads", "head_dim", "value_dim", "page_size"
-    return replace(BASE, dtype=dtype, **dict(zip(names, shape, strict=True)))
+    return replace(BASE, dtype=dtype, **dict(zip(names, shape, strict=True)), **changes)
+
+
+def as_bytes(tensor):
+    return tensor.view(torch.uint8)
 
 
 class Cache:
     """Random sequences in shuffled pages, the last pages of the pool among them."""
 
-    def __init__(self, sizes, lengths, shared=0, first_keys=None, spare_pages=3):
-        self.sizes, self.attention = sizes, PagedAttention(sizes, DEVICE)
+    def __init__(self, sizes, lengths, shared=0, first_keys=None, spare_pages=3, invariant=False):
+        self.sizes = sizes
+        self.attention = PagedAttention(sizes, DEVICE, batch_invariant=invariant)
         page_counts = [-(-length // sizes.page_size) for length in lengths]
         self.pools = self.attention.allocate_pools(sum(page_counts) + spare_pages)
         free = (torch.randperm(sum(page_counts)) + spare_pages).tolist()
@@ -43,42 +55,72 @@ class Cache:
         self.table[:, : shared // sizes.page_size] = self.table[
             0, : shared // sizes.page_size
         ].clone()
-        self.dense = [[], []]
-        for pool, dense in zip(self.pools, self.dense, strict=True):
-            pool.fill_(torch.nan)
+        self.dense = []
+        for pool in self.pools[: 1 if sizes.latent else 2]:
+            as_bytes(pool).fill_(255)  # NaN in every type
+            dense = [randn(length, *pool.shape[2:]).to(pool.dtype) for length in lengths]
             for row, length in enumerate(lengths):
-                dense.append(randn(length, *pool.shape[2:], dtype=sizes.dtype))
                 dense[row][:shared] = dense[0][:shared]
                 keys = torch.arange(first_keys[row] if first_keys else 0, length, device=DEVICE)
                 pages = self.table[row, keys // sizes.page_size].long()
-                pool[pages, keys % sizes.page_size] = dense[row][keys]
+                as_bytes(pool)[pages, keys % sizes.page_size] = as_bytes(dense[row])[keys]
+            self.dense.append(dense)
         for row, first_key in enumerate(first_keys or []):
             self.table[row, : first_key // sizes.page_size] = -(2**30)
 
-    def check(self, batch, query_counts, rows, window=0, scale=None):
+    def attend(self, q, batch, **options):
+        out = q.new_full((*q.shape[:2], self.sizes.value_dim), torch.nan)
+        assert self.attention(q, *self.pools, batch, out, **options) is out
+        return out
+
+    def check(self, batch, query_counts, rows, **options):
         sizes = self.sizes
         q = randn(sum(query_counts), sizes.num_heads, sizes.head_dim, dtype=sizes.dtype)
-        out = q.new_full((*q.shape[:2], sizes.value_dim), torch.nan)
-        assert self.attention(q, *self.pools, batch, out, window=window, scale=scale) is out
+        out = self.attend(q, batch, **options)
         for row, queries, actual in zip(
             rows, q.split(query_counts), out.split(query_counts), strict=True
         ):
-            k, v = (dense[row].double().repeat_interleave(sizes.group, 1) for dense in self.dense)
-            logits = torch.einsum("qhd,khd->hqk", queries.double(), k) * (
-                scale or sizes.head_dim**-0.5
+            k, v = self.dense[0][row], self.dense[-1][row][..., : sizes.value_dim]
+            assert_near(
+                actual, reference(queries.double(), k.double(), v.double(), **options), sizes.dtype
             )
-            keys = torch.arange(len(k), device=DEVICE)
-            behind = torch.arange(len(k) - len(queries), len(k), device=DEVICE)[:, None] - keys
-            logits[:, (behind < 0) | (behind >= (window or len(k)))] = -torch.inf
-            assert_near(actual, torch.einsum("hqk,khd->qhd", logits.softmax(-1), v), sizes.dtype)
 
 
-def check_mixed(sizes, decode_lengths, chunks, window=0, scale=None, **cache_options):
+def reference(q, k, v, window=0, scale=None, soft_cap=0, sinks=None, slopes=None, kv_scales=(1, 1)):
+    k, v = (
+        x.repeat_interleave(q.size(1) // x.size(1), 1) * factor
+        for x, factor in zip((k, v), kv_scales, strict=True)
+    )
+    logits = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.size(2) ** -0.5)
+    keys = torch.arange(len(k), device=DEVICE)
+    behind = torch.arange(len(k) - len(q), len(k), device=DEVICE)[:, None] - keys
+    if soft_cap:
+        logits = soft_cap * (logits / soft_cap).tanh()
+    if slopes is not None:
+        logits -= slopes.double()[:, None, None] * behind
+    logits[:, (behind < 0) | (behind >= (window or len(k)))] = -torch.inf
+    if sinks is not None:
+        logits = torch.cat([logits, sinks[:, None, None].expand(-1, len(q), 1)], 2)
+    return torch.einsum("hqk,khd->qhd", logits.softmax(-1)[..., : len(k)], v)
+
+
+def extras(names, num_heads):
+    values = {
+        "window": 150,
+        "soft_cap": 2.0,
+        "sinks": randn(num_heads) + 4,
+        "slopes": 2.0 ** -torch.arange(2, num_heads + 2, device=DEVICE),
+        "kv_scales": torch.tensor([0.7, 3.0], device=DEVICE),
+    }
+    return {name: values[name] for name in names.split()}
+
+
+def check_mixed(sizes, decode_lengths, chunks, window=0, spare_pages=3, invariant=False, **options):
     """`chunks` are (queries, length) pairs."""
     counts = [1] * len(decode_lengths) + [count for count, _ in chunks]
     lengths = decode_lengths + [length for _, length in chunks]
     first_keys = [max(n - c + 1 - window, 0) for c, n in zip(counts, lengths, strict=True)]
-    cache = Cache(sizes, lengths, first_keys=first_keys if window else None, **cache_options)
+    cache = Cache(sizes, lengths, 0, first_keys if window else None, spare_pages, invariant)
     spans = [
         Chunk(sum(counts[:row]), counts[row], row, lengths[row])
         for row in range(len(decode_lengths), len(lengths))
@@ -88,7 +130,7 @@ def check_mixed(sizes, decode_lengths, chunks, window=0, scale=None, **cache_opt
         plan = ints(cache.attention.plan(spans, sum(counts)))
         assert len(plan) <= cache.attention.max_plan_size(sum(counts))
     batch = PagedBatch(cache.table, ints(decode_lengths) if decode_lengths else None, plan=plan)
-    cache.check(batch, counts, range(len(lengths)), window, scale)
+    cache.check(batch, counts, range(len(lengths)), window=window, **options)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -128,6 +170,98 @@ def test_shared_prefix(shape):
     cache.check(batch, [1, 1, 1, 1, 2], [*rows, 4])
 
 
+@pytest.mark.parametrize(
+    ("shape", "names"),
+    [
+        (SHAPES[0], "sinks"),
+        (SHAPES[1], "sinks kv_scales"),
+        (SHAPES[1], "sinks window"),
+        (SHAPES[2], "slopes"),
+        (SHAPES[4], "soft_cap"),
+        (SHAPES[5], "soft_cap slopes sinks window"),
+    ],
+)
+def test_sinks_soft_cap_and_alibi(shape, names):
+    options = extras(names, shape[0])
+    check_mixed(geometry(shape, HALF), [1, 40, 600], [(9, 9), (3, 1100)], **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [(SHAPES[0], HALF), (SHAPES[1], HALF), (SHAPES[3], torch.float32)]
+)
+def test_fp8_pools(shape, dtype):
+    sizes, options = geometry(shape, dtype, pool_dtype=FP8), extras("kv_scales", shape[0])
+    check_mixed(sizes, [1, 65, 600], [(40, 100)], **options)
+    check_mixed(sizes, [130], [], **options)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        replace(LATENT, num_heads=16),
+        replace(LATENT, num_heads=24, pool_dtype=FP8),
+        replace(LATENT, num_heads=32),
+        replace(LATENT, head_dim=72, value_dim=48, page_size=16, dtype=torch.float32),
+        geometry((4, 2, 512, 512, 64), HALF),
+    ],
+)
+def test_latent_rows_and_wide_heads(sizes):
+    check_mixed(sizes, [1, 200, 64], [(5, 70)], scale=0.07)
+
+
+@pytest.mark.parametrize("names", ["", "window soft_cap sinks slopes kv_scales"])
+def test_batch_invariant_kernels_are_right(names):
+    sizes = geometry(SHAPES[5], HALF)
+    check_mixed(sizes, [1, 257, 4200], [(20, 270)], invariant=True, **extras(names, 4))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "names"),
+    [
+        ((32, 8, 128, 128, 64), ""),
+        ((9, 3, 64, 64, 16), "slopes"),
+        ((8, 4, 256, 256, 64), "window soft_cap sinks"),
+    ],
+)
+def test_a_query_gets_the_same_bits_decoded_or_in_any_chunk(shape, names):
+    sizes, length = replace(geometry(shape, HALF), max_pages=400), 5000
+    cache, options = Cache(sizes, [length], invariant=True), extras(names, shape[0])
+    q = randn(length, sizes.num_heads, sizes.head_dim, dtype=HALF)
+
+    def chunk(start, end):
+        plan = ints(cache.attention.plan([Chunk(0, end - start, 0, end)], end - start))
+        return cache.attend(q[start:end], PagedBatch(cache.table, plan=plan), **options)
+
+    whole = chunk(0, length)
+    for start, end in [(3, 5), (61, 700), (255, 258), (4090, 4999)]:
+        assert torch.equal(chunk(start, end), whole[start:end])
+    for positions in ([4999], [0, 63, 64, 255, 256, 1000, 4095, 4096, 4500]):
+        batch = PagedBatch(cache.table, ints(positions) + 1, ints([0] * len(positions)))
+        assert torch.equal(cache.attend(q[positions], batch, **options), whole[positions])
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("gpu", "sizes", "invariant"),
+    [
+        (GPUS[0], geometry(SHAPES[0], HALF, pool_dtype=FP8), False),
+        (GPUS[2], geometry(SHAPES[0], HALF, pool_dtype=FP8), False),
+        (GPUS[1], replace(LATENT, num_heads=128), False),
+        (GPUS[2], replace(LATENT, num_heads=16), False),
+        (GPUS[1], geometry((16, 2, 512, 512, 64), HALF), False),
+        (GPUS[1], geometry(SHAPES[0], HALF), True),
+    ],
+)
+def test_fits_in_shared_memory(gpu, sizes, invariant, monkeypatch):
+    compiled = compile_for(gpu, monkeypatch)
+    cache = Cache(sizes, [5, 5], invariant=invariant)
+    plan = ints(cache.attention.plan([Chunk(1, 5, 1, 5)], 6))
+    q = randn(6, sizes.num_heads, sizes.head_dim, dtype=sizes.dtype)
+    cache.attend(q, PagedBatch(cache.table, ints([5]), plan=plan), **extras("sinks", q.size(1)))
+    assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_KIB[gpu.architecture] << 10
+
+
 @settings(max_examples=15)
 @given(
     shape=st.sampled_from(SHAPES[:2]),
@@ -162,6 +296,8 @@ def test_no_queries():
         ("k_pool", lambda call: call.update(k_pool=randn(5, 8, 2, 32))),
         ("v_pool", lambda call: call.update(v_pool=call["v_pool"][1:])),
         ("scale", lambda call: call.update(scale=float("nan"))),
+        ("soft_cap", lambda call: call.update(soft_cap=-1.0)),
+        ("sinks", lambda call: call.update(sinks=randn(3))),
         ("window", lambda call: call.update(window=-1)),
         ("batch.table", lambda call: call.update(batch=PagedBatch(ints([[0], [0]]), ints([1, 1])))),
         (

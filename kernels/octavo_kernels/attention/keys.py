@@ -61,11 +61,11 @@ class KernelShape(NamedTuple):
 
 @triton.jit
 def _load_rows(
-    starts: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    base: tl.tensor, starts: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     channels = tl.arange(0, BLOCK)[None, :]
-    rows = tl.load(starts + channels, live[:, None] & (channels < WIDTH), 0)
+    rows = tl.load(base + (starts[:, None] + channels), live[:, None] & (channels < WIDTH), 0)
     if rows.dtype == tl.uint8:
         rows = from_fp8(rows)
     return rows.to(DTYPE)
@@ -81,13 +81,30 @@ def load_queries(
     # FP8 becomes float16 in one instruction, and bfloat16 in several.
     IN_HALF: tl.constexpr = k_pool.dtype.element_ty == tl.uint8 and q.dtype.element_ty != tl.float32
     DTYPE: tl.constexpr = tl.float16 if IN_HALF else q.dtype.element_ty
-    starts = q + (tokens * SHAPE.heads + heads)[:, None] * (SHAPE.key_dim + SHAPE.tail)
-    main = _load_rows(starts, live, SHAPE.key_dim, SHAPE.key_block, DTYPE)
-    tail = _load_rows(starts + SHAPE.key_dim, live, SHAPE.tail, SHAPE.tail_block, DTYPE)
+    starts = (tokens * SHAPE.heads + heads) * (SHAPE.key_dim + SHAPE.tail)
+    main = _load_rows(q, starts, live, SHAPE.key_dim, SHAPE.key_block, DTYPE)
+    tail = _load_rows(q + SHAPE.key_dim, starts, live, SHAPE.tail, SHAPE.tail_block, DTYPE)
     if kv_scales is not None:
         scale *= tl.load(kv_scales)
     slope = scale if slopes is None else tl.load(slopes + heads, live, 0.0)[:, None] * LOG2_E
     return main, tail, positions[:, None], scale, slope
+
+
+@triton.jit
+def _locate(
+    pool: tl.tensor, pages: tl.tensor, start: tl.tensor, wanted: tl.tensor,
+    PAGE_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, SHAPE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """A pointer, and from it the offsets of a tile's keys. Constant offsets cost no registers."""
+    lanes = tl.arange(0, wanted.shape[0])
+    if SHAPE.page_size >= wanted.shape[0]:
+        page = tl.load(pages + start // SHAPE.page_size).to(tl.int64)
+        pool += page * PAGE_STRIDE + tl.cast(start, tl.int32) % SHAPE.page_size * SLOT_STRIDE
+        offsets = lanes * SLOT_STRIDE
+    else:
+        page = tl.load(pages + (start + lanes) // SHAPE.page_size, wanted, 0).to(tl.int64)
+        offsets = page * PAGE_STRIDE + lanes % SHAPE.page_size * SLOT_STRIDE
+    return pool, offsets
 
 
 @triton.jit
@@ -105,30 +122,23 @@ def attend_keys(
     main, tail, positions, scale, slope = queries
     k_pool += kv_head.to(tl.int64) * SHAPE.k_head
     v_pool += kv_head.to(tl.int64) * SHAPE.v_head
-    for start in range(first_key // KEYS * KEYS, end_key, KEYS):
+    for start in range(first_key // KEYS * KEYS, tl.where(first_key < end_key, end_key, 0), KEYS):
         keys = start + tl.arange(0, KEYS)
         # Hidden slots may hold NaN, and zero times NaN is NaN: they are never loaded.
         wanted = ((keys >= first_key) & (keys < end_key)) | (not MASKED)
-        if SHAPE.page_size >= KEYS:
-            page = tl.load(pages + start // SHAPE.page_size).to(tl.int64)
-        else:
-            page = tl.load(pages + keys // SHAPE.page_size, wanted, 0).to(tl.int64)[:, None]
-        slots = (keys % SHAPE.page_size).to(tl.int64)[:, None]
-        k_rows = k_pool + page * SHAPE.k_page + slots * SHAPE.k_slot
-        k = _load_rows(k_rows, wanted, SHAPE.key_dim, SHAPE.key_block, main.dtype)
+        k_base, k_rows = _locate(k_pool, pages, start, wanted, SHAPE.k_page, SHAPE.k_slot, SHAPE)
+        k = _load_rows(k_base, k_rows, wanted, SHAPE.key_dim, SHAPE.key_block, main.dtype)
         if SHAPE.tail:
-            v = k
-            k_tail = _load_rows(
-                k_rows + SHAPE.key_dim, wanted, SHAPE.tail, SHAPE.tail_block, main.dtype
-            )
+            v, k_base = k, k_base + SHAPE.key_dim
+            k_tail = _load_rows(k_base, k_rows, wanted, SHAPE.tail, SHAPE.tail_block, main.dtype)
         else:
-            v_rows = v_pool + page * SHAPE.v_page + slots * SHAPE.v_slot
-            v = _load_rows(v_rows, wanted, SHAPE.value_dim, SHAPE.value_block, main.dtype)
+            v_base, rows = _locate(v_pool, pages, start, wanted, SHAPE.v_page, SHAPE.v_slot, SHAPE)
+            v = _load_rows(v_base, rows, wanted, SHAPE.value_dim, SHAPE.value_block, main.dtype)
 
         logits, factor = tl.dot(main, tl.trans(k), input_precision="ieee"), scale
         if SHAPE.tail:
             logits = tl.dot(tail, tl.trans(k_tail), logits, input_precision="ieee")
-        if SHAPE.soft_cap:
+        if SHAPE.soft_cap > 0:
             logits, factor = capped(logits * factor, SHAPE.soft_cap), 1.0
         if len(slope.shape):
             logits, factor = logits * factor + slope * (keys[None, :] - positions), 1.0

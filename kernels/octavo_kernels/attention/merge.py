@@ -67,7 +67,7 @@ def merge_kernel(
                 largest = new_largest
             target = (
                 out
-                + (token * SHAPE.heads + heads).to(tl.int64) * SHAPE.value_dim
+                + (tl.cast(token, tl.int64) * SHAPE.heads + heads) * SHAPE.value_dim
                 + channels[None, :]
             )
             tl.store(target, weighted / tl.maximum(total, 1e-30), inside[None, :])

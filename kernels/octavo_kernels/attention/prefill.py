@@ -29,9 +29,9 @@ def choose_tile(sizes: PagedGeometry, gpu: Gpu) -> PrefillTile:
     elif row_bytes > 512:
         tile = PrefillTile(32, 32 if gpu.architecture == 90 else 16, 8, 2)
     elif row_bytes > 256:
-        tile = PrefillTile(64, 32, 4, 2)
+        tile = PrefillTile(128, 32, 8, 3) if gpu.architecture == 90 else PrefillTile(64, 32, 4, 2)
     else:
-        tile = PrefillTile(128, 64, 4, 2)
+        tile = PrefillTile(128, 64, 8, 3 if gpu.architecture == 90 else 2)
     return tile._replace(rows=max(tile.rows, power_of_two(sizes.group)))
 
 
@@ -80,22 +80,19 @@ def prefill_kernel(
         if SHAPE.window:
             last_hidden = tl.maximum(position + num_tokens - SHAPE.window, first_key)
             open_start = tl.minimum(tl.cdiv(last_hidden, KEYS) * KEYS, end_key)
-            if first_key < open_start:
-                state = attend_keys(
-                    state, queries, k_pool, v_pool, pages, kv_head,
-                    first_key, open_start, SHAPE, KEYS, MASKED=True,
-                )  # fmt: skip
+            state = attend_keys(
+                state, queries, k_pool, v_pool, pages, kv_head,
+                first_key, open_start, SHAPE, KEYS, MASKED=True,
+            )  # fmt: skip
         open_end = tl.maximum(tl.minimum(position + 1, end_key) // KEYS * KEYS, open_start)
-        if open_start < open_end:
-            state = attend_keys(
-                state, queries, k_pool, v_pool, pages, kv_head,
-                open_start, open_end, SHAPE, KEYS, MASKED=False,
-            )  # fmt: skip
-        if open_end < end_key:
-            state = attend_keys(
-                state, queries, k_pool, v_pool, pages, kv_head,
-                open_end, end_key, SHAPE, KEYS, MASKED=True,
-            )  # fmt: skip
+        state = attend_keys(
+            state, queries, k_pool, v_pool, pages, kv_head,
+            open_start, open_end, SHAPE, KEYS, MASKED=False,
+        )  # fmt: skip
+        state = attend_keys(
+            state, queries, k_pool, v_pool, pages, kv_head,
+            open_end, end_key, SHAPE, KEYS, MASKED=True,
+        )  # fmt: skip
 
         state = with_value_scale(state, kv_scales)
         if part < 0:
