@@ -71,7 +71,7 @@ def _start(options: EngineOptions) -> tuple[Runner, Scheduler, EngineInfo]:
         indexer_dtype=options.indexer_dtype, batch_invariant=options.deterministic,
     )  # fmt: skip
     model = family.build(weights, cache)
-    cache.allocate(1, 1)
+    cache.allocate(2, 2)  # a pool of one page would have other strides, and so other kernels
     runner = Runner(model, cache, max_num_tokens, options.seed)
 
     fill_weights = weights.load if files else partial(weights.fill_randomly, options.seed or 0)
