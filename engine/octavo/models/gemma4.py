@@ -36,7 +36,7 @@ class HeadSizes(Struct, forbid_unknown_fields=True):
 
 
 class Gemma4(Gemma, kw_only=True):
-    only: ClassVar = {"use_bidirectional_attention": ("vision",), "rope_scaling": ()}
+    only: ClassVar = {"use_bidirectional_attention": (False, "vision"), "rope_scaling": ()}
 
     vocab_size: Size = 262144
     num_hidden_layers: Size = 30
@@ -75,19 +75,16 @@ class Gemma4(Gemma, kw_only=True):
             raise ValueError("vocab_size_per_layer_input is less than vocab_size")
         expert_sizes = self.num_experts, self.top_k_experts, self.moe_intermediate_size
         if self.enable_moe_block and not all(expert_sizes):
-            raise ValueError(
-                "enable_moe_block needs num_experts, top_k_experts, moe_intermediate_size"
-            )
+            raise ValueError("enable_moe_block needs num_experts and the other expert sizes")
         kinds = [self.attention_kind(layer) for layer in range(self.num_hidden_layers)]
-        latest = {kind[0]: kind for kind in kinds[: max(self.first_sharing_layer, 0)]}
-        if any(
-            latest.get(kind[0]) != kind for kind in kinds[len(kinds) - self.num_kv_shared_layers :]
-        ):
+        first = self.first_sharing_layer
+        latest = {kind[0]: kind for kind in kinds[:first]}
+        if any(latest.get(kind[0]) != kind for kind in kinds[first:]):
             raise ValueError("num_kv_shared_layers leaves a layer with no keys to share")
 
     @property
     def first_sharing_layer(self) -> int:
-        return self.num_hidden_layers - self.num_kv_shared_layers
+        return max(self.num_hidden_layers - self.num_kv_shared_layers, 0)
 
     def usually_slides(self, layer: int) -> bool:
         return (layer + 1) % 6 != 0

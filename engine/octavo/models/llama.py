@@ -6,6 +6,8 @@ Each part of the model is a method, so that a later family states only where it 
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
+from msgspec.structs import astuple
+
 from octavo.layers.attention import Attention, Rotary
 from octavo.layers.block import Block, Mixer, SelfAttention
 from octavo.layers.kv_cache import KVCache
@@ -13,7 +15,7 @@ from octavo.layers.linear import Linear
 from octavo.layers.mlp import FeedForward, Mlp
 from octavo.layers.norms import rms_norm
 from octavo.layers.rotary import angle_table
-from octavo.loading.config import Size
+from octavo.loading.config import Rope, Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel, Family
 from octavo_kernels import Norm
@@ -105,10 +107,10 @@ class Llama(Family, kw_only=True):
         return rms_norm(weights, name, width or self.hidden_size, self.rms_norm_eps)
 
     def __post_init__(self) -> None:
-        rope = self.rope_parameters
-        whole = rope.partial_rotary_factor == 1 or rope.rope_type == "proportional"
-        if not whole and not self.rotates_part:
-            raise ValueError(f"{self.model_type} has no partial_rotary_factor")
+        for rope in (field for field in astuple(self) if isinstance(field, Rope)):
+            whole = rope.partial_rotary_factor == 1 or rope.rope_type == "proportional"
+            if not whole and not self.rotates_part:
+                raise ValueError(f"{self.model_type} has no partial_rotary_factor")
 
 
 class Windowed(Llama, kw_only=True):
