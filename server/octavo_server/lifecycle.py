@@ -1,4 +1,4 @@
-"""The front end's life: it loads, serves until a signal or the engine's death, and drains."""
+"""The front end's life: it loads, serves until a signal or the engine's failure, and drains."""
 
 import asyncio
 import contextlib
@@ -9,22 +9,23 @@ import socket
 import time
 from collections.abc import Iterator
 
+import psutil
 import uvicorn
 import uvloop
 
 from octavo.logs import logger
 from octavo.options import EngineOptions
 from octavo_server.api.app import build_app
-from octavo_server.errors import ApiError
+from octavo_server.connection import MAX_SILENCE_S, Connection
 from octavo_server.generation.model import ServedModel
 from octavo_server.generation.service import Service
 from octavo_server.metrics import Metrics
 from octavo_server.process.client import EngineProcess
 from octavo_server.settings import Settings
 
+_SHUTTING_DOWN = "The server is shutting down."
 _STATUS_INTERVAL_S = 5
 _FLUSH_TIMEOUT_S = 3  # for clients to read what was written to them before the end
-_KEEP_ALIVE_S = 75  # above the usual 60 of proxies, so that they are the ones to close
 _OPEN_FILES = 65536
 # uvloop accepts one connection for each listening socket in a turn of its loop, and under load a
 # turn lasts as long as a step. With one socket, the last of a burst of clients waits for seconds.
@@ -41,12 +42,12 @@ class _HttpServer(uvicorn.Server):
 def serve(
     listener: socket.socket, engine: EngineProcess, options: EngineOptions, settings: Settings
 ) -> None:
-    """Returns after a clean shutdown, and raises `SystemExit` if the engine dies."""
+    """Returns after a clean shutdown, and raises `SystemExit` if the engine fails."""
     model = ServedModel(options, settings, engine.wait_until_started)
     service = Service(model, settings, engine.send)
     config = uvicorn.Config(
         build_app(service, settings),
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         log_level="warning",
@@ -54,13 +55,17 @@ def serve(
         proxy_headers=False,
         server_header=False,
         backlog=socket.SOMAXCONN,
-        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_keep_alive=MAX_SILENCE_S,
         timeout_graceful_shutdown=_FLUSH_TIMEOUT_S,
     )
     _allow_many_connections()
     gc.freeze()  # or each full collection would walk every imported module
     gc.set_threshold(20_000)  # tokens make many objects, which die young and form no cycles
-    if failure := uvloop.run(_run(_HttpServer(config), listener, engine, service, settings)):
+    failure = uvloop.run(_run(_HttpServer(config), listener, engine, service, settings))
+    for child in psutil.Process().children():  # a grammar's trial would hold up the exit
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.kill()
+    if failure:
         raise SystemExit(f"octavo: {failure}")
 
 
@@ -81,7 +86,8 @@ async def _run(
     # A failure in any of these tasks ends the process, for its supervisor to restart.
     async with asyncio.TaskGroup() as group:
         http = group.create_task(server.serve([listener.dup() for _ in range(_NUM_ACCEPTORS)]))
-        death = group.create_task(engine.wait_until_dead())
+        device = service.model.info.device
+        death = group.create_task(engine.wait_until_failed(settings.engine_timeout, device))
         drain = group.create_task(_drain_on_signal(signals, service, settings.shutdown_timeout))
         tasks = [death, drain, group.create_task(engine.listen(service.on_step))]
         if not settings.disable_log_stats:
@@ -89,8 +95,7 @@ async def _run(
         await asyncio.wait([death, drain], return_when=asyncio.FIRST_COMPLETED)
 
         failure = f"{death.result()} while serving." if death.done() else None
-        service.unavailable = failure or "The server is shutting down."
-        service.fail_all(ApiError(503, service.unavailable))
+        service.fail_all(failure or _SHUTTING_DOWN)
         listener.close()
         server.should_exit = True
         await http
@@ -104,7 +109,7 @@ async def _drain_on_signal(
 ) -> None:
     """Returns when the open requests are done, the time is up, or a second signal comes."""
     await signals.get()
-    service.unavailable = "The server is shutting down."
+    service.stop_admitting(_SHUTTING_DOWN)
     if service.num_open:
         logger.info(
             "Shutting down when %d open requests finish, or in %g s. Signal again to stop now.",

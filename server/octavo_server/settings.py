@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ class Settings:
     allowed_origins: Sequence[str] = ()
     max_num_queued_reqs: int = 4096
     shutdown_timeout: float = 25.0  # inside the 30 seconds that Kubernetes allows by default
+    engine_timeout: float = 30.0
     disable_log_stats: bool = False
     enable_log_requests: bool = False
 
@@ -33,6 +35,8 @@ class Settings:
             raise StartupError("--max-num-queued-reqs must be at least 1.")
         if not self.shutdown_timeout >= 0:
             raise StartupError("--shutdown-timeout must be 0 or more.")
+        if not 1 <= self.engine_timeout < math.inf:
+            raise StartupError("--engine-timeout must be a number of seconds, 1 or more.")
         if not all(self.api_key):
             raise StartupError("--api-key is empty: give a key, or leave the flag out.")
 

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from octavo_server.api.bodies import MAX_BODY_DEPTH
+from octavo_server.api.body_limits import MAX_BODY_DEPTH
 from tiny_chat import CONTEXT
 
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"

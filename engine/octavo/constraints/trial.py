@@ -2,15 +2,18 @@
 
 llguidance recurses without a limit, so a chain of some thousand `$ref`s overflows the stack and
 kills the process, and a few short grammars compile for minutes. Here they cost only their request.
-This file is also the child's script, so it imports nothing from Octavo.
+This file is also the child's script, so it imports little.
 """
 
 import json
+import os
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+
+from octavo.children import die_with_parent
 
 MAX_CPU_S = 10
 _MAX_MEMORY_BYTES = 2 << 30
@@ -21,7 +24,7 @@ _STACK_BYTES = 2 << 20  # a quarter of a usual thread's, so what passes here has
 def try_grammar(source: str, may_be_gbnf: bool) -> tuple[str, str]:
     """The grammar in Lark, and what is wrong with it or ""."""
     child = subprocess.run(
-        [sys.executable, "-P", __file__],
+        [sys.executable, "-P", __file__, str(os.getpid())],
         input=json.dumps([source, may_be_gbnf]).encode(),
         capture_output=True,
     )
@@ -51,6 +54,7 @@ def _compile(source: str, may_be_gbnf: bool) -> tuple[str, str]:
 def _main() -> None:
     import resource
 
+    die_with_parent(int(sys.argv[1]))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (MAX_CPU_S, MAX_CPU_S))
     if sys.platform == "linux":

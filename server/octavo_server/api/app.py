@@ -10,6 +10,7 @@ from octavo_server.api import operations, playground, tokens
 from octavo_server.api.anthropic import answer as anthropic
 from octavo_server.api.anthropic import messages
 from octavo_server.api.auth import RequireApiKey
+from octavo_server.api.body_limits import LimitBodies
 from octavo_server.api.openai import chat, completions, models
 from octavo_server.api.openai import shapes as openai
 from octavo_server.api.openai.responses import route as responses
@@ -28,6 +29,7 @@ def build_app(service: Service, settings: Settings) -> FastAPI:
         app.include_router(routes.router)
     for kind in (ApiError, InvalidRequest, HTTPException, Exception):
         app.add_exception_handler(kind, _handle)
+    app.add_middleware(LimitBodies)
     if settings.api_key:
         app.add_middleware(RequireApiKey, keys=settings.api_key, refuse=_error_response)
     if settings.allowed_origins:
@@ -51,8 +53,16 @@ async def _handle(request: Request, error: Exception) -> Response:
         case HTTPException():
             failure = ApiError(error.status_code, f"{error.detail}: {request.method} {path:.200}")
         case _:
-            failure = ApiError(500, "The server failed. Its log has the cause.")
+            return _error_response(ApiError(500, "The server failed. Its log has the cause."), path)
+    _release_frames(error)
     return _error_response(failure, path)
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """Through a task they form a cycle, which would keep a refused body in memory for long."""
+    while error:
+        error.__traceback__ = None
+        error = error.__context__
 
 
 def _error_response(error: ApiError, path: str) -> Response:

@@ -1,12 +1,11 @@
 """Answers made of blocks that open, grow and close in turn, as in Responses and Messages."""
 
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Iterator
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from fastapi import Request, Response
-
-from octavo_server.api.sending import EventStream, Json, collect, data_event, json_response
+from octavo_server.api.reply import Writer
+from octavo_server.api.sending import Json, data_event
 from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation
@@ -24,20 +23,23 @@ class Block:
         return "".join(self.pieces)
 
 
-class BlockWriter(ABC):
+class BlockWriter(Writer):
     """A protocol supplies the events of each stage. `whole` is the answer that they built up."""
 
     def __init__(self, generation: Generation) -> None:
-        self.generation = generation
+        super().__init__(generation)
         self.block: Block | None = None  # the one that is open
 
-    async def respond(self, request: Request, stream: bool | None) -> Response:
-        if stream:
-            return EventStream(self.generation, self._stream(), self._fail)
-        (deltas,) = await collect(request, self.generation)
+    def write_whole(self, deltas: list[Delta]) -> Json:
         for delta in deltas:
             list(self.events(delta))
-        return json_response(self.whole())
+        return self.whole()
+
+    def write_events(self, deltas: list[Delta]) -> bytes:
+        return b"".join(self.encode(event) for delta in deltas for event in self.events(delta))
+
+    def write_ending(self, error: ApiError | None) -> bytes:
+        return b"".join(map(self.encode, self.fail(error))) if error else b""
 
     def events(self, delta: Delta) -> Iterator[Json]:
         if delta.start:
@@ -84,10 +86,3 @@ class BlockWriter(ABC):
 
     @abstractmethod
     def whole(self) -> Json: ...
-
-    async def _stream(self) -> AsyncIterator[bytes]:
-        async for deltas in self.generation:
-            yield b"".join(self.encode(event) for delta in deltas for event in self.events(delta))
-
-    def _fail(self, error: ApiError) -> bytes:
-        return b"".join(map(self.encode, self.fail(error)))

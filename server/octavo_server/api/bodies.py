@@ -1,46 +1,43 @@
 """Request bodies. msgspec reads them, several times faster than pydantic for lists of token ids."""
 
 import re
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
+from octavo_server.api.body_limits import check_structure
+from octavo_server.api.sending import service_of
 from octavo_server.errors import ApiError
+from octavo_server.generation.threads import Lane
 
-MAX_BODY_BYTES = 16 * 2**20
-# Far enough below Python's recursion limit that whatever is read can be walked and written again.
-MAX_BODY_DEPTH = 256
-
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_DEPTH_CHANGES = np.zeros(256, np.int8)
-_DEPTH_CHANGES[list(b"[{")], _DEPTH_CHANGES[list(b"]}")] = 1, -1
+_LARGE_BYTES = 256 * 2**10  # takes a tenth of a second to tokenize
 
 _Body = TypeVar("_Body", bound=msgspec.Struct)
+_T = TypeVar("_T")
 
 
 async def read_body(request: Request, kind: type[_Body]) -> _Body:
     """Unknown fields are let through, as clients send many that concern only other servers."""
-    too_large = ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
     content = bytearray()
     try:
         async for chunk in request.stream():
             content += chunk
-            if len(content) > MAX_BODY_BYTES:
-                raise too_large
-        if _is_too_deep(content):
-            raise ApiError(400, f"The body is nested more than {MAX_BODY_DEPTH} levels deep.")
-        return msgspec.json.decode(content, type=kind, strict=False)
     except ClientDisconnect:
         raise ApiError(499, "The client closed the connection.") from None
-    except msgspec.ValidationError as error:
-        raise _naming_the_field(str(error)) from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+    is_large = request.state.is_large = len(content) > _LARGE_BYTES
+    return await in_thread(request, _decode, content, kind) if is_large else _decode(content, kind)
+
+
+def lane_of(request: Request) -> Lane:
+    """For the slow work on a body that has been read."""
+    return "large" if request.state.is_large else "ordinary"
+
+
+async def in_thread(request: Request, work: Callable[..., _T], *arguments: Any) -> _T:
+    return await service_of(request).threads.run(lane_of(request), work, *arguments)
 
 
 def takes(kind: type[msgspec.Struct]) -> dict[str, Any]:
@@ -50,14 +47,14 @@ def takes(kind: type[msgspec.Struct]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": content}}
 
 
-def _is_too_deep(content: bytearray) -> bool:
-    if content.count(b"[") + content.count(b"{") <= MAX_BODY_DEPTH:
-        return False
-    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    is_in_string = np.logical_xor.accumulate(marks == ord('"'))
-    depths = _DEPTH_CHANGES[marks[~is_in_string]].cumsum(dtype=np.int32)
-    return bool(depths.max(initial=0) > MAX_BODY_DEPTH)
+def _decode(content: bytearray, kind: type[_Body]) -> _Body:
+    check_structure(content)
+    try:
+        return msgspec.json.decode(content, type=kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise _naming_the_field(str(error)) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
 
 
 def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:

@@ -1,6 +1,5 @@
 """vLLM's routes for using the server's tokenizer."""
 
-import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -8,13 +7,14 @@ from msgspec import Struct
 
 from octavo.errors import InvalidRequest
 from octavo.text.validation import checked_tokens
-from octavo_server.api.bodies import read_body, takes
+from octavo_server.api.bodies import in_thread, read_body, takes
 from octavo_server.api.openai.conversation import to_conversation
 from octavo_server.api.sending import json_response, service_of
 from octavo_server.generation.model import ServedModel
 
 # Clients tokenize a text to learn that it is too long, so the context is not the limit here.
 MAX_TOKENS = 2**20
+MAX_CHARS = 4 * MAX_TOKENS
 
 router = APIRouter()
 
@@ -42,7 +42,7 @@ async def tokenize(request: Request) -> Response:
     """The token ids of a prompt, or of messages as the chat route would send them to the model."""
     body, model = await read_body(request, TokenizeRequest), service_of(request).model
     model.resolve_name(body.model)
-    return await asyncio.to_thread(_tokenize, body, model)
+    return await in_thread(request, _tokenize, body, model)
 
 
 @router.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
@@ -51,8 +51,11 @@ async def detokenize(request: Request) -> Response:
     model.resolve_name(body.model)
     tokenizer = model.builder.need_tokenizer("tokens")
     _check_length(body.tokens, "tokens")
-    tokens = checked_tokens("tokens", body.tokens, model.info.vocab_size)
-    return json_response({"prompt": await asyncio.to_thread(tokenizer.decode, tokens)})
+
+    def decode() -> str:
+        return tokenizer.decode(checked_tokens("tokens", body.tokens, model.info.vocab_size))
+
+    return json_response({"prompt": await in_thread(request, decode)})
 
 
 @router.get("/tokenizer_info")
@@ -71,7 +74,9 @@ async def tokenizer_info(request: Request) -> Response:
 
 def encode(model: ServedModel, text: str, add_special: bool, param: str) -> list[int]:
     tokenizer = model.builder.need_tokenizer(param)
-    tokens = tokenizer.encode_end(text, MAX_TOKENS, add_special_tokens=add_special)
+    if len(text) > MAX_CHARS:
+        raise InvalidRequest(f"{param} is over the limit of {MAX_CHARS} characters.", param)
+    tokens = tokenizer.encode(text, add_special_tokens=add_special)
     _check_length(tokens, param)
     return tokens
 

@@ -74,6 +74,12 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"time for open requests to finish (default: {Settings.shutdown_timeout:g})",
     )
+    add(
+        "--engine-timeout",
+        type=float,
+        metavar="SECONDS",
+        help=f"exit if the engine is stuck for so long (default: {Settings.engine_timeout:g})",
+    )
     add("--disable-log-stats", action=_SWITCH, help="log no status line under load")
     add("--enable-log-requests", action=_SWITCH, help="log each request with its prompt")
 

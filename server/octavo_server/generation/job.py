@@ -31,3 +31,10 @@ class Job:
     @property
     def has_grammar(self) -> bool:
         return self.tool_choice == "required" or bool(self.sampling.get("structured_outputs"))
+
+    @property
+    def has_text(self) -> bool:
+        """Whether there is anything to render or tokenize."""
+        if isinstance(self.source, Conversation) or self.sampling.get("bad_words"):
+            return True
+        return any(isinstance(prompt, str) for prompt in self.source)

@@ -1,9 +1,8 @@
 """Admits jobs, sends them to the engine, and routes each step's updates back to them."""
 
-import asyncio
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 
 from octavo.errors import InvalidRequest
 from octavo.logs import logger
@@ -11,72 +10,75 @@ from octavo.messages import Update
 from octavo_server.errors import ApiError
 from octavo_server.generation.generation import Generation, Sequence
 from octavo_server.generation.job import Job
-from octavo_server.generation.model import ServedModel
+from octavo_server.generation.model import Plan, ServedModel
+from octavo_server.generation.threads import Lane, Threads
 from octavo_server.metrics import Metrics
 from octavo_server.process.wire import Abort, Add, Command, Step
 from octavo_server.settings import Settings
 
-_NUM_GRAMMAR_THREADS = 8
-
 
 class Service:
-    """Lives on the event loop. A sequence is in `_open` for as long as the engine may run it."""
+    """Lives on the event loop. A sequence is in `_running` for as long as the engine may run it."""
 
     def __init__(
         self, model: ServedModel, settings: Settings, send: Callable[[Command], None]
     ) -> None:
         self.model = model
         self.metrics = Metrics(model.names[0], model.info)
+        self.threads = Threads()
         self.unavailable: str | None = None  # why no more jobs are taken
+        self.num_open = 0  # sequences, from their job's arrival until its answer has been sent
         self._settings = settings
         self._send = send
-        self._open: dict[int, Sequence] = {}
+        self._running: dict[int, tuple[Generation, Sequence]] = {}
         self._sent_vocabulary = False
-        # Checking a grammar can take seconds, in which it must not hold up plain requests.
-        self._grammar_threads = ThreadPoolExecutor(_NUM_GRAMMAR_THREADS, "grammar")
 
-    @property
-    def num_open(self) -> int:
-        return len(self._open)
-
-    async def start(self, job: Job) -> Generation:
-        """Raises `ApiError` if the job is refused."""
+    @asynccontextmanager
+    async def generate(self, job: Job, lane: Lane) -> AsyncIterator[Generation]:
+        """Raises `ApiError` if the job is refused. Leaving the block aborts what still runs."""
         arrived_at = time.monotonic()
         name = self.model.resolve_name(job.model)
-        self._admit(1)  # under overload, spend nothing on a job that has no chance
-        threads = self._grammar_threads if job.has_grammar else None
-        try:
-            plan = await asyncio.get_running_loop().run_in_executor(threads, self.model.plan, job)
-        except InvalidRequest as error:
-            raise _in_clients_words(error, job.field_names) from None
-        self._admit(len(plan.requests))
-        if self._settings.enable_log_requests:
-            logger.info("Request %d: %.2000r", plan.requests[0].id, job.source)
-        generation = Generation(plan, name, self.model.tokenizer, arrived_at, self._abort)
-        if plan.requests[0].has_grammar and self.model.tokenizer and not self._sent_vocabulary:
-            self._send(self.model.tokenizer.vocabulary)
-            self._sent_vocabulary = True
-        self._send(Add.pack(plan.requests, plan.params.n))
-        self._open.update((each.request.id, each) for each in generation.sequences)
-        return generation
+        with self._admitted(1):
+            plan = await self._plan(job, lane)
+        with self._admitted(len(plan.requests)):
+            if self._settings.enable_log_requests:
+                logger.info("Request %d: %.2000r", plan.requests[0].id, job.source)
+            generation = Generation(plan, name, self.model.tokenizer, arrived_at)
+            if plan.requests[0].has_grammar and self.model.tokenizer and not self._sent_vocabulary:
+                self._send(self.model.tokenizer.vocabulary)
+                self._sent_vocabulary = True
+            self._send(Add.pack(plan.requests, plan.params.n))
+            self._running |= {each.request.id: (generation, each) for each in generation.sequences}
+            try:
+                yield generation
+            finally:
+                self._abort(generation)
 
     def on_step(self, step: Step) -> None:
         now = time.monotonic()
         self.metrics.engine = step.stats
         for update in step.updates:
             # The engine may have made a few more tokens before it heard of an abort.
-            if sequence := self._open.get(update.request_id):
+            if found := self._running.get(update.request_id):
+                generation, sequence = found
                 try:
-                    self._route(sequence, update, now)
+                    self._route(generation, sequence, update, now)
                 except Exception:
                     logger.exception("Request %d failed in the front end", update.request_id)
-                    sequence.generation.close(ApiError(500, "The answer could not be decoded."))
+                    self._fail(generation, 500, "The answer could not be decoded.")
 
-    def fail_all(self, error: ApiError) -> None:
-        for generation in {sequence.generation for sequence in self._open.values()}:
-            generation.close(error)
+    def stop_admitting(self, reason: str) -> None:
+        """Jobs that have not reached the engine get a 503 too."""
+        self.unavailable = reason
+        self.threads.refuse_all(reason)
 
-    def _admit(self, num_sequences: int) -> None:
+    def fail_all(self, reason: str) -> None:
+        self.stop_admitting(reason)
+        for generation in {generation for generation, _ in self._running.values()}:
+            self._fail(generation, 503, reason)
+
+    @contextmanager
+    def _admitted(self, num_sequences: int) -> Iterator[None]:
         limit = self._settings.max_num_queued_reqs
         if self.unavailable:
             raise ApiError(503, self.unavailable)
@@ -84,20 +86,36 @@ class Service:
             raise ApiError(
                 400, f"The request has {num_sequences} choices; this server takes {limit}.", "n"
             )
-        if len(self._open) + num_sequences > limit:
+        if self.num_open + num_sequences > limit:
             raise ApiError(503, "The server's queue is full: try again shortly.")
+        self.num_open += num_sequences
+        try:
+            yield
+        finally:
+            self.num_open -= num_sequences
 
-    def _route(self, sequence: Sequence, update: Update, now: float) -> None:
-        generation = sequence.generation
+    async def _plan(self, job: Job, lane: Lane) -> Plan:
+        try:
+            if job.has_grammar:
+                return await self.threads.run("grammar", self.model.plan, job)
+            if lane == "large" or job.has_text:
+                return await self.threads.run(lane, self.model.plan, job)
+            return self.model.plan(job)  # checking token ids is quicker than waking a thread
+        except InvalidRequest as error:
+            raise _in_clients_words(error, job.field_names) from None
+
+    def _route(
+        self, generation: Generation, sequence: Sequence, update: Update, now: float
+    ) -> None:
         if update.finish_reason == "error":
             self._retire(sequence, "error", now)
             logger.warning("Request %d failed: %r", update.request_id, update.error)
             # Clients retry a 500, which is futile if their own rules are the likely cause.
             status = 400 if generation.may_be_impossible else 500
-            generation.close(ApiError(status, update.error or "The engine failed."))
+            self._fail(generation, status, update.error or "The engine failed.")
             return
         self.metrics.record_update(sequence.timeline, update, now)
-        sequence.push(update)
+        generation.deliver(sequence.push(update))
         if reason := sequence.answer.finish_reason:
             if update.finish_reason is None:
                 self._send(Abort([update.request_id]))
@@ -106,14 +124,18 @@ class Service:
                 longest = max(each.answer.num_tokens for each in generation.sequences)
                 self.metrics.record_longest_choice(longest)
 
+    def _fail(self, generation: Generation, status: int, message: str) -> None:
+        self._abort(generation)
+        generation.fail(status, message)
+
     def _abort(self, generation: Generation) -> None:
-        running = [each for each in generation.sequences if each.request.id in self._open]
-        self._send(Abort([each.request.id for each in running]))
+        if running := [each for each in generation.sequences if each.request.id in self._running]:
+            self._send(Abort([each.request.id for each in running]))
         for sequence in running:
             self._retire(sequence, "abort", time.monotonic())
 
     def _retire(self, sequence: Sequence, reason: str, now: float) -> None:
-        del self._open[sequence.request.id]
+        del self._running[sequence.request.id]
         self.metrics.record_finish(sequence.timeline, reason, sequence.answer.num_tokens, now)
 
 

@@ -1,6 +1,7 @@
 """The front end's handle on the engine's process."""
 
 import asyncio
+import os
 import shutil
 import signal
 import socket
@@ -8,19 +9,21 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
 import zmq
-import zmq.asyncio
 
 from octavo.errors import StartupError
 from octavo.messages import EngineInfo
 from octavo.options import EngineOptions
-from octavo_server.process.wire import Command, Started, Step, open_sockets
+from octavo_server.process.watchdog import Watchdog
+from octavo_server.process.wire import Command, Ping, Started, Step, open_sockets
 
 # Steps that have piled up are taken together, so that each stream writes them at one go.
 _MAX_STEPS_AT_ONCE = 32
+_EXIT_TIMEOUT_S = 5  # a process that is stuck inside the GPU's driver never ends
 
 
 class EngineProcess:
@@ -40,20 +43,22 @@ class EngineProcess:
         # Nothing is sent on this pair. Each side learns from its closing that the other has died.
         self._lifeline, far_end = socket.socketpair()
         # -P keeps the working directory's files from shadowing modules.
-        command = [sys.executable, "-P", "-m", "octavo_server.process.worker", self._folder]
+        command = [sys.executable, "-P", "-m", "octavo_server.process.worker", str(os.getpid())]
         with far_end:
             self._process = subprocess.Popen(
-                [*command, msgspec.json.encode(options).decode()],
+                [*command, self._folder, msgspec.json.encode(options).decode()],
                 stdin=far_end.fileno(),
                 start_new_session=True,  # Ctrl-C is for the front end alone
             )
+        self._num_steps = 0
+        self.send(Ping())
 
     def __enter__(self) -> "EngineProcess":
         return self
 
     def __exit__(self, *_: object) -> None:
         self._process.kill()
-        self._process.wait()
+        self._exit_status()
         for each in (self._reports, self._commands, self._lifeline):
             each.close()
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -71,23 +76,50 @@ class EngineProcess:
         self._commands.send(msgspec.msgpack.encode(command))
 
     async def listen(self, on_step: Callable[[Step], None]) -> NoReturn:
-        reports = zmq.asyncio.Socket.from_socket(self._reports)
-        decode = msgspec.msgpack.Decoder(Step).decode
-        while True:
-            for _ in range(_MAX_STEPS_AT_ONCE):
-                on_step(decode(await reports.recv()))  # does not yield if a message is waiting
-            await asyncio.sleep(0)
+        reports, decode = self._reports, msgspec.msgpack.Decoder(Step).decode
+        loop, has_changed = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(reports.fileno(), has_changed.set)
+        try:
+            while True:
+                for _ in range(_MAX_STEPS_AT_ONCE):
+                    while not reports.get(zmq.EVENTS):
+                        has_changed.clear()
+                        await has_changed.wait()
+                    self._num_steps += 1
+                    on_step(decode(reports.recv()))
+                await asyncio.sleep(0)
+        finally:
+            loop.remove_reader(reports.fileno())
 
-    async def wait_until_dead(self) -> str:
-        """Returns a clause that says how it died."""
+    async def wait_until_failed(self, timeout_s: float, device: str) -> str:
+        """Returns a clause that says how it failed. By then it is dead, or has been killed."""
+        watchdog = Watchdog(self._process.pid, timeout_s, device)
         self._lifeline.setblocking(False)
-        await asyncio.get_running_loop().sock_recv(self._lifeline, 1)
-        return self._cause_of_death()
+        while True:
+            num_steps = self._num_steps
+            with suppress(TimeoutError):
+                async with asyncio.timeout(watchdog.interval_s):
+                    await asyncio.get_running_loop().sock_recv(self._lifeline, 1)
+                return self._cause_of_death()
+            if self._num_steps > num_steps:
+                watchdog.reset()
+            elif silence_s := watchdog.note_silence():
+                self._process.kill()
+                return f"The engine made no step for {silence_s:g} s (see --engine-timeout)"
+            else:
+                self.send(Ping())
 
     def _cause_of_death(self) -> str:
-        status = self._process.wait()
+        status = self._exit_status()
+        if status is None:
+            return "The engine died"
         if status == -signal.SIGKILL:
             return "The engine was killed, perhaps for lack of memory,"
         if status < 0:
             return f"The engine died of a signal ({signal.strsignal(-status)})"
         return f"The engine exited with status {status}"
+
+    def _exit_status(self) -> int | None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_TIMEOUT_S)
+        return self._process.returncode

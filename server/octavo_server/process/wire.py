@@ -40,7 +40,11 @@ class Abort(Struct, array_like=True, tag=True):
     request_ids: list[int]
 
 
-Command = Add | Abort | Vocabulary
+class Ping(Struct, array_like=True, tag=True):
+    """Asks for a `Step`, even if there is no news."""
+
+
+Command = Add | Abort | Ping | Vocabulary
 
 
 class Started(Struct):
@@ -65,6 +69,7 @@ def open_sockets(folder: str, *, inbox: str, outbox: str) -> tuple[zmq.Socket, z
     for socket in (receiver, sender):
         socket.hwm = 0
         socket.linger = 0
+    sender.reconnect_ivl = 5  # in ms: the engine waits for this connection before it loads
     receiver.bind(f"ipc://{folder}/{inbox}")
     sender.connect(f"ipc://{folder}/{outbox}")
     return receiver, sender

@@ -10,22 +10,27 @@ from typing import TYPE_CHECKING, NoReturn
 import msgspec
 import zmq
 
+from octavo.children import die_with_parent
 from octavo.errors import StartupError
 from octavo.logs import log_to_stderr
+from octavo.messages import EngineStats, Vocabulary
 from octavo.options import EngineOptions
-from octavo_server.process.wire import Abort, Add, Command, Started, Step, open_sockets
+from octavo_server.process.wire import Abort, Add, Command, Ping, Started, Step, open_sockets
 
 if TYPE_CHECKING:
     from octavo.engine import Engine
 
 
-def main(folder: str, options_json: str) -> None:
+def main(parent_id: str, folder: str, options_json: str) -> None:
     # A supervisor may signal every process, but only the front end knows when requests are done.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # Before the lifeline, which removes the folder if the parent is already gone.
     commands, reports = open_sockets(folder, inbox="commands", outbox="reports")
     lifeline = threading.Thread(target=_exit_with_parent, args=[folder], daemon=True)
     lifeline.start()
+    commands.recv()  # a ping: both sockets are connected, and need their files no longer
+    shutil.rmtree(folder, ignore_errors=True)
+    die_with_parent(int(parent_id))  # even when stopped or wedged, which the lifeline cannot do
     log_to_stderr()
 
     from octavo.engine import Engine
@@ -43,23 +48,21 @@ def main(folder: str, options_json: str) -> None:
 def _serve(engine: "Engine", commands: zmq.Socket, reports: zmq.Socket) -> NoReturn:
     decode, encode = msgspec.msgpack.Decoder(Command).decode, msgspec.msgpack.Encoder().encode
 
-    def obey() -> None:
-        command = decode(commands.recv())
-        if isinstance(command, Add):
-            for request in command.unpack():
-                engine.add(request)
-        elif isinstance(command, Abort):
-            for request_id in command.request_ids:
-                engine.abort(request_id)
-        else:
-            engine.use_vocabulary(command)
-
-    reported = engine.stats()
+    reported: EngineStats | None = engine.stats()  # None while a report is owed
     while True:
-        if not engine.has_work:
-            obey()
-        while commands.get(zmq.EVENTS):
-            obey()
+        while commands.get(zmq.EVENTS) or (reported is not None and not engine.has_work):
+            match decode(commands.recv()):
+                case Add() as job:
+                    for request in job.unpack():
+                        engine.add(request)
+                case Abort(request_ids):
+                    for request_id in request_ids:
+                        engine.abort(request_id)
+                    reported = None
+                case Ping():
+                    reported = None
+                case Vocabulary() as vocabulary:
+                    engine.use_vocabulary(vocabulary)
         updates = engine.step() if engine.has_work else []
         stats = engine.stats()
         if updates or stats != reported:

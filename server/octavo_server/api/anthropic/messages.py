@@ -1,12 +1,13 @@
 """`/v1/messages` and its `count_tokens`."""
 
-import asyncio
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
 from octavo_server.api.anthropic.answer import MessageWriter
 from octavo_server.api.anthropic.request import MessagesRequest, to_conversation, to_job
-from octavo_server.api.bodies import read_body, takes
+from octavo_server.api.bodies import in_thread, read_body, takes
+from octavo_server.api.reply import Reply
 from octavo_server.api.sending import answer_id, json_response, service_of
 from octavo_server.api.tokens import encode
 
@@ -17,10 +18,10 @@ router = APIRouter(prefix="/v1/messages")
 async def create_message(request: Request) -> Response:
     """Answers a conversation in Anthropic's protocol."""
     body = await read_body(request, MessagesRequest)
-    generation = await service_of(request).start(to_job(body))
     shows_thinking = not (body.thinking and body.thinking.display == "omitted")
-    writer = MessageWriter(generation, f"msg_{answer_id(request, body)}", shows_thinking)
-    return await writer.respond(request, body.stream)
+    message_id = f"msg_{answer_id(request, body)}"
+    writer = partial(MessageWriter, message_id=message_id, shows_thinking=shows_thinking)
+    return Reply(to_job(body), writer, body.stream)
 
 
 @router.post("/count_tokens", openapi_extra=takes(MessagesRequest))
@@ -33,4 +34,4 @@ async def count_tokens(request: Request) -> Response:
         prompt = model.render(to_conversation(body))
         return len(encode(model, prompt, bool(body.add_special_tokens), "messages"))
 
-    return json_response({"input_tokens": await asyncio.to_thread(count)})
+    return json_response({"input_tokens": await in_thread(request, count)})

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -14,7 +15,8 @@ from octavo_server.api.openai import shapes
 from octavo_server.api.openai.conversation import effort_kwargs, to_conversation, tool_fields
 from octavo_server.api.openai.fields import ChoiceFields
 from octavo_server.api.openai.logprobs import LogprobWriter, prompt_logprobs
-from octavo_server.api.sending import Json, collect, json_response, service_of
+from octavo_server.api.reply import Reply
+from octavo_server.api.sending import Json, answer_id
 from octavo_server.generation.choice import Delta, Message
 from octavo_server.generation.generation import Generation
 from octavo_server.generation.job import Job
@@ -66,23 +68,8 @@ class ChatRequest(ChoiceFields, kw_only=True):
 async def create_chat_completion(request: Request) -> Response:
     """Answers a conversation."""
     body = await read_body(request, ChatRequest)
-    generation = await service_of(request).start(_job(body))
-    kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    head = shapes.envelope(request, body, generation, "chatcmpl", kind)
-    writer = _ChoiceWriter(body, generation)
-    if body.stream:
-        return shapes.stream(
-            generation, head, body.stream_options, writer.for_delta, writer.about_prompt
-        )
-    choices = await collect(request, generation)
-    return json_response(
-        {
-            **head,
-            "choices": [writer.for_deltas(deltas) for deltas in choices],
-            "usage": shapes.usage(generation),
-            **writer.about_prompt(choices[0][0]),
-        }
-    )
+    writer = partial(_Writer, body=body, answer_id=f"chatcmpl-{answer_id(request, body)}")
+    return Reply(_job(body), writer, body.stream)
 
 
 def _job(body: ChatRequest) -> Job:
@@ -109,10 +96,11 @@ def _conversation(body: ChatRequest) -> Conversation:
     return dataclasses.replace(conversation, documents=body.documents, template_kwargs=kwargs)
 
 
-class _ChoiceWriter:
-    def __init__(self, body: ChatRequest, generation: Generation) -> None:
+class _Writer(shapes.ChoicesWriter):
+    def __init__(self, generation: Generation, body: ChatRequest, answer_id: str) -> None:
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(generation, body, answer_id, kind)
         self._body = body
-        self._generation = generation
         self._shows_reasoning = body.include_reasoning is not False
         self._logprobs = None
         if body.logprobs:
@@ -149,9 +137,9 @@ class _ChoiceWriter:
     def about_prompt(self, first: Delta) -> Json:
         fields: Json = {}
         if self._body.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = prompt_logprobs(self._generation, first)
+            fields["prompt_logprobs"] = prompt_logprobs(self.generation, first)
         if self._body.return_token_ids:
-            fields["prompt_token_ids"] = self._generation.prompt_of(first.index)
+            fields["prompt_token_ids"] = self.generation.prompt_of(first.index)
         return fields
 
     def _write(self, deltas: Sequence[Delta], key: str, message: Json) -> Json:

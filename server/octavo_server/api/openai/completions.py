@@ -1,6 +1,7 @@
 """`/v1/completions`."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -12,7 +13,8 @@ from octavo_server.api.bodies import read_body, takes
 from octavo_server.api.openai import shapes
 from octavo_server.api.openai.fields import ChoiceFields
 from octavo_server.api.openai.logprobs import LogprobWriter, Position, prompt_logprobs
-from octavo_server.api.sending import Json, collect, json_response, service_of
+from octavo_server.api.reply import Reply
+from octavo_server.api.sending import Json, answer_id
 from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation
 from octavo_server.generation.job import Job
@@ -40,13 +42,8 @@ class CompletionRequest(ChoiceFields, kw_only=True):
 async def create_completion(request: Request) -> Response:
     """Continues a text or a list of token ids, or each in a list of either."""
     body = await read_body(request, CompletionRequest)
-    generation = await service_of(request).start(_job(body))
-    head = shapes.envelope(request, body, generation, "cmpl", "text_completion")
-    writer = _ChoiceWriter(body, generation)
-    if body.stream:
-        return shapes.stream(generation, head, body.stream_options, writer.for_delta)
-    choices = [writer.for_deltas(deltas) for deltas in await collect(request, generation)]
-    return json_response({**head, "choices": choices, "usage": shapes.usage(generation)})
+    writer = partial(_Writer, body=body, answer_id=f"cmpl-{answer_id(request, body)}")
+    return Reply(_job(body), writer, body.stream)
 
 
 def _job(body: CompletionRequest) -> Job:
@@ -62,12 +59,10 @@ def _job(body: CompletionRequest) -> Job:
     return body.job(sampling, {}, source=body.prompts, default_max_tokens=_DEFAULT_MAX_TOKENS)
 
 
-class _ChoiceWriter:
-    """Writes a choice, or the part of it that some of its deltas make up."""
-
-    def __init__(self, body: CompletionRequest, generation: Generation) -> None:
+class _Writer(shapes.ChoicesWriter):
+    def __init__(self, generation: Generation, body: CompletionRequest, answer_id: str) -> None:
+        super().__init__(generation, body, answer_id, "text_completion")
         self._body = body
-        self._generation = generation
         self._logprobs = None
         if body.logprobs is not None:
             self._logprobs = LogprobWriter(generation, bool(body.return_tokens_as_token_ids))
@@ -95,9 +90,9 @@ class _ChoiceWriter:
                 choice["text"] = echoed + text
                 self._echo_lengths[first.index] = len(echoed)
             if body.prompt_logprobs is not None:
-                choice["prompt_logprobs"] = prompt_logprobs(self._generation, first)
+                choice["prompt_logprobs"] = prompt_logprobs(self.generation, first)
             if body.return_token_ids:
-                choice["prompt_token_ids"] = self._generation.prompt_of(first.index)
+                choice["prompt_token_ids"] = self.generation.prompt_of(first.index)
         if self._logprobs:
             shift = self._echo_lengths.get(first.index, 0)
             positions += [
@@ -112,7 +107,7 @@ class _ChoiceWriter:
 
     def _echo(self, first: Delta) -> tuple[str, list[Position]]:
         """The prompt as the client wrote it, and where each of its tokens stands in that."""
-        generation = self._generation
+        generation = self.generation
         tokens = generation.prompt_of(first.index)
         pieces = [""] * len(tokens)
         if generation.tokenizer:

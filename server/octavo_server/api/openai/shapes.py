@@ -1,12 +1,12 @@
 """What completions and chat answers have in common: the envelope, usage, errors and the stream."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-
-from fastapi import Request, Response
+from abc import abstractmethod
+from collections.abc import Sequence
 
 from octavo_server.api.openai.fields import ChoiceFields, StreamOptions
-from octavo_server.api.sending import EventStream, Json, answer_id, data_event
+from octavo_server.api.reply import Writer
+from octavo_server.api.sending import Json, data_event
 from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation
@@ -23,61 +23,77 @@ def error_body(error: ApiError) -> Json:
     }
 
 
-def envelope(
-    request: Request, body: ChoiceFields, generation: Generation, id_prefix: str, kind: str
-) -> Json:
-    return {
-        "id": f"{id_prefix}-{answer_id(request, body)}",
-        "object": kind,
-        "created": int(time.time()),
-        "model": generation.model_name,
-    }
-
-
-def usage(generation: Generation, num_output_tokens: int | None = None) -> Json:
-    if num_output_tokens is None:
-        num_output_tokens = generation.num_output_tokens
-    num_prompt_tokens = generation.num_prompt_tokens
-    return {
-        "prompt_tokens": num_prompt_tokens,
-        "completion_tokens": num_output_tokens,
-        "total_tokens": num_prompt_tokens + num_output_tokens,
-        "prompt_tokens_details": {"cached_tokens": generation.num_cached_tokens},
-    }
-
-
 def token_ids(deltas: Sequence[Delta]) -> list[int]:
     return [delta.token for delta in deltas if delta.token is not None]
 
 
-def stream(
-    generation: Generation,
-    head: Json,
-    options: StreamOptions | None,
-    to_choice: Callable[[Delta], Json],
-    first_extras: Callable[[Delta], Json] | None = None,
-) -> Response:
-    """One event for each token, and none before the first: load testers time every event.
+class ChoicesWriter(Writer):
+    """A stream has an event for each token, and none before the first: load testers time each."""
 
-    `first_extras` gives more fields for the envelope of a choice's first event.
-    """
-    wants_usage = bool(options and options.include_usage)
-    wants_running_usage = bool(wants_usage and options and options.continuous_usage_stats)
+    def __init__(
+        self, generation: Generation, body: ChoiceFields, answer_id: str, kind: str
+    ) -> None:
+        super().__init__(generation)
+        self.repeats_prompt = bool(body.echo) or body.prompt_logprobs is not None
+        self._head = {
+            "id": answer_id,
+            "object": kind,
+            "created": int(time.time()),
+            "model": generation.model_name,
+        }
+        options = body.stream_options or StreamOptions()
+        self._wants_usage = options.include_usage
+        self._wants_running_usage = options.include_usage and options.continuous_usage_stats
+        self._num_tokens_written = 0
 
-    async def events() -> AsyncIterator[bytes]:
-        num_sent = 0
-        async for deltas in generation:
-            ready = []
-            for delta in deltas:
-                chunk = {**head, "choices": (to_choice(delta),)}
-                if delta.start and first_extras:
-                    chunk |= first_extras(delta)
-                if wants_running_usage:
-                    num_sent += delta.token is not None
-                    chunk["usage"] = usage(generation, num_sent)
-                ready.append(data_event(chunk))
-            yield b"".join(ready)
-        total = {**head, "choices": (), "usage": usage(generation)}
-        yield data_event(total) + _DONE if wants_usage else _DONE
+    @abstractmethod
+    def for_delta(self, delta: Delta) -> Json:
+        """The choice in a stream's event."""
 
-    return EventStream(generation, events(), lambda error: data_event(error_body(error)) + _DONE)
+    @abstractmethod
+    def for_deltas(self, deltas: Sequence[Delta]) -> Json:
+        """A whole choice."""
+
+    def about_prompt(self, first: Delta) -> Json:
+        """More fields for the envelope around a choice's first delta."""
+        return {}
+
+    def write_whole(self, deltas: list[Delta]) -> Json:
+        choices: list[list[Delta]] = [[] for _ in self.generation.sequences]
+        for delta in deltas:
+            choices[delta.index].append(delta)
+        return {
+            **self._head,
+            "choices": [self.for_deltas(choice) for choice in choices],
+            "usage": self._usage(self.generation.num_output_tokens),
+            **self.about_prompt(choices[0][0]),
+        }
+
+    def write_events(self, deltas: list[Delta]) -> bytes:
+        events = []
+        for delta in deltas:
+            chunk = {**self._head, "choices": (self.for_delta(delta),)}
+            if delta.start:
+                chunk |= self.about_prompt(delta)
+            if self._wants_running_usage:
+                self._num_tokens_written += delta.token is not None
+                chunk["usage"] = self._usage(self._num_tokens_written)
+            events.append(data_event(chunk))
+        return b"".join(events)
+
+    def write_ending(self, error: ApiError | None) -> bytes:
+        if error:
+            return data_event(error_body(error)) + _DONE
+        if not self._wants_usage:
+            return _DONE
+        usage = self._usage(self.generation.num_output_tokens)
+        return data_event({**self._head, "choices": (), "usage": usage}) + _DONE
+
+    def _usage(self, num_output_tokens: int) -> Json:
+        num_prompt_tokens = self.generation.num_prompt_tokens
+        return {
+            "prompt_tokens": num_prompt_tokens,
+            "completion_tokens": num_output_tokens,
+            "total_tokens": num_prompt_tokens + num_output_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.generation.num_cached_tokens},
+        }

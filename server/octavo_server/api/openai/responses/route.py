@@ -1,11 +1,14 @@
 """`/v1/responses`."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 
 from octavo_server.api.bodies import read_body, takes
 from octavo_server.api.openai.responses.answer import ResponseWriter
 from octavo_server.api.openai.responses.request import ResponsesRequest, to_job
-from octavo_server.api.sending import answer_id, service_of
+from octavo_server.api.reply import Reply
+from octavo_server.api.sending import answer_id
 
 router = APIRouter()
 
@@ -14,6 +17,5 @@ router = APIRouter()
 async def create_response(request: Request) -> Response:
     """Answers a text or a list of items. Nothing is stored."""
     body = await read_body(request, ResponsesRequest)
-    generation = await service_of(request).start(to_job(body))
-    writer = ResponseWriter(generation, f"resp_{answer_id(request, body)}", body)
-    return await writer.respond(request, body.stream)
+    writer = partial(ResponseWriter, response_id=f"resp_{answer_id(request, body)}", body=body)
+    return Reply(to_job(body), writer, body.stream)

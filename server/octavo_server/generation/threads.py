@@ -1,0 +1,40 @@
+"""Runs slow work off the event loop, in lanes, so that none waits behind a slower kind."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, TypeVar
+
+from octavo_server.errors import ApiError
+
+Lane = Literal["ordinary", "large", "grammar"]
+
+# Large bodies get few threads, because a tokenizer needs a hundred times a text's size in memory.
+_NUM_THREADS: dict[Lane, int] = {"ordinary": 8, "large": 2, "grammar": 8}
+
+_T = TypeVar("_T")
+
+
+class Threads:
+    def __init__(self) -> None:
+        self._lanes = {lane: ThreadPoolExecutor(size, lane) for lane, size in _NUM_THREADS.items()}
+        self._refusals: dict[asyncio.Future[Any], str | None] = {}  # for all unfinished work
+
+    async def run(self, lane: Lane, work: Callable[..., _T], *arguments: Any) -> _T:
+        """If the caller is cancelled, work that has not begun never will."""
+        result = asyncio.get_running_loop().run_in_executor(self._lanes[lane], work, *arguments)
+        self._refusals[result] = None
+        try:
+            return await result
+        except asyncio.CancelledError:
+            if reason := self._refusals[result]:
+                raise ApiError(503, reason) from None
+            raise
+        finally:
+            del self._refusals[result]
+
+    def refuse_all(self, reason: str) -> None:
+        """Whoever waits for a result gets a 503 at once."""
+        for result in self._refusals:
+            self._refusals[result] = reason
+            result.cancel()
