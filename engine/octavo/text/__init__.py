@@ -3,6 +3,8 @@
 `LLM` and the server both go through here. Nothing in this package imports torch.
 
     chat        messages -> prompt text
+    dialects    messages -> the shape that a template expects
+    deepseek    templates for the models that are published without one
     tokenizer   text <-> token ids
     defaults    the model's own sampling settings
     validation  the ranges of `SamplingParams`

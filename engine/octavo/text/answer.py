@@ -56,7 +56,11 @@ class Answer:
     """When `finish_reason` is set but the update's is not, the caller must abort the request."""
 
     def __init__(
-        self, request: EngineRequest, params: SamplingParams, tokenizer: Tokenizer | None
+        self,
+        request: EngineRequest,
+        params: SamplingParams,
+        tokenizer: Tokenizer | None,
+        kept_ids: frozenset[int] = frozenset(),  # special tokens that are never skipped
     ) -> None:
         self.num_tokens = 0
         self.num_chars = 0  # decoded so far, whether shown or held back
@@ -66,6 +70,7 @@ class Answer:
         self._stop_token_ids = request.stop_token_ids
         self._detokenizer: Detokenizer | None = None
         self._skipped_ids: frozenset[int] = frozenset()
+        self._kept_ids = kept_ids
         if tokenizer and params.detokenize:
             self._detokenizer = Detokenizer(tokenizer, request.prompt)
             if params.skip_special_tokens:
@@ -88,7 +93,8 @@ class Answer:
         if (detokenizer := self._detokenizer) is None:
             return ""
 
-        text = "" if token is None or token in self._skipped_ids else detokenizer.push(token)
+        is_skipped = token in self._skipped_ids and token not in self._kept_ids
+        text = "" if token is None or is_skipped else detokenizer.push(token)
         if finish_reason:
             text += detokenizer.flush()
         self.num_chars += len(text)

@@ -7,6 +7,7 @@ from typing import Any
 from octavo.errors import InvalidRequest, StartupError
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import Vocabulary
+from octavo.text.deepseek import deepseek_template
 
 REPLACEMENT = "\ufffd"  # what a part of a character decodes to
 
@@ -51,12 +52,15 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            return cls(AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False))
+            tokenizer = cls(AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False))
         except Exception as error:  # tokenizers raises plain exceptions
             cause = " ".join(str(error).split())[:200]
             raise StartupError(
                 f"The tokenizer of {source.name} cannot be loaded ({cause}): {remedy}."
             ) from None
+        if not tokenizer.pretrained.chat_template:
+            tokenizer.pretrained.chat_template = deepseek_template(model)
+        return tokenizer
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

@@ -88,10 +88,11 @@ class Sequence:
         arrived_at: float,
     ) -> None:
         self.request = request
-        self.answer = Answer(request, plan.params, tokenizer)
+        self._parser = plan.make_parser() if plan.make_parser else None
+        kept_ids = self._parser.special_token_ids if self._parser else frozenset()
+        self.answer = Answer(request, plan.params, tokenizer, kept_ids)
         self.timeline = Timeline(arrived_at, len(request.prompt))
         self._index = index
-        self._parser = plan.make_parser() if plan.make_parser else None
 
     def push(self, update: Update) -> Delta:
         answer, parser = self.answer, self._parser

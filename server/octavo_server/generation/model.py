@@ -50,6 +50,7 @@ class ServedModel:
         self._defaults = sampling_defaults(
             checkpoint, settings.generation_config, settings.override_generation_config
         )
+        end_token_ids = checkpoint.end_token_ids()
         self.tokenizer: Tokenizer | None = None
         if not options.skip_tokenizer_init:
             self.tokenizer = Tokenizer.load(checkpoint, options.tokenizer)
@@ -60,8 +61,9 @@ class ServedModel:
                 settings.tool_call_parser,
                 settings.reasoning_parser,
             )
+            end_token_ids |= self._chat_format.end_token_ids
         self.info = get_info()
-        self.builder = RequestBuilder(self.info, self.tokenizer, checkpoint.end_token_ids())
+        self.builder = RequestBuilder(self.info, self.tokenizer, end_token_ids)
 
     @property
     def chat_template(self) -> str | None:
@@ -100,16 +102,17 @@ class ServedModel:
             return Plan(build(job.source, params, add_special_tokens=add_special), params)
 
         prompt = self.render(job.source)
-        tools = _callable_tools(job, job.source)
-        if job.tool_choice == "required":
+        if job.has_grammar or job.thinking_token_budget is not None:
+            prompt = self._chat_format.before_rules(prompt)
+        tools, is_forced = _callable_tools(job, job.source), job.tool_choice == "required"
+        if is_forced:
             params.structured_outputs = None  # it describes content, and there will be none
         elif (wanted := params.structured_outputs) and (wanted.json or wanted.json_object):
             tools = []  # or an answer in JSON could be mistaken for a call
         requests = build([prompt], params, add_special_tokens=bool(job.add_special_tokens))
         rules = self._chat_rules(job, prompt, tools, requests[0].rules)
-        make_parser = partial(self._chat_format.parser, prompt, tools, job.parallel_tool_calls)
-        if make_parser().needs_special_tokens:
-            params.skip_special_tokens = False
+        parallel = job.parallel_tool_calls
+        make_parser = partial(self._chat_format.parser, prompt, tools, parallel, is_forced)
         return Plan([replace(each, rules=rules) for each in requests], params, make_parser)
 
     def _chat_rules(
@@ -119,6 +122,8 @@ class ServedModel:
             parallel = job.parallel_tool_calls and job.forced_tool is None
             grammar = self._chat_format.tool_grammar(tools, parallel)
             rules = replace(rules or TokenRules(), grammar=grammar)
+        elif rules and rules.grammar:
+            rules = replace(rules, grammar=self._chat_format.content_grammar(rules.grammar, prompt))
         if job.thinking_token_budget is not None:
             check_integer("thinking_token_budget", job.thinking_token_budget, 0, INT64_MAX)
         return self._chat_format.with_thinking(rules, prompt, job.thinking_token_budget)
