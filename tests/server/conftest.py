@@ -11,7 +11,10 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(model_folder):
-    with Server(model_folder, *SMALL, "--served_model_name", "tiny", 'alias "2"') as running:
+    limits = ["--max-num-seqs=16", "--max-num-batched-tokens=512"]
+    with Server(
+        model_folder, *SMALL, *limits, "--served_model_name", "tiny", 'alias "2"'
+    ) as running:
         yield running.ready()
         assert "Traceback" not in running.log
 

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import select
 import subprocess
 import sys
 import tempfile
@@ -34,13 +35,22 @@ def has_ended(process: psutil.Process) -> bool:
         return True
 
 
+def is_readable(connection):
+    return bool(select.select([connection.sock], [], [], 0)[0])
+
+
+def bulky(n):
+    """A request whose answer has most of a megabyte for each choice: more than sockets buffer."""
+    return {"prompt": [9] * 590, "prompt_logprobs": 20, "max_tokens": 0, "n": n}
+
+
 class Server:
-    def __init__(self, *arguments, key="none"):
+    def __init__(self, *arguments, key="none", env=None):
         self.key = key
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [*OCTAVO, "serve", "--port=0", *map(str, arguments)]
         # A tiny model gains nothing from threads, and loses much when the machine is busy.
-        env = os.environ | {"OMP_NUM_THREADS": "1"}
+        env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
         self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, env=env)
 
     def __enter__(self):
@@ -68,7 +78,20 @@ class Server:
 
     @property
     def engine(self):
-        return wait_for(psutil.Process(self.process.pid).children)[0]
+        return wait_for(lambda: self._children("worker"))[0]
+
+    def hold_a_trial(self):
+        """The connection of a request whose grammar is on trial, and that process, stopped."""
+        choices = [str(number) for number in range(100_000)]
+        connection = self.send("/v1/completions", {"prompt": [5], "guided_choice": choices})
+        (trial,) = wait_for(lambda: self._children("trial.py"))
+        wait_for(lambda: trial.num_threads() > 1)  # it has begun to compile
+        trial.suspend()
+        return connection, trial
+
+    def _children(self, name):
+        children = psutil.Process(self.process.pid).children()
+        return [child for child in children if any(w.endswith(name) for w in child.cmdline())]
 
     def send(self, path, body=None, headers=None):
         """Returns the connection, with the response not yet read."""
@@ -83,10 +106,15 @@ class Server:
         """The status, and the body: parsed if it is JSON."""
         connection = self.send(path, body, headers)
         response = connection.getresponse()
-        content = response.read().decode()
+        content = self.read(response)
         connection.close()
+        return response.status, content
+
+    @staticmethod
+    def read(response):
+        content = response.read().decode()
         is_json = response.getheader("content-type") == "application/json"
-        return response.status, json.loads(content) if is_json else content
+        return json.loads(content) if is_json else content
 
     def samples(self):
         families = text_string_to_metric_families(self.call("/metrics")[1])

@@ -1,6 +1,7 @@
 """Servers with settings of their own: guards, overload, signals and deaths."""
 
 import json
+import os
 import shutil
 import signal
 
@@ -42,11 +43,23 @@ def test_a_guarded_server_under_overload_drains_on_sigterm(model_folder):
         for process in (server.process, engine):
             process.terminate()
         wait_for(lambda: server.call("/health")[0] == 503)
+        assert "shutting down" in server.call("/v1/completions", ENDLESS)[1]["error"]["message"]
         engine.resume()
         assert stream.read().count(b'"finish_reason":"length"') == 2
         assert server.process.wait(PATIENCE_S) == 0
         assert has_ended(engine)
         assert not any(word in server.log for word in ("k3y", "s3cret", "Traceback"))
+
+
+def test_the_shutdown_timeout_ends_what_is_still_open(model_folder):
+    with Server(model_folder, *SMALL, "--skip-tokenizer-init", "--shutdown-timeout=0.2") as server:
+        engine = server.ready().engine
+        engine.suspend()
+        stream = server.send("/v1/completions", ENDLESS | {"stream": True}).getresponse()
+        server.process.terminate()
+        assert b"shutting down" in stream.read()
+        assert server.process.wait(PATIENCE_S) == 0
+        assert has_ended(engine)
 
 
 def test_when_the_engine_dies_open_requests_fail_and_the_server_exits(model_folder):
@@ -86,18 +99,21 @@ def test_dummy_weights_with_a_word_level_tokenizer_then_two_ctrl_cs(model_folder
         engine = server.engine
         engine.suspend()
         stream = server.send("/v1/completions", ENDLESS | {"stream": True}).getresponse()
+        on_trial, trial = server.hold_a_trial()
         server.process.send_signal(signal.SIGINT)
-        wait_for(lambda: server.call("/health")[0] == 503)
+        assert on_trial.getresponse().status == server.call("/health")[0] == 503
         server.process.send_signal(signal.SIGINT)
         assert b"shutting down" in stream.read()
         assert server.process.wait(PATIENCE_S) == 0
-        assert has_ended(engine)
+        assert has_ended(engine) and has_ended(trial)
         assert "Traceback" not in server.log
 
 
-def test_flags_that_shape_requests_and_the_log(model_folder, tmp_path, monkeypatch):
+def test_flags_that_shape_requests_and_the_log_then_sigkill(model_folder, tmp_path, monkeypatch):
     template = tmp_path / "template.jinja"
-    template.write_bytes("{{ greeting }}\r\né {{ messages[0].content }}\r\n".encode("utf-8-sig"))
+    prying = "{{ greeting.__class__.__mro__ if pries }}"
+    text = "{{ greeting }}\r\né {{ messages[0].content }}" + prying + "\r\n"
+    template.write_bytes(text.encode("utf-8-sig"))
     config = tmp_path / "config.yaml"
     config.write_text(
         f"""
@@ -118,10 +134,21 @@ def test_flags_that_shape_requests_and_the_log(model_folder, tmp_path, monkeypat
         prompt = server.call("/detokenize", {"tokens": answer["prompt_token_ids"]})[1]["prompt"]
         assert (prompt, answer["usage"]["completion_tokens"]) == ("Hail\né two\nlines", 3)
         assert r"two\nlines" in server.log
+        refusal = server.call("/tokenize", body | {"chat_template_kwargs": {"pries": True}})[1]
+        assert "unsafe" in refusal["error"]["message"]
         for origin, is_allowed in (("https://app.example", True), ("https://other.example", False)):
             response = server.send("/health", headers={"origin": origin}).getresponse()
             assert (response.getheader("access-control-allow-origin") == origin) == is_allowed
         wait_for(lambda: "tokens/s out" in server.log)
+        assert "k3y" not in server.log
+
+        # Stopped processes cannot notice that their parent is gone.
+        engine, (_, trial) = server.engine, server.hold_a_trial()
+        folder = engine.cmdline()[-2]
+        engine.suspend()
+        server.process.kill()
+        wait_for(lambda: has_ended(engine) and has_ended(trial))
+        assert "octavo-" in folder and not os.path.exists(folder)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])

@@ -1,14 +1,12 @@
-"""Models, tokenizer routes, health and metrics, and what becomes of a client that leaves."""
+"""Models, tokenizer routes, health, metrics, and who may call them."""
 
 import socket
 from importlib.metadata import version
 
-import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from octavo.messages import EngineInfo
 from octavo_server.metrics import Metrics
-from server.serving import wait_for
 from tiny_chat import CONTEXT, END, TEMPLATE
 
 DASHBOARD_HISTOGRAMS = """time_to_first_token_seconds request_time_per_output_token_seconds
@@ -86,14 +84,14 @@ def test_histograms_are_cumulative_and_any_name_stays_a_label():
     assert families["vllm:generation_tokens"].type == "counter"
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_frees_its_blocks(server, stream):
-    aborted = server.metric("request_success_total", finished_reason="abort")
-    body = {"prompt": [7], "n": 2, "max_tokens": CONTEXT - 1, "ignore_eos": True, "stream": stream}
-    connection = server.send("/v1/completions", body)
-    wait_for(lambda: server.metric("num_requests_running") == 2)
-    assert server.metric("kv_cache_usage_perc") > 0
-    connection.close()
-    wait_for(lambda: server.metric("num_requests_running") == 0)
-    assert server.metric("request_success_total", finished_reason="abort") == aborted + 2
-    wait_for(lambda: server.metric("kv_cache_usage_perc") == 0)
+def test_a_key_guards_every_route_but_the_public_ones(guarded_server):
+    routes = guarded_server.call("/openapi.json", headers={})[1]["paths"]
+    paths = {path.format(name="tiny") for path in routes} | {"/", "/docs", "/health/", "/unknown"}
+    statuses = {path: guarded_server.call(path, headers={})[0] for path in paths}
+    public = {path: status for path, status in statuses.items() if status != 401}
+    assert public == dict.fromkeys(["/", "/docs", "/health", "/metrics"], 200)
+
+
+def test_cors_is_off_unless_asked_for(server):
+    response = server.send("/v1/models", headers={"origin": "https://app.example"}).getresponse()
+    assert (response.status, response.getheader("access-control-allow-origin")) == (200, None)

@@ -1,0 +1,41 @@
+"""Faults for a real server. Python imports this when a test puts its folder on `PYTHONPATH`."""
+
+import ctypes
+import signal
+import sys
+import time
+
+SLOW_S = 4.5  # over twice the `--engine-timeout` of these tests
+
+
+def dawdle(*_):
+    """Holds up the engine's loop as a long step would, for a tenth of the processor time."""
+    print("dawdling", file=sys.stderr, flush=True)
+    for _ in range(int(SLOW_S / 0.1)):
+        until = time.process_time() + 0.01
+        while time.process_time() < until:
+            pass
+        time.sleep(0.09)
+
+
+def wedge(*_):
+    """Never returns and keeps the interpreter's lock, as a deadlock in a library would."""
+    print("wedged", file=sys.stderr, flush=True)
+    while True:
+        ctypes.PyDLL(None).pause()
+
+
+if "octavo_server.process.worker" in sys.orig_argv:
+    import llguidance
+
+    def compile_slowly(tokenizer, grammar, compile_grammar=llguidance.LLMatcher, **options):
+        time.sleep(SLOW_S * ("slow" in grammar))
+        return compile_grammar(tokenizer, grammar, **options)
+
+    llguidance.LLMatcher = compile_slowly
+    signal.signal(signal.SIGUSR1, dawdle)
+    signal.signal(signal.SIGUSR2, wedge)
+elif "octavo_server" in sys.orig_argv:
+    from octavo_server import connection
+
+    connection.MAX_SILENCE_S = 2
