@@ -30,6 +30,16 @@ _DEEPSEEK_V3 = _SIZES | {
 _INDEXER = {"index_n_heads": 32, "index_head_dim": 32}
 _ALTERNATING = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA_4 = _GROUPED | _ALTERNATING | {"global_head_dim": 64, "final_logit_softcapping": 3.0}
+_QWEN_3_5 = _GROUPED | {
+    "num_hidden_layers": 4, "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_conv_kernel_dim": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "rope_parameters": {
+        "rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2], "mrope_interleaved": True,
+    },
+}
 
 TINY_CONFIGS = {
     "llama": _GROUPED | {
@@ -102,15 +112,12 @@ TINY_CONFIGS = {
         "rope_theta": 10000.0, "compress_rope_theta": 160000.0,
         "rope_parameters": {key: _YARN[key] for key in _YARN if key != "rope_theta"},
     },
-    "qwen3_5_text": _GROUPED | {
-        "num_hidden_layers": 4, "head_dim": 64,
-        "layer_types": ["linear_attention", "full_attention"] * 2,
-        "linear_conv_kernel_dim": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16,
-        "linear_num_key_heads": 2, "linear_num_value_heads": 4,
-        "rope_parameters": {
-            "rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.25,
-            "mrope_section": [3, 3, 2], "mrope_interleaved": True,
-        },
+    "qwen3_5_text": _QWEN_3_5,
+    "qwen3_5_moe_text": _QWEN_3_5 | {
+        "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"],
+        "linear_value_head_dim": 24, "linear_num_value_heads": 6, "attention_bias": True,
+        "num_experts": 8, "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32, "shared_expert_intermediate_size": 48,
     },
 }
 # fmt: on

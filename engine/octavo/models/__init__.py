@@ -13,6 +13,7 @@ from octavo.models.gpt_oss import GptOss
 from octavo.models.llama import Llama, Mistral, Qwen2, Qwen3
 from octavo.models.mixtral import Mixtral
 from octavo.models.phi3 import Phi3
+from octavo.models.qwen3_5 import Qwen35, Qwen35Moe
 from octavo.models.qwen3_moe import Qwen3Moe
 
 FAMILIES: dict[str, type[Family]] = {
@@ -31,6 +32,8 @@ FAMILIES: dict[str, type[Family]] = {
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5_moe_text": Qwen35Moe,
+    "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
 }
 

@@ -1,0 +1,74 @@
+"""Gated DeltaNet: linear attention, with a state for each sequence in place of keys and values."""
+
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.errors import StartupError
+from octavo.layers.batch import Batch
+from octavo.layers.kv_cache import KVCache
+from octavo.layers.linear import Linear
+from octavo.layers.norms import rms_norm
+from octavo.loading.weights import Weights
+from octavo_kernels import Norm
+from octavo_kernels.recurrent.batch import StateBatch
+from octavo_kernels.recurrent.convolution import short_convolution
+from octavo_kernels.recurrent.delta_rule import MAX_DELTA_HEAD_DIM, gated_delta_rule
+from octavo_kernels.recurrent.heads import DeltaGates
+
+
+class DeltaSizes(NamedTuple):
+    width: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+
+
+class GatedDeltaNet:
+    def __init__(
+        self, weights: Weights, name: str, cache: KVCache, sizes: DeltaSizes, eps: float
+    ) -> None:
+        width, key_heads, heads, key_dim, value_dim, taps = sizes
+        if heads % key_heads or max(key_dim, value_dim) > MAX_DELTA_HEAD_DIM or taps < 2:
+            raise StartupError(
+                f"This model's linear attention is not supported: {sizes}. It needs key heads that "
+                f"divide the value heads, heads up to {MAX_DELTA_HEAD_DIM} wide and 2 taps or more."
+            )
+        channels, inner = 2 * key_heads * key_dim + heads * value_dim, heads * value_dim
+        parts = {"qkv": channels, "z": inner, "b": heads, "a": heads}
+        widths = {f"{name}.in_proj_{part}": count for part, count in parts.items()}
+        # One projection, or two where a checkpoint quantizes only the large parts.
+        alike = groupby(widths.items(), lambda part: weights.quantized_as(f"{part[0]}.weight"))
+        self.in_proj = [
+            (Linear.stacked(weights, width, stack, False), list(stack.values()))
+            for stack in (dict(group) for _, group in alike)
+        ]
+        self.conv1d = weights.empty(taps, channels)
+        weights.want(f"{name}.conv1d.weight", channels, 1, taps, into=self.conv1d.t())
+        self.a_log = weights.want(f"{name}.A_log", heads, dtype=torch.float32)
+        self.dt_bias = weights.want(f"{name}.dt_bias", heads, dtype=torch.float32)
+        self.norm = rms_norm(weights, f"{name}.norm", value_dim, eps)
+        self.out_proj = Linear.named(weights, f"{name}.out_proj", inner, width, False)
+
+        self.history = cache.state(taps - 1, channels, dtype=cache.dtype)
+        self.state = cache.state(heads, key_dim, value_dim, dtype=torch.float32)
+
+    def __call__(
+        self, x: Tensor, batch: Batch, *, norm: Norm, residual: Tensor | None = None
+    ) -> Tensor:
+        qkv, z, b, a = (
+            part
+            for projection, widths in self.in_proj
+            for part in projection(x, norm=norm).split_with_sizes(widths, 1)
+        )
+        sequences = StateBatch(
+            batch.starts, batch.state_sources, batch.state_targets, batch.decode_only
+        )
+        qkv = short_convolution(qkv, self.conv1d, self.history.pool, sequences)
+        gates = DeltaGates(a, b, self.a_log, self.dt_bias)
+        mixed = gated_delta_rule(qkv, gates, self.state.pool, sequences, gated_norm=(self.norm, z))
+        return self.out_proj(mixed, residual=residual)

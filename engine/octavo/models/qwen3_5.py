@@ -1,0 +1,136 @@
+"""Qwen3.5: Gated DeltaNet layers, with gated attention in every fourth. Dense, or with experts.
+
+For text, the three axes of its multimodal RoPE hold one position, which makes it plain RoPE.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from octavo.layers.attention import Rotary
+from octavo.layers.batch import Batch
+from octavo.layers.block import Mixer, SelfAttention
+from octavo.layers.delta_net import DeltaSizes, GatedDeltaNet
+from octavo.layers.experts import Experts, ExpertSizes
+from octavo.layers.kv_cache import KVCache
+from octavo.layers.linear import Linear, by_part
+from octavo.layers.mlp import FeedForward, Mlp
+from octavo.layers.norms import offset_rms_norm
+from octavo.loading.config import Size
+from octavo.loading.weights import Weights
+from octavo.models.llama import Llama
+from octavo_kernels import Norm, normalize
+from octavo_kernels.experts.route import Routing, route
+from octavo_kernels.recurrent.gating import sigmoid_gate
+
+
+class Qwen35(Llama, kw_only=True):
+    norms_heads: ClassVar = True
+    rotates_part: ClassVar = True
+    rope_defaults: ClassVar = {"partial_rotary_factor": 0.25}
+    only: ClassVar = {"hidden_act": ("silu", "swish"), "attn_output_gate": (True,)}
+
+    vocab_size: Size = 248320
+    hidden_size: Size = 4096
+    intermediate_size: Size = 12288
+    num_hidden_layers: Size = 32
+    num_attention_heads: Size = 16
+    num_key_value_heads: Size | None = 4
+    head_dim: Size | None = 256
+    max_position_embeddings: Size = 32768
+    layer_types: list[Literal["linear_attention", "full_attention"]] | None = None
+    full_attention_interval: Size = 4
+    linear_num_key_heads: Size = 16
+    linear_num_value_heads: Size = 32
+    linear_key_head_dim: Size = 128
+    linear_value_head_dim: Size = 128
+    linear_conv_kernel_dim: Size = 4
+
+    def attends(self, layer: int) -> bool:
+        if self.layer_types is None:
+            return (layer + 1) % self.full_attention_interval == 0
+        return self.layer_types[layer] == "full_attention"
+
+    def mixer(
+        self, weights: Weights, name: str, cache: KVCache, layer: int, rotary: Rotary
+    ) -> Mixer:
+        if self.attends(layer):
+            plain = self.attention(weights, f"{name}.self_attn", cache, layer, rotary)
+            return GatedAttention(plain, self.num_attention_heads * self.head_width)
+        sizes = DeltaSizes(
+            self.hidden_size, self.linear_num_key_heads, self.linear_num_value_heads,
+            self.linear_key_head_dim, self.linear_value_head_dim, self.linear_conv_kernel_dim,
+        )  # fmt: skip
+        return GatedDeltaNet(weights, f"{name}.linear_attn", cache, sizes, self.rms_norm_eps)
+
+    def qkv(self, weights: Weights, name: str) -> Linear:
+        """Its outputs are [gate | Q | K | V], where q_proj stores [head][query, gate]."""
+        heads, kv_heads = self.num_attention_heads, self.kv_heads
+        counts = {"q": 2 * heads, "k": kv_heads, "v": kv_heads}
+        widths = {f"{name}.{part}_proj": count * self.head_width for part, count in counts.items()}
+        reorder = {f"{name}.q_proj": lambda rows: by_part(heads, 2)(rows).roll(len(rows) // 2, 0)}
+        return Linear.stacked(weights, self.hidden_size, widths, self.attention_bias, reorder)
+
+    def norm(self, weights: Weights, name: str, width: int = 0) -> Norm:
+        return offset_rms_norm(weights, name, width or self.hidden_size, self.rms_norm_eps)
+
+    def __post_init__(self) -> None:
+        if self.layer_types is not None and len(self.layer_types) < self.num_hidden_layers:
+            raise ValueError("layer_types is shorter than num_hidden_layers")
+
+
+class Qwen35Moe(Qwen35, kw_only=True):
+    hidden_size: Size = 2048
+    num_hidden_layers: Size = 40
+    num_key_value_heads: Size | None = 2
+    num_experts: Size = 256
+    num_experts_per_tok: Size = 8
+    moe_intermediate_size: Size = 512
+    shared_expert_intermediate_size: Size = 512
+
+    def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
+        count, top_k, width = self.num_experts, self.num_experts_per_tok, self.hidden_size
+        outputs = {f"{name}.gate": count, f"{name}.shared_expert_gate": 1}
+        sizes = ExpertSizes(count, top_k, width, self.moe_intermediate_size)
+        shared_inner = self.shared_expert_intermediate_size
+        return MixtureWithSharedExpert(
+            Linear.stacked(weights, width, outputs, bias=False),
+            Routing(top_k),
+            Experts.named(weights, f"{name}.experts", sizes),
+            Mlp.gated(weights, f"{name}.shared_expert", width, shared_inner, self.hidden_act),
+        )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Routing(self.num_experts_per_tok).check(self.num_experts)
+
+
+@dataclass
+class GatedAttention:
+    plain: SelfAttention
+    gate_width: int
+
+    def __call__(
+        self, x: Tensor, batch: Batch, *, norm: Norm, residual: Tensor | None = None
+    ) -> Tensor:
+        gate, qkv = self.plain.qkv(x, norm=norm).tensor_split([self.gate_width], 1)
+        return self.plain.out(sigmoid_gate(self.plain.attend(qkv, batch), gate), residual=residual)
+
+
+@dataclass
+class MixtureWithSharedExpert:
+    router: Linear  # its last output is the shared expert's gate
+    routing: Routing
+    experts: Experts
+    shared: Mlp
+
+    def __call__(
+        self, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        x = normalize(x, norm) if norm else x
+        logits, gate = self.router(x, out_dtype=torch.float32).tensor_split([-1], 1)
+        inner = self.shared.up(x, activation=self.shared.activation, gated=True)
+        routed = self.experts(x, *route(logits, self.routing), residual)
+        return self.shared.down(sigmoid_gate(inner, gate), residual=routed)
