@@ -41,6 +41,11 @@ _LONGROPE = {
     "long_factor": [1.0 + pair for pair in range(48)],
 }
 _GEMMA_4 = {"global_head_dim": 512, "sliding_window": 512, "final_logit_softcapping": 30.0}
+_QWEN_3_5 = heads(
+    8, 2, 256, linear_num_key_heads=16, linear_num_value_heads=32,
+    linear_key_head_dim=128, linear_value_head_dim=128, attention_bias=False,
+    rope_parameters={"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+)
 CASES = {
     "llama": Case("llama", heads(32, 8, 128, hidden_size=4096, intermediate_size=14336)),
     "qwen3": Case("qwen3", heads(16, 8, 128)),
@@ -78,6 +83,11 @@ CASES = {
         8, 1, 64, intermediate_size=960, num_local_experts=16, num_experts_per_tok=4,
         sliding_window=128,
     ), routes=True),
+    "qwen3_5_dense": Case("qwen3_5_text", _QWEN_3_5),
+    "qwen3_5_moe": Case("qwen3_5_moe_text", _QWEN_3_5 | {
+        "num_experts": 32, "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+    }, routes=True),
 }
 # fmt: on
 # Lengths of prompts after a common prefix. Each reaches other kernels or graphs.

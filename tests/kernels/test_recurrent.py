@@ -34,11 +34,11 @@ if INTERPRETED:  # it is slow
     AWKWARD, MIXED = (1, 2, 24, 20), [1, 33, 2, 0]
 
 
-def batch_and_pool(lengths, shape, dtype, spacing=1):
+def batch_and_pool(lengths, shape, dtype, gap=16):
     """In turn, sequences go on in place, start afresh, and fork from slot 0. The rest is NaN."""
     size, count = torch.Size(shape).numel(), len(lengths)
-    memory = torch.empty(count + 2, spacing * (size + 16), dtype=dtype, device=DEVICE)
-    pool = memory[:, :size].unflatten(1, shape).fill_(torch.nan)
+    pool = torch.empty_strided((count + 1, size), (size + gap, 1), dtype=dtype, device=DEVICE)
+    pool = pool.unflatten(1, shape).fill_(torch.nan)
     targets = list(range(count, 0, -1))
     sources = [(target, -1, 0)[i % 3] for i, target in enumerate(targets)]
     for source in set(sources) - {-1}:
@@ -67,8 +67,8 @@ def token_by_token(batch, pool, advance):
     return torch.stack(outputs), after
 
 
-def check_convolution(lengths, width, taps, dtype, spacing=1):
-    batch, histories = batch_and_pool(lengths, (taps - 1, width), dtype, spacing)
+def check_convolution(lengths, width, taps, dtype, gap=16):
+    batch, histories = batch_and_pool(lengths, (taps - 1, width), dtype, gap)
     x, weight = padded_tokens(lengths, width, dtype), randn(taps, width, dtype=dtype)
 
     def advance(history, token):
@@ -93,9 +93,9 @@ def delta_inputs(lengths, sizes, dtype):
     return qkv, DeltaGates(a, b, a_log, randn(value_heads)), (norm, gate)
 
 
-def check_delta_rule(lengths, sizes, dtype, normed=True, change=None, spacing=1):
+def check_delta_rule(lengths, sizes, dtype, normed=True, change=None, gap=16):
     key_heads, value_heads, key_dim, value_dim = sizes
-    batch, states = batch_and_pool(lengths, sizes[1:], torch.float32, spacing)
+    batch, states = batch_and_pool(lengths, sizes[1:], torch.float32, gap)
     qkv, gates, (norm, gate) = delta_inputs(lengths, sizes, dtype)
     if change:
         change(qkv, gates)
@@ -206,7 +206,10 @@ def test_batch_invariant_bits_do_not_depend_on_the_cuts():
 
 @pytest.mark.gpu
 def test_slots_past_int32():
-    check_convolution([1, 9], 8192, 4, torch.bfloat16, spacing=2**30 // (3 * 8192))
+    check_convolution([1, 9], 8192, 4, torch.bfloat16, gap=2**30)
+    torch.cuda.empty_cache()
+    for lengths in ([1, 9], [9, 1]):
+        check_delta_rule(lengths, REAL, torch.bfloat16, gap=2**30)
 
 
 @pytest.mark.parametrize(("gate_width", "gate_dtype"), [(1, torch.float32), (1100, HALF)])
