@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from kernel_checks import INTERPRETED
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -10,6 +12,22 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    if INTERPRETED:
+        from triton.runtime.interpreter import InterpretedFunction
+
+        # Each call of a subroutine patches Triton's language anew, which is most of the time taken.
+        call, patched = InterpretedFunction.__call__, set()
+
+        def call_patching_once(self, *args, **kwargs):
+            if self.fn.__module__ in patched:
+                return self.rewrite()(*args, **kwargs)
+            patched.add(self.fn.__module__)
+            return call(self, *args, **kwargs)
+
+        InterpretedFunction.__call__ = call_patching_once
 
 
 def pytest_runtest_setup(item):

@@ -24,7 +24,7 @@ def empty_state(ROWS: tl.constexpr, SHAPE: tl.constexpr) -> tl.tuple:
 @triton.jit
 def capped(logits: tl.tensor, cap: tl.tensor) -> tl.tensor:
     """cap * tanh(logits / cap)"""
-    return 2.0 * cap * tl.sigmoid(logits * (2.0 / cap)) - cap
+    return (tl.sigmoid(logits * (2.0 / cap)) * 2.0 - 1.0) * cap
 
 
 @triton.jit
