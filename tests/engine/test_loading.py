@@ -104,7 +104,7 @@ def test_a_wrapped_text_model_loads_under_older_and_current_names(wrapper, tmp_p
     assert_answers_like(model, tmp_path)
 
     # A head that is stored counts, whatever the wrapper says of tying.
-    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    model.lm_head.weight = torch.nn.Parameter(0.1 * torch.randn_like(model.lm_head.weight))
     save_as_in_memory(model, tmp_path)
     assert_answers_like(model, tmp_path)
 
