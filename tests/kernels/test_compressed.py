@@ -168,17 +168,15 @@ def test_sparse_latent_attention(fp8, heads, k, chunks):
     rows = [randn(first + n, 576, dtype=FP8 if fp8 else HALF) for first, n in chunks]
     q, chosen = randn(len(positions), heads, 576, dtype=HALF), random_choices(positions, 1, k)
     chosen[0] = -1
-    row_scale = torch.tensor([0.7], device=DEVICE) if fp8 else None
 
     out = sparse_latent_attention(
         q, ints(positions), paged(rows, 16), chosen,
-        value_dim=512, scale=0.1, sequences=ints(sequences), row_scale=row_scale,
+        value_dim=512, scale=0.1, sequences=ints(sequences),
     )  # fmt: skip
 
     expected = torch.zeros_like(out, dtype=torch.double)
     for t, (b, p) in enumerate(zip(sequences[:-2], positions, strict=False)):
         keys = rows[b].double()[chosen[t][(chosen[t] >= 0) & (chosen[t] <= p)]]
-        keys *= 0.7 if fp8 else 1.0
         expected[t] = softmax_over(q[t], keys, keys[:, :512], 0.1)
     assert_near(out, expected, HALF)
 

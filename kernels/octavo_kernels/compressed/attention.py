@@ -15,7 +15,7 @@ from octavo_kernels.compressed.rounding import Packing, unpack_rows
 from octavo_kernels.compressed.rows import PagedRows, Ring, Source, check_queries, stored
 from octavo_kernels.fp8 import FP8
 
-_MAX_VALUE_DIM, _MAX_KEY_ONLY = 512, 64
+MAX_VALUE_DIM, MAX_KEY_ONLY = 512, 64
 _TWIN_ELEMENTS = 1 << 22
 
 
@@ -48,8 +48,8 @@ def compressed_attention(
     """
     _check_choices(q, positions, sequences, chosen)
     num_tokens, heads, width = q.shape
-    if width > _MAX_VALUE_DIM:
-        raise ValueError(f"q must be at most {_MAX_VALUE_DIM} wide, not {width}")
+    if width > MAX_VALUE_DIM:
+        raise ValueError(f"q must be at most {MAX_VALUE_DIM} wide, not {width}")
     if window < 1:
         raise ValueError(f"window must be at least 1, not {window}")
     if sinks is None:
@@ -74,7 +74,7 @@ def compressed_attention(
     return _attend(
         Call(
             q, positions, sequences, width, width**-0.5, near, window, sinks,
-            far, ratio, mask, chosen, packing, None,
+            far, ratio, mask, chosen, packing,
         )
     )  # fmt: skip
 
@@ -88,30 +88,27 @@ def sparse_latent_attention(
     value_dim: int,
     scale: float,
     sequences: Tensor | None = None,
-    row_scale: Tensor | None = None,
 ) -> Tensor:
     """DeepSeek-V3.2's attention over each token's `chosen` latent rows, up to its own position.
 
     `q` is [tokens, heads, width]. A row's first `value_dim` channels are its value, and the result
-    is [tokens, heads, value_dim]. Rows have the dtype of `q`, or are FP8, and are multiplied by
-    `row_scale`, fp32 [1]. The rest is as for `compressed_attention`.
+    is [tokens, heads, value_dim]. Rows have the dtype of `q`, or are FP8.
+    The rest is as for `compressed_attention`.
     """
     _check_choices(q, positions, sequences, chosen)
     width = q.size(2)
-    if not max(width - _MAX_KEY_ONLY, 1) <= value_dim <= min(width, _MAX_VALUE_DIM):
+    if not max(width - MAX_KEY_ONLY, 1) <= value_dim <= min(width, MAX_VALUE_DIM):
         raise ValueError(
-            f"value_dim must be at most {_MAX_VALUE_DIM}, and leave up to {_MAX_KEY_ONLY} "
+            f"value_dim must be at most {MAX_VALUE_DIM}, and leave up to {MAX_KEY_ONLY} "
             f"of the {width} channels of q, not {value_dim}"
         )
     if not 0 < scale < math.inf:
         raise ValueError(f"scale must be positive and finite, not {scale}")
-    if row_scale is not None:
-        check_tensor("row_scale", row_scale, (1,), torch.float32, q.device)
     far = Source.of("rows", rows, width, FP8 if stored(rows).dtype == FP8 else q.dtype, q.device)
     return _attend(
         Call(
             q, positions, sequences, value_dim, scale, None, 0, None,
-            far, 1, None, chosen, None, row_scale,
+            far, 1, None, chosen, None,
         )
     )  # fmt: skip
 
@@ -169,5 +166,4 @@ def _twin(call: Call, out: Tensor) -> None:
 def _decoded(row_bytes: Tensor, call: Call) -> Tensor:
     if call.packing:
         return unpack_rows(row_bytes, call.value_dim, call.packing.rotated, call.q.dtype).float()
-    rows = row_bytes.view(call.row_dtype).float()
-    return rows if call.row_scale is None else rows * call.row_scale
+    return row_bytes.view(call.row_dtype).float()

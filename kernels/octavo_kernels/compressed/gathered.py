@@ -43,7 +43,6 @@ class Call(NamedTuple):
     mask: Tensor | None
     chosen: Tensor | None
     packing: Packing | None
-    row_scale: Tensor | None
 
     @property
     def row_dtype(self) -> torch.dtype:
@@ -100,7 +99,7 @@ def attend(call: Call, out: Tensor, gpu: launching.Gpu) -> None:
     part_lse = parts.new_empty(num_parts)
     launching.launch(
         _gathered_kernel, gpu, (programs, shares),
-        q, call.positions, call.sequences, call.sinks, call.scale, call.row_scale,
+        q, call.positions, call.sequences, call.sinks, call.scale,
         *(near.arguments if near else _NO_SOURCE), *(far.arguments if far else _NO_SOURCE),
         call.mask, 0 if call.mask is None else call.mask.stride(0), call.chosen,
         out, parts, part_lse,
@@ -162,7 +161,7 @@ def _load_channels(
 )  # fmt: skip
 def _gathered_kernel(
     q: tl.tensor, positions: tl.tensor, sequences: tl.tensor, sinks: tl.tensor,
-    scale: tl.tensor, row_scale: tl.tensor,
+    scale: tl.tensor,
     near_pool: tl.tensor, near_table: tl.tensor, near_size: tl.tensor,
     near_first: tl.tensor, near_end: tl.tensor, near_shift: tl.tensor,
     far_pool: tl.tensor, far_table: tl.tensor, far_size: tl.tensor,
@@ -200,8 +199,6 @@ def _gathered_kernel(
         sink = tl.load(sinks + heads, live, 0.0) * LOG2_E
         largest = tl.where(share == 0, tl.maximum(sink, NO_LOGIT), largest)
         total = tl.where(largest > NO_LOGIT, 1.0, total)
-    if row_scale is not None:
-        scale *= tl.load(row_scale)
     wait_for_previous_kernel(OVERLAP)
 
     entries = tl.arange(0, KEYS)
@@ -236,8 +233,6 @@ def _gathered_kernel(
         )
     let_next_kernel_start(OVERLAP)
 
-    if row_scale is not None:
-        weighted *= tl.load(row_scale)
     state = weighted, total, largest
     if num_shares == 1:
         store_output(state, out, head_rows, live, SHAPE)

@@ -20,7 +20,7 @@ from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_
 
 _SCRATCH_SCORES = 1 << 26
 _TWIN_PRODUCTS = 1 << 22
-_MAX_SIZE = 128  # of heads and of their width
+MAX_SIZE = 128  # of heads and of their width
 _LOWEST = tl.constexpr(-(2**31))
 
 
@@ -43,8 +43,8 @@ def choose_rows(
     check_queries(q, positions, sequences)
     check_activations("weights", weights)
     num_tokens, heads, width = q.shape
-    if max(heads, width) > _MAX_SIZE:
-        raise ValueError(f"q must have at most {_MAX_SIZE} heads and channels, not {list(q.shape)}")
+    if max(heads, width) > MAX_SIZE:
+        raise ValueError(f"q must have at most {MAX_SIZE} heads and channels, not {list(q.shape)}")
     check_tensor("weights", weights, (num_tokens, heads), weights.dtype, q.device, strided_dims=1)
     source = Source.of("keys", keys, width, q.dtype, q.device)
     for name, value in (("k", k), ("ratio", ratio)):

@@ -23,7 +23,7 @@ from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_
 _FP8_BLOCK, _FP8_MAX, _FP8_FLOOR = tl.constexpr(64), tl.constexpr(FP8_MAX), tl.constexpr(1e-4)
 _FP4_BLOCK, _FP4_MAX, _FP4_FLOOR = tl.constexpr(32), tl.constexpr(6.0), tl.constexpr(6 * 2.0**-126)
 _ROWS_PER_PROGRAM = 32
-_MAX_INDEXER_WIDTH = 128
+INDEXER_WIDTHS = (32, 64, 128)
 
 
 class Packing(NamedTuple):
@@ -91,8 +91,8 @@ def round_for_indexer(x: Tensor) -> Tensor:
     """
     check_activations("x", x)
     num_rows, width = x.shape
-    if width not in (32, 64, _MAX_INDEXER_WIDTH):
-        raise ValueError(f"x must be 32, 64 or {_MAX_INDEXER_WIDTH} wide, not {width}")
+    if width not in INDEXER_WIDTHS:
+        raise ValueError(f"x must be 32, 64 or 128 wide, not {width}")
     gpu = launching.describe(x.device)
     if gpu is None or not num_rows:
         return _round_for_indexer_twin(x)

@@ -14,7 +14,7 @@ from octavo_kernels.checks import check_tensor
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.positions.rotation import check_heads
 
-_MAX_STREAMS = 8
+MAX_STREAMS = 8
 _PIECE = 512  # of a token's channels, for one program of the projection
 _TOKENS = 32
 _BLOCK = 1024
@@ -90,8 +90,8 @@ def spread_streams(streams: Tensor, output: Tensor, mixing: Tensor) -> Tensor:
 def _check_streams(streams: Tensor) -> None:
     check_heads("streams", streams)
     check_tensor("streams", streams, streams.shape, streams.dtype, streams.device)
-    if streams.size(1) > _MAX_STREAMS:
-        raise ValueError(f"there may be at most {_MAX_STREAMS} streams, not {streams.size(1)}")
+    if streams.size(1) > MAX_STREAMS:
+        raise ValueError(f"there may be at most {MAX_STREAMS} streams, not {streams.size(1)}")
 
 
 def _gather_twin(streams: Tensor, connection: HyperConnection) -> tuple[Tensor, Tensor]:

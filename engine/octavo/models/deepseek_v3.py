@@ -1,0 +1,195 @@
+"""DeepSeek-V3, whose cache holds one latent row a token, and V3.2, which reads only some rows."""
+
+from typing import Annotated
+
+import torch
+from msgspec import Meta
+from torch import Tensor
+
+from octavo.layers.attention import LatentAttention, Rotary
+from octavo.layers.batch import Batch
+from octavo.layers.experts import Experts
+from octavo.layers.indexer import Indexer, IndexerSize, IndexerSizes
+from octavo.layers.kv_cache import KVCache
+from octavo.layers.linear import Linear, activation_named
+from octavo.layers.mlp import Mlp
+from octavo.layers.norms import layer_norm, rms_norm
+from octavo.layers.rotary import angle_table
+from octavo.loading.config import Size
+from octavo.loading.weights import Weights
+from octavo.models.base import CausalModel
+from octavo.models.deepseek import DeepSeek, SharedAndRouted
+from octavo_kernels import normalize
+from octavo_kernels.compressed.attention import MAX_KEY_ONLY, MAX_VALUE_DIM, sparse_latent_attention
+from octavo_kernels.compressed.grouped import grouped_linear
+from octavo_kernels.compressed.rows import PagedRows
+from octavo_kernels.experts.route import Routing
+from octavo_kernels.positions.frequencies import yarn_magnitude
+from octavo_kernels.positions.rope import apply_rope
+
+_INNER_EPS = 1e-6  # the norms inside attention do not follow the configuration
+
+
+class DeepSeekV3(DeepSeek, kw_only=True):
+    max_position_embeddings: Size = 4096
+    intermediate_size: Size = 18432
+    first_k_dense_replace: int = 3
+    mlp_layer_types: list[str] | None = None
+    n_shared_experts: Size = 1
+    n_group: Size = 8
+    topk_group: Size = 4
+    norm_topk_prob: bool = True
+    num_nextn_predict_layers: int = 1
+    q_lora_rank: Size | None = 1536
+    kv_lora_rank: Annotated[int, Meta(gt=0, le=MAX_VALUE_DIM)] = 512
+    qk_rope_head_dim: Annotated[int, Meta(gt=0, le=MAX_KEY_ONLY)] = 64
+    qk_nope_head_dim: Size = 128
+    v_head_dim: Size = 128
+    rope_interleave: bool = True
+    attention_bias: bool = False
+
+    @property
+    def routing(self) -> Routing:
+        return Routing(
+            self.num_experts_per_tok, "sigmoid", self.norm_topk_prob, self.routed_scaling_factor,
+            groups=self.n_group, top_groups=self.topk_group,
+        )  # fmt: skip
+
+    @property
+    def attention_scale(self) -> float:
+        scale, rope = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5, self.rope_parameters
+        if rope.rope_type == "default" or not rope.mscale_all_dim:
+            return scale
+        return scale * yarn_magnitude(rope.factor, rope.mscale_all_dim) ** 2
+
+    def is_dense(self, layer: int) -> bool:
+        if self.mlp_layer_types and layer < len(self.mlp_layer_types):
+            return self.mlp_layer_types[layer] != "sparse"
+        return layer < self.first_k_dense_replace
+
+    def attention(self, weights: Weights, cache: KVCache, name: str, angles: Tensor) -> "Mla":
+        return Mla(self, weights, cache, name, angles)
+
+    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+        count = self.num_hidden_layers
+        # The layers after the last predict further tokens, for speculative decoding.
+        extra = range(count, count + max(self.num_nextn_predict_layers, 1))
+        weights.skip(*(f"model.layers.{index}." for index in extra))
+        embedding, head = self.vocabulary(weights, "model.embed_tokens", "lm_head")
+        angles = angle_table(self.rope_parameters, self.qk_rope_head_dim, cache)
+        layers = [Layer(self, weights, cache, angles, index) for index in range(count)]
+        final_norm = rms_norm(weights, "model.norm", self.hidden_size, self.rms_norm_eps)
+        return CausalModel(embedding, layers, final_norm, head)
+
+
+class DeepSeekV32(DeepSeekV3, kw_only=True):
+    max_position_embeddings: Size = 163840
+    q_lora_rank: Size = 1536
+    index_n_heads: IndexerSize = 64
+    index_head_dim: IndexerSize = 128
+    index_topk: Size = 2048
+
+    def attention(self, weights: Weights, cache: KVCache, name: str, angles: Tensor) -> "Mla":
+        return SparseMla(self, weights, cache, name, angles)
+
+
+class Mla:
+    """Keys and values are never formed: their projections move to the queries and the outputs."""
+
+    def __init__(
+        self, config: DeepSeekV3, weights: Weights, cache: KVCache, name: str, angles: Tensor
+    ) -> None:
+        width, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        plain, rotated = self.head_parts = [config.qk_nope_head_dim, config.qk_rope_head_dim]
+        latent, value_dim, q_rank = config.kv_lora_rank, config.v_head_dim, config.q_lora_rank
+        self.down_parts = [q_rank or 0, latent, rotated]
+        downs = {f"{name}.q_a_proj": q_rank} if q_rank else {}
+        downs[f"{name}.kv_a_proj_with_mqa"] = latent + rotated
+        self.down_proj = Linear.stacked(weights, width, downs, bias)
+        self.q_norm = None
+        if q_rank:
+            self.q_norm = rms_norm(weights, f"{name}.q_a_layernorm", q_rank, _INNER_EPS)
+        q_name, q_width = f"{name}.q_b_proj" if q_rank else f"{name}.q_proj", plain + rotated
+        self.q_proj = Linear.named(weights, q_name, q_rank or width, heads * q_width, False)
+        self.latent_norm = rms_norm(weights, f"{name}.kv_a_layernorm", latent, _INNER_EPS)
+
+        def keys_then_values(stored: Tensor) -> Tensor:
+            keys, values = stored.unflatten(0, (heads, -1)).split([plain, value_dim], 1)
+            return torch.cat([keys.mT.flatten(), values.flatten()])
+
+        shape = heads * (plain + value_dim), latent
+        both = weights.want(f"{name}.kv_b_proj.weight", *shape, convert=keys_then_values)
+        keys, values = both.split([heads * plain, heads * value_dim])
+        self.into_latent, self.out_of_latent = keys.view(heads * latent, plain), values
+        rotary, self.scale = Rotary(angles, config.rope_interleave), config.attention_scale
+        self.attention = LatentAttention(cache, heads, latent, rotated, rotary, self.scale)
+        self.o_proj = Linear.named(weights, f"{name}.o_proj", heads * value_dim, width, bias)
+
+    def __call__(self, x: Tensor, batch: Batch, residual: Tensor) -> None:
+        q_low, latent, k_rope = self.down_proj(x).split(self.down_parts, 1)
+        q_low = normalize(q_low, self.q_norm) if self.q_norm else x
+        q = self.q_proj(q_low).unflatten(1, (-1, sum(self.head_parts)))
+        q_plain, q_rope = q.split(self.head_parts, 2)
+        q_latent = grouped_linear(q_plain, self.into_latent).unflatten(1, (q.size(1), -1))
+        parts = q_latent, q_rope, normalize(latent, self.latent_norm), k_rope
+        attended = self.attend(x, q_low, parts, batch)
+        self.o_proj(grouped_linear(attended, self.out_of_latent), residual=residual)
+
+    def attend(self, x: Tensor, q_low: Tensor, parts: tuple[Tensor, ...], batch: Batch) -> Tensor:
+        return self.attention(*parts, batch)
+
+
+class SparseMla(Mla):
+    def __init__(
+        self, config: DeepSeekV32, weights: Weights, cache: KVCache, name: str, angles: Tensor
+    ) -> None:
+        super().__init__(config, weights, cache, name, angles)
+        name, width, key_dim = f"{name}.indexer", config.hidden_size, config.index_head_dim
+        self.angles, self.latent_dim = angles, config.kv_lora_rank
+        self.key_proj = Linear.named(weights, f"{name}.wk", width, key_dim, False)
+        self.key_norm = layer_norm(weights, f"{name}.k_norm", key_dim, _INNER_EPS)
+        sizes = IndexerSizes(
+            width, config.q_lora_rank, config.index_n_heads, key_dim, config.index_topk, ratio=1
+        )
+        self.indexer = Indexer(weights, cache, name, sizes, angles, rotates_tail=False)
+
+    def attend(self, x: Tensor, q_low: Tensor, parts: tuple[Tensor, ...], batch: Batch) -> Tensor:
+        keys = normalize(self.key_proj(x), self.key_norm)
+        apply_rope(keys[:, None], positions=batch.positions, angles=self.angles, in_place=True)
+        chosen = self.indexer(x, q_low, keys, batch)
+        q, pages = self.attention.store(*parts, batch), self.attention.pages
+        return sparse_latent_attention(
+            q, batch.positions, PagedRows(pages.k_pool[:, :, 0], batch.tables[pages.table]), chosen,
+            value_dim=self.latent_dim, scale=self.scale, sequences=batch.rows,
+        )  # fmt: skip
+
+
+class Layer:
+    def __init__(
+        self, config: DeepSeekV3, weights: Weights, cache: KVCache, angles: Tensor, index: int
+    ) -> None:
+        name, width, eps = f"model.layers.{index}", config.hidden_size, config.rms_norm_eps
+        self.input_norm = rms_norm(weights, f"{name}.input_layernorm", width, eps)
+        self.attention = config.attention(weights, cache, f"{name}.self_attn", angles)
+        self.mlp_norm = rms_norm(weights, f"{name}.post_attention_layernorm", width, eps)
+        self.mlp = _feed_forward(config, weights, f"{name}.mlp", config.is_dense(index))
+
+    def __call__(self, hidden: Tensor, batch: Batch) -> None:
+        self.attention(normalize(hidden, self.input_norm), batch, residual=hidden)
+        self.mlp(hidden, norm=self.mlp_norm, residual=hidden)
+
+
+def _feed_forward(
+    config: DeepSeekV3, weights: Weights, name: str, dense: bool
+) -> Mlp | SharedAndRouted:
+    count, _, width, inner = sizes = config.expert_sizes
+    if dense:
+        return Mlp.gated(weights, name, width, config.intermediate_size, config.hidden_act)
+    bias = weights.want(f"{name}.gate.e_score_correction_bias", count, dtype=torch.float32)
+    shared_inner = inner * config.n_shared_experts
+    return SharedAndRouted(
+        Linear.named(weights, f"{name}.gate", width, count, False),
+        config.routing._replace(bias=bias),
+        Experts.named(weights, f"{name}.experts", sizes, activation_named(config.hidden_act)),
+        Mlp.gated(weights, f"{name}.shared_experts", width, shared_inner, config.hidden_act),
+    )
