@@ -4,6 +4,8 @@ from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.config import read_config
 from octavo.models.base import Family
 from octavo.models.bloom import Bloom
+from octavo.models.deepseek_v3 import DeepSeekV3, DeepSeekV32
+from octavo.models.deepseek_v4 import DeepSeekV4
 from octavo.models.gemma import Gemma2, Gemma3
 from octavo.models.gemma4 import Gemma4, Gemma4Unified
 from octavo.models.glm4 import Glm4
@@ -18,6 +20,9 @@ from octavo.models.qwen3_moe import Qwen3Moe
 
 FAMILIES: dict[str, type[Family]] = {
     "bloom": Bloom,
+    "deepseek_v3": DeepSeekV3,
+    "deepseek_v32": DeepSeekV32,
+    "deepseek_v4": DeepSeekV4,
     "gemma2": Gemma2,
     "gemma3_text": Gemma3,
     "gemma4_text": Gemma4,
