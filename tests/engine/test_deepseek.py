@@ -1,0 +1,223 @@
+"""What the shared model test leaves out: published files, the cache's size, and the roundings."""
+
+import json
+import random
+import re
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+from transformers.models.deepseek_v4 import modeling_deepseek_v4
+
+from driving import run, start_engine
+from octavo.errors import StartupError
+from octavo.layers.kv_cache import KVCache
+from octavo.loading.weights import Weights
+from octavo.messages import EngineRequest, Sampling
+from octavo.models import read_family
+from octavo.scheduling.block_tables import BlockTables
+from octavo.scheduling.layout import CacheLayout
+from octavo.scheduling.request import Request
+from octavo_kernels.compressed.rounding import packed_row_bytes, round_for_indexer, unpack_rows
+from octavo_kernels.compressed.rows import store_rows
+from tiny_models import save_tiny_model
+
+FP8 = torch.float8_e4m3fn
+FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+PROMPT = random.Random(0).choices(range(3, 512), k=150)
+FLASH = {
+    "model_type": "deepseek_v4",
+    "num_hidden_layers": 43,
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+}
+
+
+@pytest.fixture(scope="module")
+def v4(tmp_path_factory):
+    return save_tiny_model("deepseek_v4", tmp_path_factory.mktemp("v4"))
+
+
+def ask(engine, prompt, new_tokens=6, **fields):
+    spec = EngineRequest(0, prompt, new_tokens, Sampling(temperature=0), logprobs=0, **fields)
+    return run(engine, [spec])[0]
+
+
+def errors(folder, prompt, answer):
+    """How far each logprob of the answer, and of the prompt if it has them, is from transformers'."""
+    oracle = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+    tokens = torch.tensor(prompt + answer.tokens)
+    with torch.no_grad():
+        expected = oracle(tokens[None]).logits[0, :-1].log_softmax(1).gather(1, tokens[1:, None])
+    entries = (answer.start.prompt_logprobs or []) + answer.logprobs
+    return (torch.tensor([entry.logprob for entry in entries]) - expected[-len(entries) :, 0]).abs()
+
+
+@pytest.mark.parametrize("caches", [True, False])
+def test_a_second_turn_does_not_recompute_the_first(v4, caches, monkeypatch):
+    """Without the cache, chunks also end inside groups of every ratio."""
+    engine = start_engine(v4, max_num_batched_tokens=37, enable_prefix_caching=caches)
+    first_turn = PROMPT[:115] + ask(engine, PROMPT[:115], new_tokens=15).tokens
+    model, computed = engine._runner._model, []
+    forward = model.forward
+    monkeypatch.setattr(
+        model,
+        "forward",
+        lambda batch, hidden: computed.extend(batch.positions.tolist()) or forward(batch, hidden),
+    )
+    prompt = first_turn + PROMPT[115:]
+    answer = ask(engine, prompt)
+    assert computed == list(range(128 if caches else 0, len(prompt) + 5))
+    assert errors(v4, prompt, answer).max() < 1e-3
+
+
+def in_fp8_blocks(weight):
+    """Codes, a power of two for each block, and the values that they stand for."""
+    scales = 2.0 ** torch.randint(-10, -7, [-(-size // 128) for size in weight.shape])
+    spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    spread = spread[: weight.size(0), : weight.size(1)]
+    codes = (weight / spread).clamp(-448, 448).to(FP8)
+    return codes, scales, codes.float() * spread
+
+
+def in_fp4(weight):
+    codes = torch.randint(16, weight.shape)
+    scales = 2.0 ** torch.randint(-6, -4, (len(weight), weight.size(1) // 32))
+    pairs = (codes[:, ::2] | codes[:, 1::2] << 4).byte().view(torch.int8)
+    return pairs, scales, FP4_VALUES[codes] * scales.repeat_interleave(32, 1)
+
+
+def publish_v3(name, tensor):
+    if not re.search(r"(_proj|_mqa|\.wk|\.wq_b)\.weight$", name) or "weights_proj" in name:
+        return {name: tensor}, tensor
+    codes, scales, values = in_fp8_blocks(tensor)
+    return {name: codes, f"{name}_scale_inv": scales}, values
+
+
+def publish_v4(name, tensor):
+    name = name.removeprefix("model.").replace("embed_tokens", "embed")
+    name = name.replace("hc_head.hc_", "hc_head_").replace("attn.norm", "attn.kv_norm")
+    if not re.search(r"(attn\.wkv|\.w[qo]_[ab]|\.w[123])\.weight$", name):
+        return {name: tensor}, tensor
+    codes, scales, values = (in_fp4 if ".experts." in name else in_fp8_blocks)(tensor)
+    return {name: codes, name[: -len("weight")] + "scale": scales.to(torch.float8_e8m0fnu)}, values
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "deepseek_v32", "deepseek_v4"])
+def test_files_as_published(model_type, tmp_path):
+    """Older names in config.json, other tensor names, quantized weights and a spare layer."""
+    plain, published, is_v4 = tmp_path / "plain", tmp_path / "published", model_type[-1] == "4"
+    rates = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
+    changes = {
+        "deepseek_v3": {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+        "deepseek_v32": {"attention_bias": True, "n_shared_experts": 2},
+        "deepseek_v4": {"compress_rates": rates},
+    }
+    save_tiny_model(model_type, plain, hidden_size=160, **changes[model_type])
+    config = json.loads((plain / "config.json").read_text())
+    for newer in "rope_parameters layer_types mlp_layer_types compress_rates".split():
+        config.pop(newer, None)
+    config["rope_theta"] = 5000
+    config["rope_scaling"] = {"type": "yarn", "factor": 8, "original_max_position_embeddings": 64}
+    if is_v4:
+        del config["partial_rotary_factor"]
+        config |= {"compress_ratios": [0, 4, 128, 4, 0], "num_hash_layers": 1}
+    else:
+        config["rope_scaling"] |= {"mscale": 1.0, "mscale_all_dim": 0.7}
+    (plain / "config.json").write_text(json.dumps(config))
+    shutil.copytree(plain, published)
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (published / "config.json").write_text(
+        json.dumps(config | {"expert_dtype": "fp4"} if is_v4 else config)
+    )
+
+    values = load_file(plain / "model.safetensors")
+    stored = {"mtp.0.norm.weight" if is_v4 else "model.layers.2.enorm.weight": torch.ones(160)}
+    for name, tensor in values.items():
+        tensors, values[name] = (publish_v4 if is_v4 else publish_v3)(name, tensor)
+        stored |= tensors
+    save_file(values, plain / "model.safetensors", {"format": "pt"})
+    save_file(stored, published / "model.safetensors")
+
+    answer = ask(start_engine(published), PROMPT, prompt_logprobs=0)
+    assert errors(plain, PROMPT, answer).max() < 1e-3
+
+
+@pytest.mark.parametrize("switch", [{"kv_cache_dtype": "fp8"}, {"indexer_dtype": "fp4"}])
+def test_a_switch_rounds_as_transformers_would(v4, switch, monkeypatch):
+    answer = ask(start_engine(v4, **switch), PROMPT[:70], prompt_logprobs=0)
+    unrounded = errors(v4, PROMPT[:70], answer)
+    rotate = modeling_deepseek_v4.apply_rotary_pos_emb
+
+    def rotate_and_round(*args, **kwargs):
+        x = rotate(*args, **kwargs)
+        rows = x.reshape(-1, x.size(3))
+        if "indexer_dtype" in switch and x.size(3) == 32:
+            return round_for_indexer(rows).view(x.shape)
+        if "kv_cache_dtype" in switch and x.size(3) == 128 and x.size(1) == 1:
+            pool = torch.empty(1, len(rows), packed_row_bytes(128, 16, x.dtype), dtype=torch.uint8)
+            store_rows(rows, pool, torch.arange(len(rows), dtype=torch.int32), rotated_dim=16)
+            return unpack_rows(pool, 128, 16, x.dtype).view(x.shape)
+        return x
+
+    monkeypatch.setattr(modeling_deepseek_v4, "apply_rotary_pos_emb", rotate_and_round)
+    # A value on the edge between two codes may fall either way, and then disturbs later tokens.
+    assert errors(v4, PROMPT[:70], answer).mean() < 0.1 * unrounded.mean()
+
+
+def family_of(fields):
+    sizes = {"vocab_size": 64, "hidden_size": 128, "num_attention_heads": 64}
+    sizes |= {"n_routed_experts": 16, "max_position_embeddings": 163840}
+    return read_family(SimpleNamespace(name="it", read_json=lambda _: sizes | fields))
+
+
+@pytest.mark.parametrize(
+    ("fields", "kv_dtype", "formula"),
+    [
+        ({"model_type": "deepseek_v3", "num_hidden_layers": 4}, None, 4 * 576 * 2),
+        ({"model_type": "deepseek_v3", "num_hidden_layers": 4}, FP8, 4 * 576),
+        ({"model_type": "deepseek_v32", "num_hidden_layers": 4}, None, 4 * (576 + 128) * 2),
+        (FLASH, None, 21 * (1024 + 256) / 4 + 20 * 1024 / 128),
+        (FLASH, FP8, 21 * (583 + 256) / 4 + 20 * 583 / 128),
+    ],
+)
+def test_bytes_that_a_token_keeps(fields, kv_dtype, formula):
+    nowhere, length, chunk = torch.device("meta"), 131072, 8192
+    cache = KVCache(torch.bfloat16, nowhere, 64, length, 1, kv_dtype=kv_dtype)
+    family_of(fields).build(Weights(cache.dtype, nowhere), cache)
+    tables = BlockTables(CacheLayout(cache.block_size, cache.packing.windows, chunk), 4000, False)
+    request = Request(EngineRequest(0, [0] * length, 1), (0, 0), [0] * length)
+    assert tables.attach(request, 0)
+    while request.num_computed < length:
+        assert tables.grow(request, chunk)
+        request.num_computed += chunk
+    assert tables.grow(request, 1)
+    measured = ((4000 - tables.pool.num_free) * cache.block_bytes + cache.state_bytes) / length
+    print(measured, formula, cache.state_bytes, cache.block_bytes)
+    assert formula <= measured < 1.1 * formula
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"compress_ratios": [0, 5]}, "layer_types"),
+        ({"compress_ratios": [0, 4]}, "each layer needs"),
+        ({"head_dim": 1024}, "head_dim"),
+        ({"scoring_func": "cube"}, "scoring"),
+        ({"o_groups": 7}, "o_groups"),
+    ],
+)
+def test_a_bad_configuration_is_refused(changes, words):
+    with pytest.raises(StartupError, match=words):
+        family_of(FLASH | changes)
+
+
+def test_a_table_that_names_missing_experts_is_refused(v4, tmp_path):
+    shutil.copy(v4 / "config.json", tmp_path)
+    tensors = load_file(v4 / "model.safetensors")
+    tensors["model.layers.0.ffn.gate.tid2eid"][9, 1] = 8
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match="experts that it lacks"):
+        start_engine(tmp_path)
