@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.deepseek_v4 import modeling_deepseek_v4
 
 from driving import run, start_engine
@@ -195,8 +195,21 @@ def test_bytes_that_a_token_keeps(fields, kv_dtype, formula):
         request.num_computed += chunk
     assert tables.grow(request, 1)
     measured = ((4000 - tables.pool.num_free) * cache.block_bytes + cache.state_bytes) / length
-    print(measured, formula, cache.state_bytes, cache.block_bytes)
     assert formula <= measured < 1.1 * formula
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "deepseek_v32", "deepseek_v4"])
+def test_defaults_are_those_of_transformers(model_type):
+    theirs = AutoConfig.for_model(model_type, num_hidden_layers=6)
+    sizes = "model_type vocab_size hidden_size num_hidden_layers num_attention_heads".split()
+    fields = {name: getattr(theirs, name) for name in sizes}
+    ours = read_family(SimpleNamespace(name="it", read_json=lambda _: fields))
+    for name in set(ours.__struct_fields__) - {"rope_parameters"}:
+        if (value := getattr(ours, name)) is not None:
+            value = value[:6] if isinstance(value, list) else value
+            assert value == getattr(theirs, name, value), name
+    rope = theirs.rope_parameters.get("compress", theirs.rope_parameters)
+    assert {name: getattr(ours.rope_parameters, name) for name in rope} == rope
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """DeepSeek-V3, whose cache holds one latent row a token, and V3.2, which reads only some rows."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import torch
 from msgspec import Meta
@@ -15,7 +15,7 @@ from octavo.layers.linear import Linear, activation_named
 from octavo.layers.mlp import Mlp
 from octavo.layers.norms import layer_norm, rms_norm
 from octavo.layers.rotary import angle_table
-from octavo.loading.config import Size
+from octavo.loading.config import Count, Fields, Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
 from octavo.models.deepseek import DeepSeek, SharedAndRouted
@@ -31,15 +31,21 @@ _INNER_EPS = 1e-6  # the norms inside attention do not follow the configuration
 
 
 class DeepSeekV3(DeepSeek, kw_only=True):
+    only: ClassVar[Fields] = {
+        "scoring_func": ("sigmoid",),
+        "topk_method": ("noaux_tc",),
+        "moe_layer_freq": (1,),
+    }
+
     max_position_embeddings: Size = 4096
     intermediate_size: Size = 18432
-    first_k_dense_replace: int = 3
+    first_k_dense_replace: Count = 3
     mlp_layer_types: list[str] | None = None
     n_shared_experts: Size = 1
     n_group: Size = 8
     topk_group: Size = 4
     norm_topk_prob: bool = True
-    num_nextn_predict_layers: int = 1
+    num_nextn_predict_layers: Count = 1
     q_lora_rank: Size | None = 1536
     kv_lora_rank: Annotated[int, Meta(gt=0, le=MAX_VALUE_DIM)] = 512
     qk_rope_head_dim: Annotated[int, Meta(gt=0, le=MAX_KEY_ONLY)] = 64

@@ -77,7 +77,7 @@ class DeepSeekV4(DeepSeek, kw_only=True):
         count, head_dim = fields.get("num_hidden_layers", 0), cls.setting(fields, "head_dim")
         by_ratio = {0: _SLIDING, 4: _SPARSE, 128: _HEAVY}
         types = [by_ratio.get(ratio, ratio) for ratio in fields.get("compress_ratios") or []]
-        usual_types = [_HEAVY, *islice(cycle([_HEAVY, _SPARSE]), count)]
+        usual_types = [_HEAVY, _HEAVY, *islice(cycle([_HEAVY, _SPARSE]), count)]
         hashed = fields.get("num_hash_layers", 3)
         rates = {
             _SPARSE: fields.get("compress_rate_csa", 4),
