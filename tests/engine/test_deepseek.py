@@ -10,8 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.models.deepseek_v4 import modeling_deepseek_v4
 
+from deepseek_rounding import round_as_the_engine
 from driving import run, start_engine
 from octavo.errors import StartupError
 from octavo.layers.kv_cache import KVCache
@@ -21,8 +21,6 @@ from octavo.models import read_family
 from octavo.scheduling.block_tables import BlockTables
 from octavo.scheduling.layout import CacheLayout
 from octavo.scheduling.request import Request
-from octavo_kernels.compressed.rounding import packed_row_bytes, round_for_indexer, unpack_rows
-from octavo_kernels.compressed.rows import store_rows
 from tiny_models import save_tiny_model
 
 FP8 = torch.float8_e4m3fn
@@ -46,7 +44,7 @@ def ask(engine, prompt, new_tokens=6, **fields):
 
 
 def errors(folder, prompt, answer):
-    """How far each logprob of the answer, and of the prompt if it has them, is from transformers'."""
+    """How far the answer's logprobs, and any of the prompt, are from transformers'."""
     oracle = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
     tokens = torch.tensor(prompt + answer.tokens)
     with torch.no_grad():
@@ -117,7 +115,7 @@ def test_files_as_published(model_type, tmp_path):
     }
     save_tiny_model(model_type, plain, hidden_size=160, **changes[model_type])
     config = json.loads((plain / "config.json").read_text())
-    for newer in "rope_parameters layer_types mlp_layer_types compress_rates".split():
+    for newer in ["rope_parameters", "layer_types", "mlp_layer_types", "compress_rates"]:
         config.pop(newer, None)
     config["rope_theta"] = 5000
     config["rope_scaling"] = {"type": "yarn", "factor": 8, "original_max_position_embeddings": 64}
@@ -145,26 +143,21 @@ def test_files_as_published(model_type, tmp_path):
     assert errors(plain, PROMPT, answer).max() < 1e-3
 
 
-@pytest.mark.parametrize("switch", [{"kv_cache_dtype": "fp8"}, {"indexer_dtype": "fp4"}])
-def test_a_switch_rounds_as_transformers_would(v4, switch, monkeypatch):
-    answer = ask(start_engine(v4, **switch), PROMPT[:70], prompt_logprobs=0)
-    unrounded = errors(v4, PROMPT[:70], answer)
-    rotate = modeling_deepseek_v4.apply_rotary_pos_emb
-
-    def rotate_and_round(*args, **kwargs):
-        x = rotate(*args, **kwargs)
-        rows = x.reshape(-1, x.size(3))
-        if "indexer_dtype" in switch and x.size(3) == 32:
-            return round_for_indexer(rows).view(x.shape)
-        if "kv_cache_dtype" in switch and x.size(3) == 128 and x.size(1) == 1:
-            pool = torch.empty(1, len(rows), packed_row_bytes(128, 16, x.dtype), dtype=torch.uint8)
-            store_rows(rows, pool, torch.arange(len(rows), dtype=torch.int32), rotated_dim=16)
-            return unpack_rows(pool, 128, 16, x.dtype).view(x.shape)
-        return x
-
-    monkeypatch.setattr(modeling_deepseek_v4, "apply_rotary_pos_emb", rotate_and_round)
+@pytest.mark.parametrize(
+    ("model_type", "switch"),
+    [
+        ("deepseek_v4", {"kv_cache_dtype": "fp8"}),
+        ("deepseek_v4", {"indexer_dtype": "fp4"}),
+        ("deepseek_v32", {"kv_cache_dtype": "fp8"}),
+    ],
+)
+def test_a_switch_rounds_as_transformers_would(model_type, switch, tmp_path, monkeypatch):
+    folder, prompt = save_tiny_model(model_type, tmp_path), PROMPT[:70]
+    answer = ask(start_engine(folder, **switch), prompt, new_tokens=3, prompt_logprobs=0)
+    unrounded = errors(folder, prompt, answer)
+    round_as_the_engine(monkeypatch, AutoConfig.from_pretrained(folder), switch)
     # A value on the edge between two codes may fall either way, and then disturbs later tokens.
-    assert errors(v4, PROMPT[:70], answer).mean() < 0.1 * unrounded.mean()
+    assert errors(folder, prompt, answer).mean() < 0.1 * unrounded.mean()
 
 
 def family_of(fields):
@@ -201,7 +194,7 @@ def test_bytes_that_a_token_keeps(fields, kv_dtype, formula):
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "deepseek_v32", "deepseek_v4"])
 def test_defaults_are_those_of_transformers(model_type):
     theirs = AutoConfig.for_model(model_type, num_hidden_layers=6)
-    sizes = "model_type vocab_size hidden_size num_hidden_layers num_attention_heads".split()
+    sizes = ["model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"]
     fields = {name: getattr(theirs, name) for name in sizes}
     ours = read_family(SimpleNamespace(name="it", read_json=lambda _: fields))
     for name in set(ours.__struct_fields__) - {"rope_parameters"}:

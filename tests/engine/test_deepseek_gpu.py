@@ -7,8 +7,9 @@ import random
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from deepseek_rounding import round_as_the_engine
 from driving import run, start_engine
 from octavo.messages import EngineRequest, Sampling
 from tiny_models import save_tiny_model
@@ -30,13 +31,12 @@ V4 = INDEXER | {
     "o_groups": 8, "o_lora_rank": 128,
     "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128},
 }  # fmt: skip
-ROUNDED = {"kv_cache_dtype": "fp8", "indexer_dtype": "fp4"}
 CASES = {
     "v3": ("deepseek_v3", V3, {}),
     "v32": ("deepseek_v32", V3 | INDEXER, {}),
-    "v32_rounded": ("deepseek_v32", V3 | INDEXER, ROUNDED),
+    "v32_rounded": ("deepseek_v32", V3 | INDEXER, {"kv_cache_dtype": "fp8"}),
     "v4": ("deepseek_v4", V4, {}),
-    "v4_rounded": ("deepseek_v4", V4, ROUNDED),
+    "v4_rounded": ("deepseek_v4", V4, {"kv_cache_dtype": "fp8", "indexer_dtype": "fp4"}),
 }
 # Lengths of prompts after a common prefix. Each reaches other kernels or graphs.
 BATCHES = [(0, [701]), (0, [1, 17, 630, 127, 129]), (0, range(1, 21)), (520, [3, 30, 131])]
@@ -83,24 +83,18 @@ def test_close_to_float32_without_compiling_or_waiting(case, tmp_path, monkeypat
             logits = model(tokens, logits_to_keep=NEW_TOKENS).logits[0]
             yield logits.float().log_softmax(1).gather(1, top_ids).cpu()
 
+    round_as_the_engine(monkeypatch, AutoConfig.from_pretrained(tmp_path), options)
     with torch.no_grad():
         exact, rounded = (
             torch.stack([*transformers_logprobs(dtype)])
             for dtype in (torch.float32, torch.bfloat16)
         )
     ours = torch.tensor([[e.top_logprobs for e in answer.logprobs] for _, answer in answered])
-    # Now and then a rounding flips an expert or a chosen row, so each answer's median is compared.
-    our_errors, their_errors = (
-        (each - exact).abs().flatten(1).median(1).values for each in (ours, rounded)
-    )
-    print(
-        case,
-        our_errors,
-        their_errors,
-        (ours - exact).abs().mean(),
-        (rounded - exact).abs().mean(),
-        exact.std(),
-    )
-    slack = 8 if options else 1
-    assert our_errors.mean() < 1.25 * slack * their_errors.mean()
-    assert our_errors.max() < 2 * slack * their_errors.max()
+    # Any rounding flips some experts and chosen rows, and luck decides whose. Hence quantiles,
+    # and apart for the prompts that are long enough for top-k to matter.
+    is_long = torch.tensor([len(prompt) > 500 for prompt, _ in answered])
+    for group in (is_long, ~is_long):
+        our_errors, their_errors = ((each - exact)[group].abs() for each in (ours, rounded))
+        print(f"median error {our_errors.median():.4f}, theirs {their_errors.median():.4f}")
+        assert our_errors.median() < 1.4 * their_errors.median()
+        assert (our_errors < 2 * their_errors.quantile(0.9)).float().mean() > 0.9
