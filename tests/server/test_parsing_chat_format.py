@@ -42,7 +42,7 @@ TOOLS = [
     ),
     Tool("dial", {"properties": {"code": {"type": "string", "pattern": "^[0-9]{3}$"}}}),
 ]
-FAVORITES = ["\n</parameter>", "dial", '<|"|>', "</｜DSML｜parameter>"]
+FAVORITES = ["\n</parameter>", '<|"|>', "</｜DSML｜parameter>"]
 NOW = [("now", {})]
 
 
@@ -133,20 +133,29 @@ def test_special_tokens_are_kept_only_when_a_marker_is_one():
         ("glm4", "special"),
     ],
 )
-@pytest.mark.parametrize("parallel", [False, True])
-def test_forced_calls_fit_their_tools(name, vocabulary, parallel):
+def test_forced_calls_fit_their_tools(name, vocabulary):
     walker = Walker(TOKENIZERS[vocabulary])
     chat_format = ChatFormat.recognize(None, walker.tokenizer, name)
-    rules = TokenRules(grammar=chat_format.tool_grammar(TOOLS, parallel))
-    texts = [walker.walk(rules, seed, FAVORITES) for seed in range(24)]
-    answers = [calls_in(chat_format.parser("", TOOLS), text) for text in texts]
+    rules = TokenRules(grammar=chat_format.tool_grammar(TOOLS))
     schemas = {tool.name: tool.parameters or {"maxProperties": 0} for tool in TOOLS}
-    for calls in answers:
+    called, most_calls = set(), 0
+    may_repeat = name not in ("llama3_json", "openai")
+    for seed in range(60):
+        text = walker.walk(rules, seed, [*FAVORITES, *[TOOLS[seed % 3].name] * 4])
+        calls = calls_in(chat_format.parser("", TOOLS), text)
+        assert calls
         for function, arguments in calls:
             jsonschema.validate(arguments, schemas[function])
-    assert {function for calls in answers for function, _ in calls} == schemas.keys()
-    assert all(answers)
-    assert (max(map(len, answers)) > 1) == (parallel and name not in ("llama3_json", "openai"))
+            called.add(function)
+        most_calls = max(most_calls, len(calls))
+        if seed >= 5 and called == schemas.keys() and (most_calls > 1 or not may_repeat):
+            break
+    assert called == schemas.keys()
+    assert (most_calls > 1) == may_repeat
+
+    rules = TokenRules(grammar=chat_format.tool_grammar(TOOLS[:1], parallel=False))
+    for seed in range(4):
+        assert calls_in(chat_format.parser("", TOOLS), walker.walk(rules, seed)) == NOW
 
 
 @pytest.mark.parametrize(

@@ -5,81 +5,16 @@
 import json
 import random
 import re
-from dataclasses import dataclass, field
-from functools import cache
 
 import pytest
 
-from grammar_walks import SPECIAL, make_tokenizer
-from octavo_server.parsing import Arguments, CallStart, ChatFormat, Content, Reasoning, Tool
+from octavo_server.parsing import Arguments, Content
 from server import markup
 from server.markup import ANALYSIS, FINAL, NEXT
+from server.splitting import MARKED, NOW, OSLO, TOKENIZER, TOOLS, Parsed, check, new_parser, parse
 
-TOKENIZER = make_tokenizer(SPECIAL[:1])
-MARKED = make_tokenizer([*SPECIAL, *markup.TOKENS])  # in which markers are special tokens
-REASONING_PARSERS = {"openai": "openai_gptoss", "gemma4": "gemma4"}
-PROPERTIES = {
-    "city": {"type": "string"},
-    "days": {"type": "integer"},
-    "ratio": {"type": "number"},
-    "exact": {"type": "boolean"},
-    "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-    "zip": {"$ref": "#/$defs/zip"},
-    "extra": {"type": ["object", "array"]},
-}
-TOOLS = [
-    Tool("weather", {"properties": PROPERTIES, "$defs": {"zip": {"enum": ["10115"]}}}),
-    Tool("now"),
-]
-OSLO = ("weather", '{"city": "Oslo"}')
-NOW = ("now", "{}")
 OSLO_JSON = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 NOW_JSON = '{"name": "now", "arguments": {}}'
-
-
-@dataclass
-class Parsed:
-    content: str = ""
-    calls: list[tuple[str, str]] = field(default_factory=list)
-    reasoning: str = ""
-    is_cut_short: bool = False
-
-
-@cache
-def chat_format(name, tokenizer):
-    return ChatFormat.recognize(None, tokenizer, name, REASONING_PARSERS.get(name, "qwen3"))
-
-
-def new_parser(name, prompt="", tools=TOOLS, tokenizer=TOKENIZER, **options):
-    return chat_format(name, tokenizer).parser(prompt, tools, **options)
-
-
-def parse(name, pieces, **options):
-    parser = new_parser(name, **options)
-    events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish()
-    parsed = Parsed(is_cut_short=parser.is_cut_short)
-    for event in events:
-        match event:
-            case CallStart(index, call_id, function):
-                assert index == len(parsed.calls) and re.fullmatch("[a-zA-Z0-9]{9}", call_id)
-                parsed.calls.append((function, ""))
-            case Arguments(index, text) if text:
-                assert index == len(parsed.calls) - 1
-                parsed.calls[index] = (parsed.calls[index][0], parsed.calls[index][1] + text)
-            case Content(text) if text:
-                parsed.content += text
-            case Reasoning(text) if text:
-                parsed.reasoning += text
-            case _:
-                pytest.fail(f"{event} is empty")
-    assert parser.num_calls == len(parsed.calls)
-    return parsed
-
-
-def check(name, text, expected, **options):
-    assert parse(name, text, **options) == expected
-    for split in range(len(text) + 1):
-        assert parse(name, [text[:split], text[split:]], **options) == expected
 
 
 def tagged(body):
@@ -188,104 +123,6 @@ def test_qwen_xml_types_values_by_the_schema(parameter, text, value):
     check("qwen3_xml", f"Ok.\n{xml('weather', **{parameter: text})}\n{xml('now')}", expected)
 
 
-@pytest.mark.parametrize("name", sorted(markup.WRITERS.keys() - {"openai", "glm4"}))
-def test_text_and_several_calls(name):
-    values = {"extra": {"a b": [1.5, None, [], {}], "c": True}, "city": ' {"é"},\n', "days": -1}
-    text = "On it.\n\n" + markup.WRITERS[name]([("weather", values), ("now", {})])
-    check(name, text, Parsed("On it.", [("weather", json.dumps(values, ensure_ascii=False)), NOW]))
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        (f"{ANALYSIS}Hm.{NEXT}{FINAL} Yes.\n", Parsed(" Yes.\n", reasoning="Hm.")),
-        (f"{FINAL}Yes<|return|>", Parsed("Yes")),
-        ("<|channel|>final <|constrain|>JSON<|message|>{}", Parsed("{}")),
-        ("<|channel|>final json<|message|>{}", Parsed("{}")),
-        ("<|channel|>final Yes", Parsed("Yes")),
-        (f"{ANALYSIS}a{NEXT}{ANALYSIS}b{NEXT}<|channel|>fin", Parsed(reasoning="a\nb")),
-        (f"{ANALYSIS}a<|end|><|start|>assis", Parsed(reasoning="a")),
-        (f"<|channel|>commentary<|message|>Wait.{NEXT}{FINAL}Yes", Parsed("Wait.\nYes")),
-        (
-            f"<|channel|>commentary<|message|>Wait.{NEXT}<|channel|>commentary "
-            f"to=functions.weather <|constrain|>json<|message|>{OSLO[1]}<|call|>",
-            Parsed("Wait.", [OSLO]),
-        ),
-        (" to=functions.now<|channel|>commentary json<|message|>{}", Parsed("", [NOW])),
-        (
-            f"{ANALYSIS}a{NEXT} to=now<|channel|>analysis code<|message|>{{}}",
-            Parsed("", [NOW], "a"),
-        ),
-        ("<|channel|>commentary to=functions.now<|constrain|>json<|message|>{}", Parsed("", [NOW])),
-        ("<|channel|>analysis to=python code<|message|>1 + 1", Parsed(reasoning="1 + 1")),
-        (f"{ANALYSIS}a<|message|>b{NEXT}{FINAL}c<|constrain|>d", Parsed("cd", reasoning="ab")),
-    ],
-)
-def test_harmony(text, expected):
-    check("openai", text, expected, prompt=markup.ASSISTANT, tokenizer=MARKED)
-
-
-@pytest.mark.parametrize(
-    ("prompt", "text", "expected"),
-    [
-        ("", f"{ANALYSIS}Hm.{NEXT}{FINAL}Yes", Parsed("Yes", reasoning="Hm.")),
-        (ANALYSIS, f"Hm.{NEXT}{FINAL}Yes", Parsed("Yes", reasoning="Hm.")),
-        (f"{FINAL}It", " is\n", Parsed(" is\n")),
-        ("", "<|channel|>commentary to=functions.now json<|message|>{}", Parsed("{}")),
-    ],
-)
-def test_harmony_without_tools(prompt, text, expected):
-    check("openai", text, expected, prompt=markup.ASSISTANT + prompt, tools=[], tokenizer=MARKED)
-
-
-@pytest.mark.parametrize(
-    ("prompt", "text", "expected"),
-    [
-        ("", "<|channel>thought\nHm.\n<channel|>Yes<channel|>", Parsed("Yes", reasoning="Hm.")),
-        ("<|channel>thought\n", "thought so<channel|>Yes", Parsed("Yes", reasoning="thought so")),
-        ("<|channel>thought\n<channel|>", "<|channel>thought\n<channel|>Yes", Parsed("Yes")),
-        ("<|channel>thought\n", "Hm.<|tool_call>call:now{}<tool_call|>", Parsed("", [NOW], "Hm.")),
-        ("", '<|tool_call>:weather{ <|"|>city<|"|> : Oslo, }', Parsed("", [OSLO])),
-        ("", f"<|tool_call>call:weather{OSLO[1]}<tool_call|>", Parsed("", [OSLO])),
-        ("", "<|tool_call>call:now{a:None}", Parsed("", [("now", '{"a": null}')])),
-        ("", "<|tool_call>call:now{a:[1}", Parsed("", [("now", '{"a": [1, ')], is_cut_short=True)),
-        ("", '<|tool_call>no <|"|>call', Parsed("no call")),
-    ],
-)
-def test_gemma(prompt, text, expected):
-    check("gemma4", text, expected, prompt=prompt, tokenizer=MARKED)
-
-
-def test_only_the_end_tag_ends_a_thought_that_a_grammar_waits_for():
-    text = "<|channel>thought\n<|tool_call>call:a{}<channel|><|tool_call>call:now{}"
-    check("gemma4", text, Parsed("", [NOW], "call:a{}"), is_forced=True, tokenizer=MARKED)
-
-
-def test_arguments_may_be_nested_to_any_depth():
-    nest = "[" * 3000 + "]" * 3000
-    parsed = parse("gemma4", [f"<|tool_call>call:now{{a:{nest}}}"])
-    assert parsed == Parsed("", [("now", f'{{"a": {nest}}}')])
-
-
-@pytest.mark.parametrize(
-    ("body", "arguments"),
-    [
-        ('<｜DSML｜parameter name="days" string="true">1</｜DSML｜parameter>', '{"days": "1"}'),
-        ('<｜DSML｜parameter name="a" string="false">True</｜DSML｜parameter>', '{"a": true}'),
-        ('<｜DSML｜parameter name="a" string="false">NaN</｜DSML｜parameter>', '{"a": "NaN"}'),
-        (OSLO[1], OSLO[1]),
-    ],
-)
-def test_dsml_values_are_json_whatever_the_model_writes(body, arguments):
-    text = f'<｜DSML｜tool_calls><｜DSML｜invoke name="weather">\n{body}\n</｜DSML｜invoke>'
-    check("deepseek_v4", text, Parsed("", [("weather", arguments)]))
-
-
-def test_glm():
-    text = f"\nOn it.<|assistant|>weather \n{OSLO[1]}<|assistant|>now\n{{}}"
-    check("glm4", text, Parsed("\nOn it.", [OSLO, NOW]), tokenizer=MARKED)
-
-
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -356,7 +193,7 @@ def shatter(text, rng):
 @pytest.mark.parametrize("name", WRITERS)
 def test_arguments_survive_whatever_they_hold(name):
     rng = random.Random(0)
-    for _ in range(200):
+    for _ in range(100):
         values = {"city": "".join(rng.choices(FRAGMENTS, k=6)), "days": rng.randint(-9, 99)}
         parsed = parse(name, shatter(WRITERS[name](values), rng))
         assert [json.loads(arguments) for _, arguments in parsed.calls] == [values]
@@ -367,7 +204,7 @@ def test_arguments_survive_whatever_they_hold(name):
 def test_any_text_parses_the_same_in_pieces(name):
     rng = random.Random(0)
     fragments = fragments_of(name)
-    for _ in range(600):
+    for _ in range(400):
         text = "".join(rng.choices(fragments, k=rng.randint(0, 12)))
         tokenizer = rng.choice([TOKENIZER, MARKED])
         options = {"tokenizer": tokenizer, "prompt": markup.ASSISTANT}

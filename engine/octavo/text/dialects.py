@@ -102,7 +102,8 @@ def _with_results(messages: list[Message]) -> Iterator[tuple[Message, list[Messa
 def _unquoted(text: str) -> Any:
     """For a template that prints a value as JSON, which would quote JSON text a second time."""
     with suppress(ValueError, RecursionError):
-        return json.loads(text)
+        if isinstance(value := json.loads(text), dict | list):
+            return value
     return text
 
 

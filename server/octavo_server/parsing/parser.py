@@ -26,7 +26,6 @@ class AnswerParser:
         special_markers: Mapping[str, int],
     ) -> None:
         self.special_token_ids = frozenset(special_markers.values())  # to keep when detokenizing
-        self.needs_special_tokens = bool(special_markers)
         self._sieve = Sieve(tuple(special_markers)) if special_markers else None
         self._is_past_markup = False
         self._scanner = Scanner()

@@ -1,0 +1,109 @@
+"""Samples of what gpt-oss, Gemma 4, DeepSeek and GLM-4 write, well formed or not."""
+
+# ruff: noqa: RUF001  (DeepSeek's tokens have wide bars)
+
+import json
+
+import pytest
+
+from server import markup
+from server.markup import ANALYSIS, FINAL, NEXT
+from server.splitting import MARKED, NOW, OSLO, Parsed, check, parse
+
+
+@pytest.mark.parametrize("name", sorted(markup.WRITERS.keys() - {"openai", "glm4"}))
+def test_text_and_several_calls(name):
+    values = {"extra": {"a b": [1.5, None, [], {}], "c": True}, "city": ' {"é"},\n', "days": -1}
+    text = "On it.\n\n" + markup.WRITERS[name]([("weather", values), ("now", {})])
+    check(name, text, Parsed("On it.", [("weather", json.dumps(values, ensure_ascii=False)), NOW]))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"{ANALYSIS}Hm.{NEXT}{FINAL} Yes.\n", Parsed(" Yes.\n", reasoning="Hm.")),
+        (f"{FINAL}Yes<|return|>", Parsed("Yes")),
+        ("<|channel|>final <|constrain|>JSON<|message|>{}", Parsed("{}")),
+        ("<|channel|>final json<|message|>{}", Parsed("{}")),
+        ("<|channel|>final Yes", Parsed("Yes")),
+        (f"{ANALYSIS}a{NEXT}{ANALYSIS}b{NEXT}<|channel|>fin", Parsed(reasoning="a\nb")),
+        (f"{ANALYSIS}a<|end|><|start|>assis", Parsed(reasoning="a")),
+        (f"<|channel|>commentary<|message|>Wait.{NEXT}{FINAL}Yes", Parsed("Wait.\nYes")),
+        (
+            f"<|channel|>commentary<|message|>Wait.{NEXT}<|channel|>commentary "
+            f"to=functions.weather <|constrain|>json<|message|>{OSLO[1]}<|call|>",
+            Parsed("Wait.", [OSLO]),
+        ),
+        (" to=functions.now<|channel|>commentary json<|message|>{}", Parsed("", [NOW])),
+        (
+            f"{ANALYSIS}a{NEXT} to=now<|channel|>analysis code<|message|>{{}}",
+            Parsed("", [NOW], "a"),
+        ),
+        ("<|channel|>commentary to=functions.now<|constrain|>json<|message|>{}", Parsed("", [NOW])),
+        ("<|channel|>analysis to=python code<|message|>1 + 1", Parsed(reasoning="1 + 1")),
+        (f"{ANALYSIS}a<|message|>b{NEXT}{FINAL}c<|constrain|>d", Parsed("cd", reasoning="ab")),
+    ],
+)
+def test_harmony(text, expected):
+    check("openai", text, expected, prompt=markup.ASSISTANT, tokenizer=MARKED)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "expected"),
+    [
+        ("", f"{ANALYSIS}Hm.{NEXT}{FINAL}Yes", Parsed("Yes", reasoning="Hm.")),
+        (ANALYSIS, f"Hm.{NEXT}{FINAL}Yes", Parsed("Yes", reasoning="Hm.")),
+        (f"{FINAL}It", " is\n", Parsed(" is\n")),
+        ("", "<|channel|>commentary to=functions.now json<|message|>{}", Parsed("{}")),
+    ],
+)
+def test_harmony_without_tools(prompt, text, expected):
+    check("openai", text, expected, prompt=markup.ASSISTANT + prompt, tools=[], tokenizer=MARKED)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "expected"),
+    [
+        ("", "<|channel>thought\nHm.\n<channel|>Yes<channel|>", Parsed("Yes", reasoning="Hm.")),
+        ("<|channel>thought\n", "thought so<channel|>Yes", Parsed("Yes", reasoning="thought so")),
+        ("<|channel>thought\n<channel|>", "<|channel>thought\n<channel|>Yes", Parsed("Yes")),
+        ("<|channel>thought\n", "Hm.<|tool_call>call:now{}<tool_call|>", Parsed("", [NOW], "Hm.")),
+        ("", '<|tool_call>:weather{ <|"|>city<|"|> : Oslo, }', Parsed("", [OSLO])),
+        ("", f"<|tool_call>call:weather{OSLO[1]}<tool_call|>", Parsed("", [OSLO])),
+        ("", "<|tool_call>call:now{a:None}", Parsed("", [("now", '{"a": null}')])),
+        ("", "<|tool_call>call:now{a:[1}", Parsed("", [("now", '{"a": [1, ')], is_cut_short=True)),
+        ("", '<|tool_call>no <|"|>call', Parsed("no call")),
+    ],
+)
+def test_gemma(prompt, text, expected):
+    check("gemma4", text, expected, prompt=prompt, tokenizer=MARKED)
+
+
+def test_only_the_end_tag_ends_a_thought_that_a_grammar_waits_for():
+    text = "<|channel>thought\n<|tool_call>call:a{}<channel|><|tool_call>call:now{}"
+    check("gemma4", text, Parsed("", [NOW], "call:a{}"), is_forced=True, tokenizer=MARKED)
+
+
+def test_arguments_may_be_nested_to_any_depth():
+    nest = "[" * 3000 + "]" * 3000
+    parsed = parse("gemma4", [f"<|tool_call>call:now{{a:{nest}}}"])
+    assert parsed == Parsed("", [("now", f'{{"a": {nest}}}')])
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments"),
+    [
+        ('<｜DSML｜parameter name="days" string="true">1</｜DSML｜parameter>', '{"days": "1"}'),
+        ('<｜DSML｜parameter name="a" string="false">True</｜DSML｜parameter>', '{"a": true}'),
+        ('<｜DSML｜parameter name="a" string="false">NaN</｜DSML｜parameter>', '{"a": "NaN"}'),
+        (OSLO[1], OSLO[1]),
+    ],
+)
+def test_dsml_values_are_json_whatever_the_model_writes(body, arguments):
+    text = f'<｜DSML｜tool_calls><｜DSML｜invoke name="weather">\n{body}\n</｜DSML｜invoke>'
+    check("deepseek_v4", text, Parsed("", [("weather", arguments)]))
+
+
+def test_glm():
+    text = f"\nOn it.<|assistant|>weather \n{OSLO[1]}<|assistant|>now\n{{}}"
+    check("glm4", text, Parsed("\nOn it.", [OSLO, NOW]), tokenizer=MARKED)
