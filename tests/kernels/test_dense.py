@@ -1,26 +1,21 @@
 """Norms, activations and projections against float64 maths."""
 
-import math
-
 import pytest
 import torch
 
+from dense_references import ACTIVATIONS, random_matrix, reference_activation
 from kernel_checks import DTYPES, HALF, assert_near, randn, reference_norm
-from octavo_kernels import Norm, activate, linear, normalize, overlapped_launches
+from octavo_kernels import Norm, activate, batch_invariant, linear, normalize, overlapped_launches
+from octavo_kernels.dense.norm import add_normalized
+from octavo_kernels.dense.quantized import Format, Quantized
 
-ACTIVATIONS = {
-    None: lambda x: x,
-    "silu": lambda x: x / (1 + (-x).exp()),
-    "gelu": lambda x: x * (1 + (x / math.sqrt(2)).erf()) / 2,
-    "gelu_tanh": lambda x: x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()) / 2,
-    "relu": lambda x: x.clamp(min=0),
-}
 FUSIONS = {
     "plain": {},
     "qkv": {"norm": "rms", "bias": True},
     "output": {"residual": True},
     "gated": {"norm": "rms", "activation": "silu", "gated": True},
     "biased-gated": {"bias": True, "activation": "gelu_tanh", "gated": True, "residual": True},
+    "limited": {"bias": True, "activation": "swiglu_oai", "gated": True, "limit": 0.7},
     "layer-norm": {"norm": "layer", "bias": True, "activation": "gelu"},
     "logits": {"norm": "rms", "out_dtype": torch.float32},
 }
@@ -29,13 +24,6 @@ FUSIONS = {
 def make_norm(kind, width, dtype):
     bias = randn(width, dtype=dtype) if kind == "layer" else None
     return Norm(randn(width, dtype=dtype), 1e-2, bias, centered=kind == "layer")
-
-
-def reference_activation(x, activation, gated):
-    if not gated:
-        return ACTIVATIONS[activation](x)
-    gate, up = x.chunk(2, 1)
-    return ACTIVATIONS[activation](gate) * up
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -51,6 +39,15 @@ def test_normalize(width, kind, dtype):
     assert_near(residual, total, dtype)
 
 
+@pytest.mark.parametrize("scaled", [False, True])
+def test_add_normalized_with_a_float32_weight(scaled):
+    x, residual, norm = randn(5, 70, dtype=HALF), randn(5, 70, dtype=HALF), Norm(randn(70), 1e-2)
+    scale = randn(1, dtype=HALF) if scaled else None
+    expected = (residual + reference_norm(x, norm)) * (scale if scaled else 1)
+    assert add_normalized(x, norm, residual, scale) is residual
+    assert_near(residual, expected, HALF)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name])
@@ -61,15 +58,15 @@ def test_activate(activation, gated, dtype):
 
 
 def check_linear(
-    rows, out_width, in_width, dtype, norm=None, bias=False, residual=False, **options
+    rows, out_width, in_width, dtype, format=None, norm=None, bias=False, residual=False, **options
 ):
     x = randn(rows, in_width, dtype=dtype)
-    weight = randn(out_width, in_width, dtype=dtype, scale=in_width**-0.5)
+    weight, values = random_matrix(format, out_width, in_width, dtype=dtype)
     norm = norm and make_norm(norm, in_width, dtype)
     bias = randn(out_width, dtype=dtype) if bias else None
-    expected = (reference_norm(x, norm) if norm else x.double()) @ weight.double().T
+    expected = (reference_norm(x, norm) if norm else x.double()) @ values.T
     expected += 0 if bias is None else bias
-    expected = reference_activation(expected, options.get("activation"), options.get("gated"))
+    expected = reference_activation(expected, *map(options.get, ["activation", "gated", "limit"]))
     residual = randn(*expected.shape, dtype=dtype) if residual else None
     expected += 0 if residual is None else residual
     if x.is_cuda:
@@ -104,6 +101,67 @@ def test_linear_at_real_widths(fusion, out_width, in_width, rows):
     check_linear(rows, out_width, in_width, torch.bfloat16, **FUSIONS[fusion])
 
 
+@pytest.mark.parametrize(
+    ("rows", "fusion", "dtype"),
+    [
+        (1, "biased-gated", HALF),
+        (1, "qkv", torch.float32),
+        (7, "limited", torch.float16),
+        (7, "qkv", torch.float32),
+        (70, "output", HALF),
+        (300, "gated", HALF),
+    ],
+)
+@pytest.mark.parametrize("format", Format)
+def test_quantized_weights(format, rows, fusion, dtype):
+    check_linear(rows, 208, 320, dtype, format, **FUSIONS[fusion])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 16, 128, 1100])
+@pytest.mark.parametrize("format", [Format.FP8_ROWS, Format.FP8_BLOCKS])
+@pytest.mark.parametrize(("fusion", "shape"), [("gated", (28672, 4096)), ("output", (4096, 14336))])
+def test_fp8_at_real_widths(fusion, shape, format, rows):
+    check_linear(rows, *shape, torch.bfloat16, format, **FUSIONS[fusion])
+
+
+@pytest.mark.parametrize("rows", [1, 150])
+@pytest.mark.parametrize("fusion", ["biased-gated", "logits"])
+def test_batch_invariant_linear_is_right(fusion, rows):
+    with batch_invariant():
+        check_linear(rows, 144, 192, HALF, **FUSIONS[fusion])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("fusion", "out_width", "in_width", "dtype"),
+    [
+        ("gated", 28672, 4096, torch.bfloat16),
+        ("output", 4096, 14336, torch.bfloat16),
+        ("logits", 50257, 768, torch.bfloat16),
+        ("layer-norm", 3072, 768, torch.float16),
+        ("biased-gated", 330, 200, torch.bfloat16),
+    ],
+)
+def test_a_token_gets_the_same_bits_in_any_batch(fusion, out_width, in_width, dtype):
+    options, x = dict(FUSIONS[fusion]), randn(8192, in_width, dtype=dtype)
+    weight = randn(out_width, in_width, dtype=dtype, scale=in_width**-0.5)
+    bias = randn(out_width, dtype=dtype) if options.pop("bias", False) else None
+    norm = make_norm(options.pop("norm"), in_width, dtype) if "norm" in options else None
+    width = out_width // (1 + options.get("gated", False))
+    stream = randn(8192, width, dtype=dtype) if options.pop("residual", False) else None
+
+    def project(rows):
+        residual = None if stream is None else stream[rows].clone()
+        with batch_invariant():
+            return linear(x[rows].clone(), weight, bias, norm=norm, residual=residual, **options)
+
+    together = project(slice(None))
+    for count in (1, 2, 17, 64, 100, 256, 300, 513, 3000):
+        rows = slice(1001, 1001 + count)
+        assert torch.equal(project(rows), together[rows]), count
+
+
 def test_no_rows():
     norm = make_norm("rms", 8, torch.float32)
     assert linear(randn(0, 8), randn(6, 8), norm=norm, activation="silu", gated=True).shape == (
@@ -122,6 +180,8 @@ def test_no_rows():
         ("out_dtype", lambda: linear(randn(2, 8), randn(4, 8), out_dtype=torch.float16)),
         ("norm.weight", lambda: normalize(randn(2, 8), Norm(randn(9), 1e-5))),
         ("activation", lambda: activate(randn(2, 8), "swoosh")),
+        ("limit", lambda: activate(randn(2, 8), "silu", limit=7.0)),
+        ("weight.codes", lambda: linear(randn(2, 8), Quantized.nearest(randn(4, 9)))),
         ("x", lambda: activate(randn(2, 8).double(), "silu")),
     ],
 )

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
-from octavo_kernels.dense import one_row
+from octavo_kernels.dense import one_row, tiled
 from octavo_kernels.dense.activation import activate, activated_width
+from octavo_kernels.dense.codes import unpack
+from octavo_kernels.dense.epilogue import GATED_RUN, Epilogue
 from octavo_kernels.dense.norm import Norm, normalize
-from octavo_kernels.dense.quantized import Matrix, check_matrix, plain
+from octavo_kernels.dense.quantized import MXFP4_BLOCK, Matrix, check_matrix, plain
 
 # Calling `linear` with each of these token counts, and a larger one, compiles all it can need.
-FUSED_ROW_COUNTS = (1, 16, 32, 64)
+FUSED_ROW_COUNTS = (1, 16, 32, 64, 128, 256, 512)
+_MANY_ROWS = 4096
 
 
 def allocate_weight(
@@ -52,7 +58,6 @@ def linear(
     gpu = launching.describe(x.device)
     num_rows = weight.shape[0]
     check_matrix("weight", weight, (num_rows, in_width), x)
-    weight = plain(weight, x.dtype)
     out_width = activated_width("weight", num_rows, activation, gated, limit)
     if bias is not None:
         check_tensor("bias", bias, (num_rows,), x.dtype, x.device)
@@ -63,52 +68,67 @@ def linear(
     if out_dtype not in (None, x.dtype) and (out_dtype != torch.float32 or residual is not None):
         raise ValueError(f"out_dtype must be x's, or float32 without a residual, not {out_dtype}")
 
-    if limit is not None and activation is not None:
-        out = activate(linear(x, weight, bias, norm=norm), activation, gated=True, limit=limit)
-        return out.to(out_dtype or x.dtype) if residual is None else residual.add_(out)
-    accumulate = residual is not None
+    epilogue = Epilogue(bias, activation, gated, limit, residual is not None)
 
     def output() -> Tensor:
         return x.new_empty(num_tokens, out_width, dtype=out_dtype) if residual is None else residual
 
-    if gpu and num_tokens == 1 and in_width * x.element_size() <= one_row.MAX_ROW_BYTES:
-        one_row.project(x, weight, bias, norm, activation, gated, accumulate, out := output(), gpu)
+    fits = in_width * x.element_size() <= one_row.MAX_ROW_BYTES
+    if gpu and num_tokens == 1 and fits and not launching.is_batch_invariant():
+        one_row.project(x, weight, norm, epilogue, out := output(), gpu)
         return out
     if norm is not None:
         x = normalize(x, norm)
-    if (
-        gpu
-        and gpu.architecture == 90
-        and 0 < num_tokens <= FUSED_ROW_COUNTS[-1]
-        and _suit_tma(x, weight)
-    ):
-        from octavo_kernels.hopper import few_rows
-
-        if tile := few_rows.choose_tile(num_tokens, num_rows, in_width, gpu.num_sms):
-            few_rows.project(
-                x, weight, bias, activation, gated, accumulate, out := output(), tile, gpu
-            )
-            return out
-    return _with_torch(x, weight, bias, activation, gated, residual, out_dtype or x.dtype)
+    if gpu and num_tokens and (project := _choose_kernel(x, weight, gated, gpu)):
+        project(x, weight, epilogue, out := output(), gpu)
+        return out
+    return _with_torch(x, plain(weight, x.dtype), epilogue, residual, out_dtype or x.dtype)
 
 
-def _suit_tma(*matrices: Tensor) -> bool:
-    return all(
-        m.element_size() == 2 and m.size(1) % 64 == m.stride(0) % 8 == m.data_ptr() % 16 == 0
-        for m in matrices
-    )
+def row_class(num_tokens: int) -> int:
+    """The token count that tiles are chosen for. There are few, so few kernels are compiled."""
+    return next((count for count in FUSED_ROW_COUNTS[1:] if num_tokens <= count), _MANY_ROWS)
+
+
+def _choose_kernel(
+    x: Tensor, weight: Matrix, gated: bool, gpu: launching.Gpu
+) -> Callable[..., None] | None:
+    """None where cuBLAS may be used and is as quick."""
+    codes, scales, block = unpack(weight)
+    needs_tiles = scales is not None or launching.is_batch_invariant()
+    (num_rows, in_width), most_tokens = weight.shape, row_class(len(x))
+    if gpu.architecture == 90 and block != MXFP4_BLOCK and _suit_tma(x, codes):
+        from octavo_kernels.hopper import few_rows, many_rows
+
+        few = few_rows.choose_tile(most_tokens, num_rows, in_width, gpu.num_sms)
+        if few and not needs_tiles:
+            return partial(few_rows.project, tile=few)
+        if (needs_tiles or _beats_cublas(most_tokens, num_rows, in_width)) and not (
+            gated and num_rows % (2 * GATED_RUN)
+        ):
+            many = many_rows.choose_tile(most_tokens, num_rows, codes.element_size(), gpu.num_sms)
+            return partial(many_rows.project, tile=many)
+    return tiled.project if needs_tiles else None
+
+
+def _beats_cublas(most_tokens: int, num_rows: int, in_width: int) -> bool:
+    return False
+
+
+def _suit_tma(x: Tensor, codes: Tensor) -> bool:
+    aligned = x.stride(0) % 8 == x.data_ptr() % 16 == codes.data_ptr() % 16 == 0
+    return aligned and x.element_size() == 2 and x.size(1) % 64 == 0
 
 
 def _with_torch(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    gated: bool,
+    epilogue: Epilogue,
     residual: Tensor | None,
     out_dtype: torch.dtype,
 ) -> Tensor:
     """The twin, and on a GPU the path for many rows."""
+    bias, activation, gated, limit, _ = epilogue
     if x.is_cuda and bias is None and activation is None:
         if residual is not None:
             return residual.addmm_(x, weight.t())
@@ -121,5 +141,5 @@ def _with_torch(
     else:
         out = F.linear(x, weight, bias)
     if activation is not None:
-        out = activate(out, activation, gated=gated)
+        out = activate(out, activation, gated=gated, limit=limit)
     return out.to(out_dtype) if residual is None else residual.add_(out)

@@ -9,39 +9,52 @@ from __future__ import annotations
 from torch import Tensor
 
 from octavo_kernels import launching
-from octavo_kernels.dense.activation import activated
+from octavo_kernels.dense.codes import code_values, load_codes, load_scales, unpack
+from octavo_kernels.dense.epilogue import Epilogue, finished, load_row_terms, weight_rows
 from octavo_kernels.dense.norm import Norm, standardized
+from octavo_kernels.dense.quantized import Matrix
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 
 MAX_ROW_BYTES = 64 << 10
+_RUN = tl.constexpr(8)  # weights in a thread: as many as it has of the token's 16-bit values
 
 
 def project(
     x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    weight: Matrix,
     norm: Norm | None,
-    activation: str | None,
-    gated: bool,
-    accumulate: bool,
+    epilogue: Epilogue,
     out: Tensor,
     gpu: launching.Gpu,
+    chosen: Tensor | None = None,
 ) -> None:
-    depth = launching.power_of_two(x.size(1))
-    num_rows, num_warps = _choose_tile(len(weight), x.size(1), depth * x.element_size())
+    """With `chosen` [1, k], `weight` is a stack, and `out` has a row for each chosen matrix."""
+    codes, scales, block = unpack(weight)
+    out_width, depth = codes.size(-2), depth_for(x.size(1))
+    if chosen is not None:
+        num_rows, num_warps = _choose_expert_tile(depth * codes.element_size())
+    elif scales is not None:
+        num_rows, num_warps = _choose_quantized_tile(out_width, x.size(1), depth, block)
+    else:
+        num_rows, num_warps = _choose_tile(out_width, x.size(1), depth * x.element_size())
     gain, eps, shift, centered = norm or (None, 0.0, None, False)
     launching.launch(
-        _one_row_kernel, gpu, (launching.ceil_div(len(weight), num_rows),),
-        x, gain, shift, eps, weight, bias, out,
-        CENTERED=centered, OUT=out.size(1), IN=x.size(1), ROWS=num_rows, DEPTH=depth,
-        ACTIVATION=activation, GATED=gated, ACCUMULATE=accumulate, num_warps=num_warps,
+        _one_row_kernel, gpu, (launching.ceil_div(out_width, num_rows), len(out)),
+        x, gain, shift, eps, chosen, codes, scales, epilogue.bias, out,
+        CENTERED=centered, MATRICES=1 if chosen is None else len(codes), OUT=out.size(1),
+        IN=x.size(1), BLOCK=block, ROWS=num_rows, DEPTH=depth, **epilogue.constants,
+        num_warps=num_warps,
     )  # fmt: skip
+
+
+def depth_for(in_width: int) -> int:
+    return max(launching.power_of_two(in_width), _RUN.value)
 
 
 def _choose_tile(out_width: int, in_width: int, row_bytes: int) -> tuple[int, int]:
     """Weight rows and warps for a program, from timing 0.6B and 8B decoder layers on an H100."""
     if row_bytes <= 4 << 10:
-        return 4, 2
+        return _rows_in(8 << 10, row_bytes, 4), 2
     if out_width > in_width:
         num_rows = max((32 << 10) // row_bytes, 2)
     else:  # it follows a pause in reading, so it holds as much as the registers allow
@@ -49,40 +62,82 @@ def _choose_tile(out_width: int, in_width: int, row_bytes: int) -> tuple[int, in
     return num_rows, 16 if num_rows * row_bytes > 64 << 10 else 8
 
 
+def _choose_quantized_tile(
+    out_width: int, in_width: int, depth: int, block: int
+) -> tuple[int, int]:
+    if depth <= 2048:
+        return _rows_in(16 << 10, depth, 8), 4
+    return max((32 << 10) // depth, 4), 16 if depth > 8192 else 8
+
+
+def _choose_expert_tile(row_bytes: int) -> tuple[int, int]:
+    return _rows_in(32 << 10, row_bytes, 2), 4 if row_bytes <= 4 << 10 else 8
+
+
+def _rows_in(num_bytes: int, row_bytes: int, fewest: int) -> int:
+    return min(max(num_bytes // row_bytes, fewest), 64)
+
+
+@triton.jit
+def hold(
+    weight: tl.tensor, scales: tl.tensor, rows: tl.tensor,
+    IN: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Whole rows, still encoded, and the block scale of each thread's run."""
+    codes = load_codes(weight, rows, 0, IN, DEPTH, BLOCK, _RUN, "evict_first")
+    factors = 1.0
+    if BLOCK > 0:
+        starts = _RUN * tl.arange(0, DEPTH // _RUN)
+        factors = load_scales(scales, rows[:, None], starts[None, :], IN, BLOCK)
+    return codes, factors
+
+
+@triton.jit
+def run_sums(held: tl.tuple, token: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Each thread's part [rows, runs] of the held rows' products with `token` [1, depth]."""
+    products = code_values(held[0], BLOCK) * token
+    sums = tl.sum(products.reshape(products.shape[0], products.shape[1] // _RUN, _RUN), 2)
+    return sums * held[1] if BLOCK > 0 else sums
+
+
+@triton.jit
+def load_expert(chosen: tl.tensor, NUM_EXPERTS: tl.constexpr) -> tl.tensor:
+    """An expert that exists, whatever the caller chose."""
+    return tl.minimum(tl.maximum(tl.load(chosen), 0), NUM_EXPERTS - 1)
+
+
 @triton.jit
 def _one_row_kernel(
-    x: tl.tensor, norm_gain: tl.tensor, norm_shift: tl.tensor, eps: tl.tensor,
-    weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    CENTERED: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr,
-    ROWS: tl.constexpr, DEPTH: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, ACCUMULATE: tl.constexpr, OVERLAP: tl.constexpr,
+    x: tl.tensor, norm_gain: tl.tensor, norm_shift: tl.tensor, eps: tl.tensor, chosen: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    CENTERED: tl.constexpr, MATRICES: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr,
+    BLOCK: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, ACCUMULATE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    # Rows past the end repeat the last one, to need no mask.
-    rows = tl.minimum(rows // 2, OUT - 1) + rows % 2 * OUT if GATED else tl.minimum(rows, OUT - 1)
+    rows = weight_rows(tl.program_id(0) * ROWS + tl.arange(0, ROWS), OUT, GATED, 1)
+    if chosen is not None:
+        wait_for_previous_kernel(OVERLAP)
+        rows += load_expert(chosen + tl.program_id(1), MATRICES) * (2 * OUT if GATED else OUT)
+        out += tl.program_id(1) * OUT
+    let_next_kernel_start(OVERLAP)  # which may therefore read `chosen` before its own wait
+    held = hold(weight, scales, rows, IN, DEPTH, BLOCK)
+    row_terms = load_row_terms(rows[:, None], scales, bias, BLOCK)
     channels = tl.arange(0, DEPTH)[None, :]
     inside = channels < IN
-    source = weight + rows.to(tl.int64)[:, None] * IN + channels
-    held = tl.load(source, inside, 0.0, eviction_policy="evict_first")
     if norm_gain is not None:
         gain = tl.load(norm_gain + channels, inside, 0.0)
-    wait_for_previous_kernel(OVERLAP)
+    if chosen is None:
+        wait_for_previous_kernel(OVERLAP)
 
     token = tl.load(x + channels, inside, 0.0).to(tl.float32)
     if norm_gain is not None:
         token = standardized(token, inside, eps, IN, CENTERED) * gain
     if norm_shift is not None:
         token += tl.load(norm_shift + channels, inside, 0.0)
-    y = tl.sum(held.to(tl.float32) * token, 1)
-    if bias is not None:
-        y += tl.load(bias + rows)
-    if GATED:
-        gate, up = tl.split(tl.reshape(y, (ROWS // 2, 2)))
-        result = activated(gate, ACTIVATION) * up
-    else:
-        result = activated(y, ACTIVATION)
-    columns = tl.program_id(0) * result.shape[0] + tl.arange(0, result.shape[0])
+    sums = tl.sum(run_sums(held, token, BLOCK), 1, keep_dims=True)
+    outputs = finished(sums, row_terms, ACTIVATION, GATED, LIMIT, 1)
+    columns = tl.program_id(0) * outputs.shape[0] + tl.arange(0, outputs.shape[0])[:, None]
     if ACCUMULATE:
-        result += tl.load(out + columns, columns < OUT, 0.0)
-    tl.store(out + columns, result, columns < OUT)
+        outputs += tl.load(out + columns, columns < OUT, 0.0)
+    tl.store(out + columns, outputs, columns < OUT)

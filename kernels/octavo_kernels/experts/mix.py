@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
-from octavo_kernels.dense.activation import activate_twin, activated_width
+from octavo_kernels.dense.activation import activated_width
+from octavo_kernels.dense.epilogue import Epilogue
+from octavo_kernels.dense.linear import linear
 from octavo_kernels.dense.norm import Norm, normalize
-from octavo_kernels.dense.quantized import Matrix, check_matrix, plain
+from octavo_kernels.dense.quantized import Matrix, check_matrix
+from octavo_kernels.experts import grouped, one_token
 
 
 def mix_experts(
@@ -51,16 +54,38 @@ def mix_experts(
         if tensor is not None:
             check_tensor(name, tensor, shape, x.dtype, x.device)
     if norm is not None:
+        norm.check("norm", width, x)
+    first = gate_up, Epilogue(gate_up_bias, activation, True, limit)
+    second = down, Epilogue(down_bias, accumulate=residual is not None)
+    gpu = launching.describe(x.device)
+    out = x.new_empty(x.shape) if residual is None else residual
+    if gpu and one_token.suits(x, chosen.size(1), inner):
+        one_token.mix(x, chosen, weights, norm, first, second, out, gpu)
+        return out
+    if norm is not None:
         x = normalize(x, norm)
+    if gpu and num_tokens:
+        grouped.mix(x, chosen, weights, first, second, out, gpu)
+        return out
+    total = _mix_twin(x, chosen, weights, first, second)
+    return out.copy_(total) if residual is None else out.add_(total)
 
-    def project(rows: Tensor, matrices: Matrix, biases: Tensor | None, expert: int) -> Tensor:
-        bias = None if biases is None else biases[expert]
-        return F.linear(rows, plain(matrices[expert], x.dtype), bias)
 
+def _mix_twin(
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    first: tuple[Matrix, Epilogue],
+    second: tuple[Matrix, Epilogue],
+) -> Tensor:
     total = x.new_zeros(x.shape, dtype=torch.float32)
     for expert in chosen.unique().tolist():
         tokens, places = torch.where(chosen == expert)
-        inner = project(x[tokens], gate_up, gate_up_bias, expert)
-        out = project(activate_twin(inner, activation, True, limit), down, down_bias, expert)
-        total.index_add_(0, tokens, out * weights[tokens, places, None])
-    return total.to(x.dtype) if residual is None else residual.add_(total)
+        rows = x[tokens]
+        for matrices, (biases, activation, gated, limit, _) in (first, second):
+            bias = None if biases is None else biases[expert]
+            rows = linear(
+                rows, matrices[expert], bias, activation=activation, gated=gated, limit=limit
+            )
+        total.index_add_(0, tokens, rows * weights[tokens, places, None])
+    return total

@@ -17,7 +17,8 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from octavo_kernels import launching
-from octavo_kernels.dense.activation import activated
+from octavo_kernels.dense.activation import activated, gated_product
+from octavo_kernels.dense.epilogue import Epilogue
 from octavo_kernels.hopper.copies import copy_to_shared, describe, new_barriers
 from octavo_kernels.language import let_next_kernel_start, wait_for_previous_kernel
 
@@ -38,7 +39,7 @@ class Tile(NamedTuple):
 def choose_tile(num_tokens: int, out_width: int, in_width: int, num_sms: int) -> Tile | None:
     """None where cuBLAS is as quick. From timing 0.6B and 8B decoder layers on an H100."""
     all_rows, widens = max(launching.power_of_two(num_tokens), 16), out_width > in_width
-    if all_rows > 32 and not widens:
+    if all_rows > (64 if widens else 32):
         return None
     rows = 16 if all_rows <= 32 else all_rows
     fewest = launching.ceil_div(out_width, num_sms // (all_rows // rows))
@@ -57,24 +58,21 @@ def choose_tile(num_tokens: int, out_width: int, in_width: int, num_sms: int) ->
 def project(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    gated: bool,
-    accumulate: bool,
+    epilogue: Epilogue,
     out: Tensor,
-    tile: Tile,
     gpu: launching.Gpu,
+    tile: Tile,
 ) -> None:
-    columns = tile.columns // 2 if gated else tile.columns
+    columns = tile.columns // 2 if epilogue.gated else tile.columns
     row_tiles = launching.ceil_div(len(x), tile.rows)
     column_tiles = launching.ceil_div(out.size(1), columns)
     rounds = launching.ceil_div(column_tiles, gpu.num_sms // row_tiles)
     launching.launch(
         _few_rows_kernel, gpu, (row_tiles, launching.ceil_div(column_tiles, rounds)),
         _describe_strips(x, tile.rows), _describe_strips(weight, columns),
-        len(x), bias, out,
+        len(x), epilogue.bias, out,
         OUT=out.size(1), IN=x.size(1), STAGES=tile.num_stages, INPUT_STAGES=tile.input_stages,
-        ACTIVATION=activation, MATRICES=1 + gated, ACCUMULATE=accumulate,
+        **epilogue.constants,
     )  # fmt: skip
 
 
@@ -139,11 +137,12 @@ def _arrived(ring: gl.tuple, step: gl.tensor) -> gl.tensor:
 def _few_rows_kernel(
     x: gl.tensor, weight: gl.tensor, num_tokens: gl.tensor, bias: gl.tensor, out: gl.tensor,
     OUT: gl.constexpr, IN: gl.constexpr, STAGES: gl.constexpr, INPUT_STAGES: gl.constexpr,
-    ACTIVATION: gl.constexpr, MATRICES: gl.constexpr, ACCUMULATE: gl.constexpr,
+    ACTIVATION: gl.constexpr, GATED: gl.constexpr, LIMIT: gl.constexpr, ACCUMULATE: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
-    """With two MATRICES, the weight's first OUT rows are the gate and the others go with them."""
+    """If GATED, the weight's first OUT rows are the gate and the others go with them."""
     let_next_kernel_start(OVERLAP)
+    MATRICES: gl.constexpr = 2 if GATED else 1
     ROWS: gl.constexpr = x.block_type.shape[1]
     COLUMNS: gl.constexpr = weight.block_type.shape[1]
     PASSES: gl.constexpr = (IN // x.block_type.shape[2] + STRIPS - 1) // STRIPS
@@ -172,21 +171,19 @@ def _few_rows_kernel(
             first = MATRICES * _arrived(weights, step)
             rows = inputs[1].index(_arrived(inputs, step)).load(gl.DotOperandLayout(0, PRODUCTS, 2))
             y = mma_v2(rows, weights[1].index(first).permute((0, 2, 1)).load(WEIGHTS), y)
-            if MATRICES == 2:
+            if GATED:
                 up = mma_v2(rows, weights[1].index(first + 1).permute((0, 2, 1)).load(WEIGHTS), up)
             _fetch_inputs(inputs, step + INPUT_STAGES, num_rounds * PASSES, PASSES)
             _fetch_weights(weights, step + STAGES, OUT, PASSES, MATRICES)
 
         y = gl.sum(gl.convert_layout(y, SUMS), 0)
-        if MATRICES == 2:
+        if GATED:
             up = gl.sum(gl.convert_layout(up, SUMS), 0)
         if bias is not None:
             y += gl.load(bias + columns, columns < OUT, 0.0)
-            if MATRICES == 2:
+            if GATED:
                 up += gl.load(bias + OUT + columns, columns < OUT, 0.0)
-        y = activated(y, ACTIVATION)
-        if MATRICES == 2:
-            y *= up
+        y = gated_product(y, up, ACTIVATION, LIMIT) if GATED else activated(y, ACTIVATION)
         if ACCUMULATE:
             y += residual
         gl.store(targets, y, live)

@@ -1,0 +1,82 @@
+"""`mix_experts` for one token, in two launches of the kind in `dense/one_row.py`."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from octavo_kernels import launching
+from octavo_kernels.dense import one_row
+from octavo_kernels.dense.codes import unpack
+from octavo_kernels.dense.epilogue import Epilogue, load_row_terms
+from octavo_kernels.dense.norm import Norm
+from octavo_kernels.dense.one_row import hold, load_expert, run_sums
+from octavo_kernels.dense.quantized import Matrix
+from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
+
+
+def suits(x: Tensor, top_k: int, inner: int) -> bool:
+    """Whether the rows that a program needs fit its registers."""
+    widest = max(x.size(1), top_k * inner)
+    return len(x) == 1 and widest * x.element_size() <= one_row.MAX_ROW_BYTES
+
+
+def mix(
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    norm: Norm | None,
+    first: tuple[Matrix, Epilogue],
+    second: tuple[Matrix, Epilogue],
+    out: Tensor,
+    gpu: launching.Gpu,
+) -> None:
+    down, epilogue = second
+    (num_experts, width, inner), top_k = down.shape, chosen.size(1)
+    activations = x.new_empty(top_k, inner)
+    one_row.project(x, first[0], norm, first[1], activations, gpu, chosen)
+    codes, scales, block = unpack(down)
+    depth = one_row.depth_for(inner)
+    num_rows, num_warps = _choose_tile(top_k, depth, codes.element_size())
+    launching.launch(
+        _down_kernel, gpu, (launching.ceil_div(width, num_rows),),
+        activations, chosen, weights, codes, scales, epilogue.bias, out,
+        NUM_EXPERTS=num_experts, TOP_K=top_k, OUT=width, IN=inner, BLOCK=block,
+        ROWS=num_rows, DEPTH=depth, ACCUMULATE=epilogue.accumulate, num_warps=num_warps,
+    )  # fmt: skip
+
+
+def _choose_tile(top_k: int, depth: int, item_bytes: int) -> tuple[int, int]:
+    """Output columns and warps for a program."""
+    return launching.power_of_two(min(16384 // (top_k * depth), 32)), min(max(depth // 256, 1), 16)
+
+
+@triton.jit
+def _down_kernel(
+    activations: tl.tensor, chosen: tl.tensor, weights: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    NUM_EXPERTS: tl.constexpr, TOP_K: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr,
+    BLOCK: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, ACCUMULATE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program holds the same few rows of every chosen expert, and so finishes their sum."""
+    let_next_kernel_start(OVERLAP)
+    columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    rows, held, row_terms = (), (), ()
+    for place in tl.static_range(TOP_K):
+        rows += (load_expert(chosen + place, NUM_EXPERTS) * OUT + tl.minimum(columns, OUT - 1),)
+    for place in tl.static_range(TOP_K):
+        held += (hold(weight, scales, rows[place], IN, DEPTH, BLOCK),)
+        row_terms += (load_row_terms(rows[place][:, None], scales, bias, BLOCK),)
+    channels = tl.arange(0, DEPTH)[None, :]
+    wait_for_previous_kernel(OVERLAP)
+
+    sums, shifts = 0.0, 0.0
+    for place in tl.static_range(TOP_K):
+        token = tl.load(activations + place * IN + channels, channels < IN, 0.0).to(tl.float32)
+        share = tl.load(weights + place)
+        sums += share * row_terms[place][0] * run_sums(held[place], token, BLOCK)
+        shifts += share * row_terms[place][1]
+    outputs, columns = tl.sum(sums, 1, keep_dims=True) + shifts, columns[:, None]
+    if ACCUMULATE:
+        outputs += tl.load(out + columns, columns < OUT, 0.0)
+    tl.store(out + columns, outputs, columns < OUT)
