@@ -8,6 +8,7 @@ from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.attention.keys import attend_keys, load_queries, with_value_scale
 from octavo_kernels.attention.runs import claim_part, find_run, next_segment
 from octavo_kernels.attention.softmax import empty_state, store_output, store_part, with_sinks
+from octavo_kernels.fp8 import FP8
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.launching import Gpu
 
@@ -27,6 +28,8 @@ def choose_tile(sizes: PagedGeometry, gpu: Gpu) -> DecodeTile:
         return DecodeTile(16, 8, 1, 1)
     if sizes.latent and sizes.padded_row_bytes == 1024:
         return DecodeTile(32, 4, 3, 2)
+    if sizes.stored_dtype == FP8 and sizes.padded_row_bytes <= 256:
+        return DecodeTile(128, 4, 3, 2)
     return DecodeTile(min(64, (16 << 10) // sizes.padded_row_bytes), 4, 3, 4)
 
 

@@ -27,7 +27,7 @@ class InvariantLauncher:
     def __init__(self, sizes: PagedGeometry, gpu: Gpu, device: torch.device) -> None:
         self._sizes, self._gpu = sizes, gpu
         tile = prefill.choose_tile(sizes, gpu)
-        self._keys = min(tile.keys, decode.choose_tile(sizes, gpu).keys)
+        self._keys = min(tile.keys, decode.choose_tile(sizes, gpu).keys, 64)
         self._rows = max(min(tile.rows, 64), padded_width(sizes.group))  # a program has two sums
         self.planner = Planner.whole_tiles(self._rows // sizes.group, sizes.max_batch)
         heads = sizes.max_batch * _LANES, sizes.num_heads

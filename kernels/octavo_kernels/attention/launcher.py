@@ -64,13 +64,17 @@ class Launcher:
             self._decode((*plain, *work), shape)
         # A lone sequence has a part in every worker; otherwise sequences have a few each.
         heads, parts_at_once = (1, _LONE_PARTS) if lone else (4, 8)
-        parts_at_once = min(parts_at_once, 8192 // (heads * padded_width(sizes.value_dim)))
-        grid = min(num_tokens, merge.MAX_TOKEN_PROGRAMS), ceil_div(sizes.num_heads, heads)
+        channels = min(padded_width(sizes.value_dim), 128)
+        grid = (
+            min(num_tokens, merge.MAX_TOKEN_PROGRAMS),
+            ceil_div(sizes.num_heads, heads),
+            ceil_div(sizes.value_dim, channels),
+        )
         launch(
             merge.merge_kernel, self._gpu, grid,
             call.out, call.sinks, *scratch,
             call.lengths, self._split_seqs, num_seqs, counts, merges,
-            SHAPE=shape, HEADS=heads, PARTS=parts_at_once, num_stages=1,
+            SHAPE=shape, HEADS=heads, PARTS=parts_at_once, CHANNELS=channels, num_stages=1,
         )  # fmt: skip
 
     def _workers(self, programs_per_sm: int) -> int:

@@ -14,12 +14,13 @@ def merge_kernel(
     out: tl.tensor, sinks: tl.tensor, parts: tl.tensor, part_lse: tl.tensor,
     lengths: tl.tensor, split_seqs: tl.tensor, num_seqs: tl.tensor,
     counts: tl.tensor, merges: tl.tensor,
-    SHAPE: tl.constexpr, HEADS: tl.constexpr, PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+    SHAPE: tl.constexpr, HEADS: tl.constexpr, PARTS: tl.constexpr, CHANNELS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token has the decode kernel's parts (`split_seqs`) and the plan's (`merges`)."""
     let_next_kernel_start(OVERLAP)
     heads = tl.minimum(tl.program_id(1) * HEADS + tl.arange(0, HEADS), SHAPE.heads - 1)[:, None]
-    channels = tl.arange(0, SHAPE.value_block)
+    channels = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
     inside = channels < SHAPE.value_dim
     num_tokens = num_seqs
     if merges is not None:
@@ -43,7 +44,7 @@ def merge_kernel(
             unwritten |= decodes == 0  # an empty sequence gets zeros
 
         if unwritten:
-            weighted = tl.zeros((HEADS, SHAPE.value_block), tl.float32)
+            weighted = tl.zeros((HEADS, CHANNELS), tl.float32)
             total = tl.zeros((HEADS, 1), tl.float32)
             largest = tl.full((HEADS, 1), NO_LOGIT, tl.float32)
             if sinks is not None:

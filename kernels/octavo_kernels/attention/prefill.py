@@ -20,7 +20,7 @@ class PrefillTile(NamedTuple):
 
 
 def choose_tile(sizes: PagedGeometry, gpu: Gpu) -> PrefillTile:
-    """The largest tiles that fit in the registers, and in Ada's 99 KiB of shared memory."""
+    """The largest tiles that fit in the registers and in shared memory, of which Ada has 99 KiB."""
     row_bytes = sizes.padded_row_bytes
     if row_bytes > 1024:
         tile = PrefillTile(16, 16, 8, 1)
@@ -29,9 +29,9 @@ def choose_tile(sizes: PagedGeometry, gpu: Gpu) -> PrefillTile:
     elif row_bytes > 512:
         tile = PrefillTile(32, 32 if gpu.architecture == 90 else 16, 8, 2)
     elif row_bytes > 256:
-        tile = PrefillTile(128, 32, 8, 3) if gpu.architecture == 90 else PrefillTile(64, 32, 4, 2)
+        tile = PrefillTile(128, 64, 8, 2) if gpu.architecture == 90 else PrefillTile(64, 32, 4, 2)
     else:
-        tile = PrefillTile(128, 64, 8, 3 if gpu.architecture == 90 else 2)
+        tile = PrefillTile(128, 128 if gpu.architecture == 90 else 64, 8, 2)
     return tile._replace(rows=max(tile.rows, power_of_two(sizes.group)))
 
 

@@ -1,4 +1,4 @@
-"""Prefill attention in which softmax overlaps the matmuls.
+"""Prefill attention in which one warpgroup's softmax overlaps the other's matmuls.
 
 One program stays on each SM and takes (tile, KV head) items of a plan. A producer warp streams
 128 keys a step, the last keys first, so that only an item's first steps need a mask. Two consumer
@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from octavo_kernels.attention.plan import TILE_FIELDS
 from octavo_kernels.attention.prefill import load_tile
 from octavo_kernels.attention.softmax import LOG2_E, NO_LOGIT
 from octavo_kernels.hopper.copies import new_barriers
@@ -37,15 +38,23 @@ SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, RUN_SLOTS, 
 
 
 @gluon.jit
-def _item(round_index: gl.tensor) -> gl.tensor:
-    """Items come costliest first, so dealing them back and forth evens out the programs."""
+def _item(round_index: gl.tensor, work: gl.tuple, SHAPE: gl.constexpr) -> gl.tuple:
+    """This program's KV head and tile in a round. Past the last round, the head is out of range.
+
+    Heads come one after another, so that their keys stay in L2. Tiles are sorted by cost, so taking
+    them back and forth, and dealing them back and forth, evens out the programs.
+    """
+    tiles, num_tiles = work
     place, count = gl.program_id(0), gl.num_programs(0)
-    return round_index * count + gl.where(round_index % 2 == 0, place, count - 1 - place)
+    item = round_index * count + gl.where(round_index % 2 == 0, place, count - 1 - place)
+    kv_head, index = item // num_tiles, item % num_tiles
+    is_falling = (_num_kv_heads(SHAPE) - kv_head) % 2 == 1  # the last head ends on its cheapest
+    return kv_head, tiles + gl.where(is_falling, index, num_tiles - 1 - index) * TILE_FIELDS
 
 
 @gluon.jit
-def _tile_of(tiles: gl.tensor, item: gl.tensor, SHAPE: gl.constexpr) -> gl.tuple:
-    return load_tile(tiles, item // (SHAPE.heads // SHAPE.group), SHAPE)
+def _num_kv_heads(SHAPE: gl.constexpr) -> gl.tensor:
+    return gl.to_tensor(SHAPE.heads // SHAPE.group)
 
 
 @gluon.jit
@@ -56,14 +65,13 @@ def _last_step_start(first_key: gl.tensor, end_key: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _produce(
     k_pool: gl.tensor, v_pool: gl.tensor, rings: gl.tuple,
-    table: gl.tensor, table_stride: gl.tensor, tiles: gl.tensor, num_items: gl.tensor,
-    SHAPE: gl.constexpr,
+    table: gl.tensor, table_stride: gl.tensor, work: gl.tuple, SHAPE: gl.constexpr,
 ) -> None:  # fmt: skip
     round_index, step = 0, 0
-    while _item(round_index) < num_items:
-        item = _item(round_index)
-        _, _, row, _, first_key, end_key, _, _ = _tile_of(tiles, item, SHAPE)
-        pages, kv_head = table + row * table_stride, item % (SHAPE.heads // SHAPE.group)
+    kv_head, tile = _item(round_index, work, SHAPE)
+    while kv_head < _num_kv_heads(SHAPE):
+        _, _, row, _, first_key, end_key, _, _ = load_tile(tile, 0, SHAPE)
+        pages = table + row * table_stride
         for start in range(_last_step_start(first_key, end_key), first_key - 1, -STEP_KEYS):
             low = locate(pages, kv_head, start, end_key, SHAPE)
             high = locate(pages, kv_head, start + SLOTS, end_key, SHAPE)
@@ -71,30 +79,30 @@ def _produce(
             fill(rings[1], step, v_pool, low, v_pool, high)
             step += 1
         round_index += 1
+        kv_head, tile = _item(round_index, work, SHAPE)
 
 
 @gluon.jit
 def _tokens_and_heads(
-    item: gl.tensor, LAYOUT: gl.constexpr, SHAPE: gl.constexpr, CONSUMER: gl.constexpr
+    item: gl.tuple, LAYOUT: gl.constexpr, SHAPE: gl.constexpr, CONSUMER: gl.constexpr
 ) -> gl.tuple:
     rows = CONSUMER * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    first_head = item % (SHAPE.heads // SHAPE.group) * SHAPE.group
-    return rows // SHAPE.group, first_head + rows % SHAPE.group
+    return rows // SHAPE.group, item[0] * SHAPE.group + rows % SHAPE.group
 
 
 @gluon.jit
 def _token_rows(
-    base: gl.tensor, tiles: gl.tensor, item: gl.tensor, SHAPE: gl.constexpr, CONSUMER: gl.constexpr
+    base: gl.tensor, item: gl.tuple, SHAPE: gl.constexpr, CONSUMER: gl.constexpr
 ) -> gl.tuple:
     """Pointers to a consumer's rows of the queries or the output, and which of them are live."""
     LANES: gl.constexpr = SHAPE.key_dim // 8
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [32 // LANES, LANES], [4, 1], [1, 0])
-    tile = _tile_of(tiles, item, SHAPE)
+    tile = load_tile(item[1], 0, SHAPE)
     tokens, heads = _tokens_and_heads(item, LAYOUT, SHAPE, CONSUMER)
     channels = gl.arange(0, SHAPE.key_dim, gl.SliceLayout(0, LAYOUT))
     base += tile[0].to(gl.int64) * (SHAPE.heads * SHAPE.key_dim)
     offsets = ((tokens * SHAPE.heads + heads) * SHAPE.key_dim)[:, None] + channels[None, :]
-    return base + offsets, (tokens < tile[1])[:, None]
+    return base + offsets, ((tokens < tile[1]) & (heads < SHAPE.heads))[:, None]
 
 
 @gluon.jit
@@ -188,18 +196,18 @@ def _run_steps(
 @gluon.jit
 def _consume(
     q: gl.tensor, scale: gl.tensor, results: gl.tuple,
-    rings: gl.tuple, tiles: gl.tensor, num_items: gl.tensor,
+    rings: gl.tuple, work: gl.tuple,
     SHAPE: gl.constexpr, CONSUMER: gl.constexpr, sinks: gl.tensor,
 ) -> None:  # fmt: skip
     out, parts, part_lse = results
     OUTPUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SHAPE.key_dim, 16])
     round_index, step = 0, 0
-    item = _item(round_index)
-    pointers, live = _token_rows(q, tiles, item, SHAPE, CONSUMER)
+    item = _item(round_index, work, SHAPE)
+    pointers, live = _token_rows(q, item, SHAPE, CONSUMER)
     fetched = gl.load(pointers, live, 0.0)
-    while item < num_items:
-        _, num_tokens, _, position, first_key, end_key, part, part_stride = _tile_of(
-            tiles, item, SHAPE
+    while item[0] < _num_kv_heads(SHAPE):
+        _, num_tokens, _, position, first_key, end_key, part, part_stride = load_tile(
+            item[1], 0, SHAPE
         )
         queries = gl.convert_layout(fetched, gl.DotOperandLayout(0, SCORES, 2))
         positions = position + _tokens_and_heads(item, SCORES, SHAPE, CONSUMER)[0]
@@ -226,10 +234,8 @@ def _consume(
         summing = _start_values(weights, weighted, rings, step)
 
         round_index += 1
-        next_item = _item(round_index)
-        pointers, live = _token_rows(
-            q, tiles, gl.minimum(next_item, num_items - 1), SHAPE, CONSUMER
-        )
+        next_item = _item(round_index, work, SHAPE)
+        pointers, live = _token_rows(q, next_item, SHAPE, CONSUMER)
         fetched = gl.load(pointers, live, 0.0)
         weighted, _, _ = warpgroup_mma_wait(0, deps=(summing, weights[0], weights[1]))
         give_back(rings[1], step)
@@ -241,7 +247,7 @@ def _consume(
         total = gl.maximum(_by_row(total, weighted), 1e-30)
         weighted *= (1.0 / total)[:, None]
         if part < 0:
-            pointers, live = _token_rows(out, tiles, item, SHAPE, CONSUMER)
+            pointers, live = _token_rows(out, item, SHAPE, CONSUMER)
             gl.store(
                 pointers, gl.convert_layout(weighted.to(queries.dtype), pointers.type.layout), live
             )
@@ -268,16 +274,16 @@ def hopper_prefill_kernel(
     """`rings` are the keys', the values', and the barriers for the consumers' turns."""
     k_ring = new_ring(k_pool, k_pool, STAGES, CONSUMERS)
     rings = k_ring, new_ring(v_pool, v_pool, STAGES, CONSUMERS), new_barriers(CONSUMERS, 1)
-    count = gl.load(counts) * (SHAPE.heads // SHAPE.group)
+    work = tiles, gl.load(counts)
     wait_for_previous_kernel(OVERLAP)
     let_next_kernel_start(OVERLAP)  # after the wait: the decode kernel relies on that
     results = out, parts, part_lse
-    if gl.program_id(0) < count:
+    if gl.program_id(0) < work[1] * _num_kv_heads(SHAPE):
         gl.warp_specialize(
             [
-                (_consume, (q, scale, results, rings, tiles, count, SHAPE, gl.constexpr(0), sinks)),
-                (_consume, (q, scale, results, rings, tiles, count, SHAPE, gl.constexpr(1), sinks)),
-                (_produce, (k_pool, v_pool, rings, table, table_stride, tiles, count, SHAPE)),
+                (_consume, (q, scale, results, rings, work, SHAPE, gl.constexpr(0), sinks)),
+                (_consume, (q, scale, results, rings, work, SHAPE, gl.constexpr(1), sinks)),
+                (_produce, (k_pool, v_pool, rings, table, table_stride, work, SHAPE)),
             ],
             [4, 1],  # warps and registers of all but the first
             [240, 24],
