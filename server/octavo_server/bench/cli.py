@@ -28,6 +28,9 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     engine.add_argument("--temperature", type=float, default=0.0)
     engine.add_argument("--top-p", type=float, default=1.0)
     kernels = _add_command(commands, "kernels", "kernels", "time each kernel on the GPU")
+    kernels.add_argument(
+        "--match", nargs="+", default=[""], metavar="TEXT", help="only cases whose names hold one"
+    )
     for command in (engine, kernels):
         command.add_argument(
             "--result-filename", metavar="FILE", help="also save the table as JSON"

@@ -1,0 +1,1 @@
+"""What `octavo bench kernels` times."""

@@ -1,0 +1,45 @@
+"""`octavo bench kernels`."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from octavo_kernels import launching
+from octavo_server.bench import kernels
+from octavo_server.bench.cases import case as inputs
+from octavo_server.cli import main
+
+
+def test_every_case_is_accepted_by_its_op(monkeypatch):
+    pytest.importorskip("triton")
+    launched = []
+    monkeypatch.setattr(inputs, "DEVICE", "meta")
+    monkeypatch.setattr(launching, "describe", lambda _: launching.Gpu(80, 108))
+    monkeypatch.setattr(launching, "_compiling", SimpleNamespace(get=lambda: launched))
+    monkeypatch.setattr("triton.runtime.JITFunction.warmup", lambda kernel, *_, **__: kernel)
+    names = []
+    for case in kernels.cases():
+        call = case.prepare()
+        launched.clear()
+        call()
+        assert bool(launched) != ("FA2" in case.name or "PyTorch" in case.name), case.name
+        names.append(case.name)
+    assert len(set(names)) == len(names) > 50
+
+
+@pytest.mark.gpu
+def test_saves_the_cases_that_match(tmp_path):
+    words = ["--match", "backward, D 64, causal, 64 x", "Split"]
+    main(["bench", "kernels", *words, "--result-filename", str(tmp_path / "result.json")])
+    results = json.loads((tmp_path / "result.json").read_text())["results"]
+    assert len(results) == 4 and all(result["value"] > 0 for result in results)
+    with pytest.raises(SystemExit, match="no case has 'nothing' in its name"):
+        main(["bench", "kernels", "--match", "nothing"])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_asks_for_a_gpu():
+    with pytest.raises(SystemExit, match="need a CUDA GPU"):
+        main(["bench", "kernels"])
