@@ -4,8 +4,7 @@ import torch
 from transformers.models.deepseek_v4 import modeling_deepseek_v4
 from transformers.models.deepseek_v32 import modeling_deepseek_v32
 
-from octavo_kernels.compressed.rounding import packed_row_bytes, round_for_indexer, unpack_rows
-from octavo_kernels.compressed.rows import store_rows
+from octavo_kernels import packed_row_bytes, round_for_indexer, store_rows, unpack_rows
 
 
 def round_as_the_engine(monkeypatch, config, options):

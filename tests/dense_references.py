@@ -5,7 +5,7 @@ import math
 import torch
 
 from kernel_checks import DEVICE, randn
-from octavo_kernels.dense.quantized import Format, Quantized
+from octavo_kernels import Format, Quantized
 
 ACTIVATIONS = {
     None: lambda x: x,

@@ -6,7 +6,7 @@ from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
-from octavo_kernels.positions.frequencies import Frequencies, alibi_slopes
+from octavo_kernels import Frequencies, alibi_slopes
 
 SHORT, LONG = ([1 + pair * step for pair in range(32)] for step in (0.01, 1.5))
 

@@ -9,14 +9,26 @@ import torch
 
 from compiling import GPUS, SHARED_KIB, compile_for
 from kernel_checks import DEVICE, HALF, assert_near, ints, randn, reference_norm
-from octavo_kernels import Norm
-from octavo_kernels.compressed.attention import compressed_attention, sparse_latent_attention
-from octavo_kernels.compressed.compressor import Pending, compress
-from octavo_kernels.compressed.grouped import grouped_linear, grouped_projection, quantize_q8_0
-from octavo_kernels.compressed.indexer import choose_rows
-from octavo_kernels.compressed.rounding import packed_row_bytes, round_for_indexer, unpack_rows
-from octavo_kernels.compressed.rows import PagedRows, Ring, store_rows
-from octavo_kernels.compressed.streams import HyperConnection, gather_streams, spread_streams
+from octavo_kernels import (
+    HyperConnection,
+    Norm,
+    PagedRows,
+    Pending,
+    Ring,
+    choose_rows,
+    compress,
+    compressed_attention,
+    gather_streams,
+    grouped_linear,
+    grouped_projection,
+    packed_row_bytes,
+    quantize_q8_0,
+    round_for_indexer,
+    sparse_latent_attention,
+    spread_streams,
+    store_rows,
+    unpack_rows,
+)
 
 FP8 = torch.float8_e4m3fn
 on_gpu = pytest.mark.gpu

@@ -5,9 +5,17 @@ import torch
 
 from dense_references import ACTIVATIONS, random_matrix, reference_activation
 from kernel_checks import DTYPES, HALF, assert_near, randn, reference_norm
-from octavo_kernels import Norm, activate, batch_invariant, linear, normalize, overlapped_launches
-from octavo_kernels.dense.norm import add_normalized
-from octavo_kernels.dense.quantized import Format, Quantized
+from octavo_kernels import (
+    Format,
+    Norm,
+    Quantized,
+    activate,
+    add_normalized,
+    batch_invariant,
+    linear,
+    normalize,
+    overlapped_launches,
+)
 
 FUSIONS = {
     "plain": {},

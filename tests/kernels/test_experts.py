@@ -8,10 +8,7 @@ from hypothesis import strategies as st
 from compiling import GPUS, SHARED_KIB, compile_for
 from dense_references import random_matrix, reference_activation
 from kernel_checks import DEVICE, HALF, assert_near, ints, randn, reference_norm
-from octavo_kernels import Norm, overlapped_launches
-from octavo_kernels.dense.quantized import Format, Quantized
-from octavo_kernels.experts.mix import mix_experts
-from octavo_kernels.experts.route import Routing, route
+from octavo_kernels import Format, Norm, Quantized, Routing, mix_experts, overlapped_launches, route
 
 SCORES = {
     "softmax": lambda logits: logits.exp() / logits.exp().sum(),

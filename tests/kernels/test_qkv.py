@@ -4,9 +4,13 @@ import pytest
 import torch
 
 from kernel_checks import DEVICE, DTYPES, HALF, assert_near, ints, randn, reference_norm
-from octavo_kernels import Norm, rotate_and_store
-from octavo_kernels.attention.latent import rotate_and_quantize, rotate_and_store_latent
-from octavo_kernels.attention.split import split_qkv
+from octavo_kernels import (
+    Norm,
+    rotate_and_quantize,
+    rotate_and_store,
+    rotate_and_store_latent,
+    split_qkv,
+)
 from rope_reference import reference_rope
 
 FP8 = torch.float8_e4m3fn

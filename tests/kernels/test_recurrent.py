@@ -19,12 +19,16 @@ from kernel_checks import (
     randn,
     reference_norm,
 )
-from octavo_kernels import Norm, batch_invariant, overlapped_launches
-from octavo_kernels.recurrent.batch import StateBatch
-from octavo_kernels.recurrent.convolution import short_convolution
-from octavo_kernels.recurrent.delta_rule import gated_delta_rule
-from octavo_kernels.recurrent.gating import sigmoid_gate
-from octavo_kernels.recurrent.heads import DeltaGates
+from octavo_kernels import (
+    DeltaGates,
+    Norm,
+    StateBatch,
+    batch_invariant,
+    gated_delta_rule,
+    overlapped_launches,
+    short_convolution,
+    sigmoid_gate,
+)
 
 # Key heads, value heads, and the width of each.
 SMALL, AWKWARD, REAL = (1, 2, 16, 16), (2, 6, 24, 72), (16, 32, 128, 128)

@@ -8,8 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kernel_checks import DEVICE, DTYPES, HALF, INTERPRETED, assert_near, ints, randn
-from octavo_kernels.positions.frequencies import Frequencies
-from octavo_kernels.positions.rope import RaggedPositions, apply_rope
+from octavo_kernels import Frequencies, RaggedPositions, apply_rope
 from rope_reference import reference_rope
 
 KERNELS_RUN = INTERPRETED or DEVICE == "cuda"

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from compiling import GPUS, SHARED_KIB, compile_for
 from kernel_checks import DEVICE, DTYPES, HALF, INTERPRETED, assert_near, randn
-from octavo_kernels.varlen.attention import varlen_attention
-from octavo_kernels.varlen.offsets import Offsets
+from octavo_kernels import Offsets, varlen_attention
 
 KERNELS_RUN = INTERPRETED or DEVICE == "cuda"
 # Each pair is a sequence's queries and keys. The interpreter can afford few tiles.

@@ -11,7 +11,8 @@ import torch
 from compiling import GPUS, SHARED_KIB, compile_for
 from driving import run, start_engine
 from octavo.messages import EngineRequest
-from octavo_kernels import FUSED_ROW_COUNTS, linear
+from octavo_kernels import linear
+from octavo_kernels.dense.linear import FUSED_ROW_COUNTS
 from tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run for real")

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from octavo.layers.batch import Batch
 from octavo.layers.kv_cache import KVCache, Pages
-from octavo_kernels import Norm, rotate_and_store
-from octavo_kernels.attention.latent import rotate_and_store_latent
+from octavo_kernels import Norm, rotate_and_store, rotate_and_store_latent
 
 
 class Rotary(NamedTuple):

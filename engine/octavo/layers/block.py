@@ -9,8 +9,7 @@ from octavo.layers.attention import Attention
 from octavo.layers.batch import Batch
 from octavo.layers.linear import Linear
 from octavo.layers.mlp import FeedForward
-from octavo_kernels import Norm
-from octavo_kernels.dense.norm import add_normalized
+from octavo_kernels import Norm, add_normalized
 
 
 class Mixer(Protocol):

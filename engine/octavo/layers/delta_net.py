@@ -12,11 +12,8 @@ from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear
 from octavo.layers.norms import rms_norm
 from octavo.loading.weights import Weights
-from octavo_kernels import Norm
-from octavo_kernels.recurrent.batch import StateBatch
-from octavo_kernels.recurrent.convolution import short_convolution
-from octavo_kernels.recurrent.delta_rule import MAX_DELTA_HEAD_DIM, gated_delta_rule
-from octavo_kernels.recurrent.heads import DeltaGates
+from octavo_kernels import DeltaGates, Norm, StateBatch, gated_delta_rule, short_convolution
+from octavo_kernels.recurrent.delta_rule import MAX_DELTA_HEAD_DIM
 
 
 class DeltaSizes(NamedTuple):

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from octavo.layers.linear import by_part
 from octavo.loading.weights import Weights
-from octavo_kernels import Norm
-from octavo_kernels.dense.quantized import Format, Matrix
-from octavo_kernels.experts.mix import mix_experts
+from octavo_kernels import Format, Norm, mix_experts
+from octavo_kernels.dense.quantized import Matrix
 
 
 class ExpertSizes(NamedTuple):

@@ -11,10 +11,9 @@ from octavo.layers.batch import Batch
 from octavo.layers.kv_cache import KVCache, Rows
 from octavo.layers.linear import Linear
 from octavo.loading.weights import Weights
-from octavo_kernels.compressed.indexer import MAX_SIZE, choose_rows
-from octavo_kernels.compressed.rounding import INDEXER_WIDTHS, round_for_indexer
-from octavo_kernels.compressed.rows import PagedRows, store_rows
-from octavo_kernels.positions.rope import apply_rope
+from octavo_kernels import PagedRows, apply_rope, choose_rows, round_for_indexer, store_rows
+from octavo_kernels.compressed.indexer import MAX_SIZE
+from octavo_kernels.compressed.rounding import INDEXER_WIDTHS
 
 IndexerSize = Annotated[int, Meta(gt=0, le=MAX_SIZE)]
 

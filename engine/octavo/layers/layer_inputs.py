@@ -7,8 +7,7 @@ from octavo.layers.linear import Linear, activation_named
 from octavo.layers.norms import rms_norm
 from octavo.loading.config import Config
 from octavo.loading.weights import Weights
-from octavo_kernels import normalize
-from octavo_kernels.dense.norm import add_normalized
+from octavo_kernels import add_normalized, normalize
 
 
 class LayerInputs:

@@ -12,8 +12,7 @@ from octavo.errors import StartupError
 from octavo.layers.experts import Experts
 from octavo.layers.linear import Linear, activation_named
 from octavo.loading.weights import Weights
-from octavo_kernels import Norm
-from octavo_kernels.experts.route import Routing, route
+from octavo_kernels import Norm, Routing, route
 
 
 class FeedForward(Protocol):

@@ -6,7 +6,7 @@ from torch import Tensor
 from octavo.errors import StartupError
 from octavo.layers.kv_cache import KVCache
 from octavo.loading.config import Rope
-from octavo_kernels.positions.frequencies import Frequencies
+from octavo_kernels import Frequencies
 
 
 def angle_table(rope: Rope, rotated_dim: int, cache: KVCache) -> Tensor:

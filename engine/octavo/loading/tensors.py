@@ -13,7 +13,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from octavo.errors import StartupError
-from octavo_kernels.dense.quantized import FP8_BLOCK, MXFP4_BLOCK, Format, Matrix, Quantized
+from octavo_kernels import Format, Quantized
+from octavo_kernels.dense.quantized import FP8_BLOCK, MXFP4_BLOCK, Matrix
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 _INTEGER_TYPES = ("I16", "I32", "I64")

@@ -17,8 +17,8 @@ from torch import Tensor
 from octavo.errors import StartupError
 from octavo.loading.quantization import Quantization
 from octavo.loading.tensors import REMEDY, StoredTensors
-from octavo_kernels import allocate_weight
-from octavo_kernels.dense.quantized import Format, Matrix, Quantized, plain
+from octavo_kernels import Format, Quantized, allocate_weight
+from octavo_kernels.dense.quantized import Matrix, plain
 
 Convert = Callable[[Tensor], Tensor]
 

@@ -14,8 +14,7 @@ from octavo.layers.mlp import Mlp
 from octavo.layers.norms import layer_norm
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel, Family
-from octavo_kernels import Norm, normalize
-from octavo_kernels.positions.frequencies import alibi_slopes
+from octavo_kernels import Norm, alibi_slopes, normalize
 
 
 @dataclass

@@ -10,8 +10,7 @@ from octavo.layers.linear import Linear
 from octavo.layers.mlp import Mlp
 from octavo.loading.config import Positive, Size
 from octavo.models.base import Family
-from octavo_kernels import Norm, normalize
-from octavo_kernels.experts.route import Routing, route
+from octavo_kernels import Norm, Routing, normalize, route
 
 
 class DeepSeek(Family, kw_only=True):

@@ -19,13 +19,16 @@ from octavo.loading.config import Count, Fields, Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
 from octavo.models.deepseek import DeepSeek, SharedAndRouted
-from octavo_kernels import normalize
-from octavo_kernels.compressed.attention import MAX_KEY_ONLY, MAX_VALUE_DIM, sparse_latent_attention
-from octavo_kernels.compressed.grouped import grouped_linear
-from octavo_kernels.compressed.rows import PagedRows
-from octavo_kernels.experts.route import Routing
+from octavo_kernels import (
+    PagedRows,
+    Routing,
+    apply_rope,
+    grouped_linear,
+    normalize,
+    sparse_latent_attention,
+)
+from octavo_kernels.compressed.attention import MAX_KEY_ONLY, MAX_VALUE_DIM
 from octavo_kernels.positions.frequencies import yarn_magnitude
-from octavo_kernels.positions.rope import apply_rope
 
 _INNER_EPS = 1e-6  # the norms inside attention do not follow the configuration
 

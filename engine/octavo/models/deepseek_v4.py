@@ -21,19 +21,22 @@ from octavo.loading.config import Fields, Positive, Rope, Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
 from octavo.models.deepseek import DeepSeek, SharedAndRouted
-from octavo_kernels import Norm, normalize
-from octavo_kernels.compressed.attention import MAX_VALUE_DIM, compressed_attention
-from octavo_kernels.compressed.compressor import Pending, compress
-from octavo_kernels.compressed.grouped import grouped_linear
-from octavo_kernels.compressed.rounding import packed_row_bytes
-from octavo_kernels.compressed.streams import (
-    MAX_STREAMS,
+from octavo_kernels import (
     HyperConnection,
+    Norm,
+    Pending,
+    Routing,
+    apply_rope,
+    compress,
+    compressed_attention,
     gather_streams,
+    grouped_linear,
+    normalize,
+    packed_row_bytes,
     spread_streams,
 )
-from octavo_kernels.experts.route import Routing
-from octavo_kernels.positions.rope import apply_rope
+from octavo_kernels.compressed.attention import MAX_VALUE_DIM
+from octavo_kernels.compressed.streams import MAX_STREAMS
 
 LayerType = Literal[
     "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"

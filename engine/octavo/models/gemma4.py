@@ -25,9 +25,7 @@ from octavo.loading.config import Count, Fields, Rope, Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
 from octavo.models.gemma import Gemma, GemmaModel, ropes_by_layer_type
-from octavo_kernels import Norm, normalize
-from octavo_kernels.dense.norm import add_normalized
-from octavo_kernels.experts.route import Routing
+from octavo_kernels import Norm, Routing, add_normalized, normalize
 
 
 class HeadSizes(Struct, forbid_unknown_fields=True):

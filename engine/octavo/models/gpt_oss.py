@@ -10,7 +10,7 @@ from octavo.layers.mlp import FeedForward, Mixture
 from octavo.loading.config import Fields, Positive, Size
 from octavo.loading.weights import Weights
 from octavo.models.llama import Windowed
-from octavo_kernels.experts.route import Routing
+from octavo_kernels import Routing
 
 
 class GptOss(Windowed, kw_only=True):

@@ -21,9 +21,7 @@ from octavo.layers.norms import offset_rms_norm
 from octavo.loading.config import Size
 from octavo.loading.weights import Weights
 from octavo.models.llama import Llama
-from octavo_kernels import Norm, normalize
-from octavo_kernels.experts.route import Routing, route
-from octavo_kernels.recurrent.gating import sigmoid_gate
+from octavo_kernels import Norm, Routing, normalize, route, sigmoid_gate
 
 
 class Qwen35(Llama, kw_only=True):

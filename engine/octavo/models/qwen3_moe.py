@@ -8,7 +8,7 @@ from octavo.layers.mlp import FeedForward, Mixture
 from octavo.loading.config import Count, Size
 from octavo.loading.weights import Weights
 from octavo.models.llama import Qwen3
-from octavo_kernels.experts.route import Routing
+from octavo_kernels import Routing
 
 
 class Qwen3Moe(Qwen3, kw_only=True):

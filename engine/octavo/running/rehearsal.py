@@ -12,7 +12,7 @@ from octavo.models.base import CausalModel
 from octavo.running.runner import Runner
 from octavo.running.sampler import Masks
 from octavo.scheduling.request import NO_BLOCK, Admission, Piece, StateMove, Step
-from octavo_kernels import FUSED_ROW_COUNTS
+from octavo_kernels.dense.linear import FUSED_ROW_COUNTS
 
 T = TypeVar("T")
 

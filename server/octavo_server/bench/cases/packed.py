@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from octavo_kernels.varlen.attention import varlen_attention
-from octavo_kernels.varlen.offsets import Offsets
+from octavo_kernels import Offsets, varlen_attention
 from octavo_server.bench.cases.case import HEADS, KV_HEADS, Call, Case, randn
 
 _LENGTHS = {

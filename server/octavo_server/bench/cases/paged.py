@@ -8,12 +8,6 @@ import torch
 from torch import Tensor
 
 import octavo_kernels as ops
-from octavo_kernels.compressed.attention import compressed_attention
-from octavo_kernels.compressed.indexer import choose_rows
-from octavo_kernels.compressed.rows import PagedRows
-from octavo_kernels.recurrent.batch import StateBatch
-from octavo_kernels.recurrent.delta_rule import gated_delta_rule
-from octavo_kernels.recurrent.heads import DeltaGates
 from octavo_server.bench.cases.case import (
     HEAD_DIM,
     HEADS,
@@ -102,8 +96,8 @@ def _v4_cases(count: int, each: int, length: int) -> Iterator[Case]:
         )
 
 
-def _v4_rows(pool: Tensor, count: int, rows: int) -> PagedRows:
-    return PagedRows(pool, ints(torch.randint(len(pool), (count, rows // pool.size(1)))))
+def _v4_rows(pool: Tensor, count: int, rows: int) -> ops.PagedRows:
+    return ops.PagedRows(pool, ints(torch.randint(len(pool), (count, rows // pool.size(1)))))
 
 
 def _v4_places(count: int, each: int, length: int) -> tuple[Tensor, Tensor]:
@@ -115,7 +109,7 @@ def _v4_places(count: int, each: int, length: int) -> tuple[Tensor, Tensor]:
 def _top_k_attention(pool: Callable[[], Tensor], count: int, each: int, length: int) -> Call:
     positions, sequences = _v4_places(count, each, length)
     return partial(
-        compressed_attention, randn(count * each, _V4_HEADS, _V4_WIDTH), positions,
+        ops.compressed_attention, randn(count * each, _V4_HEADS, _V4_WIDTH), positions,
         _v4_rows(pool(), count, length), _WINDOW, randn(_V4_HEADS, dtype=torch.float32),
         sequences=sequences, compressed=_v4_rows(pool(), count, length // _RATIO), ratio=_RATIO,
         chosen=random_subsets(count * each, _TOP_K, (length - each) // _RATIO),
@@ -127,14 +121,14 @@ def _indexer(pool: Callable[[], Tensor], count: int, each: int, length: int) -> 
     q, weights = randn(count * each, _V4_HEADS, _INDEXER_WIDTH), randn(count * each, _V4_HEADS)
     keys = _v4_rows(pool(), count, length // _RATIO)
     return partial(
-        choose_rows, q, weights, keys, positions, _TOP_K, ratio=_RATIO, sequences=sequences
+        ops.choose_rows, q, weights, keys, positions, _TOP_K, ratio=_RATIO, sequences=sequences
     )
 
 
 def _delta_rule(count: int, each: int) -> Call:
     tokens, slots = count * each, ints(range(count))
     qkv = randn(tokens, (2 * _KEY_HEADS + _VALUE_HEADS) * _STATE_DIM)
-    gates = DeltaGates(*randn(2, tokens, _VALUE_HEADS), *randn(2, _VALUE_HEADS).float())
+    gates = ops.DeltaGates(*randn(2, tokens, _VALUE_HEADS), *randn(2, _VALUE_HEADS).float())
     states = randn(count, _VALUE_HEADS, _STATE_DIM, _STATE_DIM, dtype=torch.float32)
-    batch = StateBatch(ints(range(0, tokens + 1, each)), slots, slots, decode_only=each == 1)
-    return partial(gated_delta_rule, qkv, gates, states, batch)
+    batch = ops.StateBatch(ints(range(0, tokens + 1, each)), slots, slots, decode_only=each == 1)
+    return partial(ops.gated_delta_rule, qkv, gates, states, batch)

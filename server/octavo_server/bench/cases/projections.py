@@ -6,9 +6,7 @@ from functools import cache, partial
 import torch
 
 import octavo_kernels as ops
-from octavo_kernels.dense.quantized import Matrix, Quantized
-from octavo_kernels.experts.mix import mix_experts
-from octavo_kernels.experts.route import Routing, route
+from octavo_kernels.dense.quantized import Matrix
 from octavo_server.bench.cases.case import INNER, WIDTH, Call, Case, randn
 
 _EXPERTS, _TOP_K, _MOE_WIDTH, _MOE_INNER = 128, 8, 2048, 768  # Qwen3-30B-A3B's
@@ -38,7 +36,7 @@ def cases() -> Iterator[Case]:
 
 def _matrix(*shape: int, fp8: bool) -> Matrix:
     matrix = randn(*shape).mul_(shape[-1] ** -0.5)
-    return Quantized.nearest(matrix) if fp8 else matrix
+    return ops.Quantized.nearest(matrix) if fp8 else matrix
 
 
 def _gate_up(rows: int, fp8: bool) -> Call:
@@ -60,4 +58,4 @@ def _expert_matrices(fp8: bool) -> tuple[Matrix, Matrix]:
 def _experts(rows: int, matrices: Callable[[], tuple[Matrix, Matrix]]) -> Call:
     x, logits = randn(rows, _MOE_WIDTH), randn(rows, _EXPERTS, dtype=torch.float32)
     gate_up, down = matrices()
-    return lambda: mix_experts(x, *route(logits, Routing(_TOP_K)), gate_up, down)
+    return lambda: ops.mix_experts(x, *ops.route(logits, ops.Routing(_TOP_K)), gate_up, down)

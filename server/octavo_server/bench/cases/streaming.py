@@ -4,10 +4,6 @@ from collections.abc import Iterator
 from functools import partial
 
 import octavo_kernels as ops
-from octavo_kernels.attention.latent import rotate_and_quantize
-from octavo_kernels.attention.split import split_qkv
-from octavo_kernels.positions.frequencies import Frequencies
-from octavo_kernels.positions.rope import RaggedPositions, apply_rope
 from octavo_server.bench.cases.case import (
     HEAD_DIM,
     HEADS,
@@ -45,34 +41,34 @@ def cases() -> Iterator[Case]:
 def _store() -> Call:
     qkv, places = randn(_TOKENS, _QKV_WIDTH), ints(range(_TOKENS))
     pools = ops.PagedAttention(LLAMA, qkv.device).allocate_pools(_TOKENS // LLAMA.page_size)
-    angles = Frequencies.plain(HEAD_DIM).table(_TOKENS, qkv.device)
+    angles = ops.Frequencies.plain(HEAD_DIM).table(_TOKENS, qkv.device)
     return partial(ops.rotate_and_store, qkv, *pools, places, places, angles)
 
 
 def _rope(**options: bool) -> Call:
     q, k = (randn(_TOKENS, heads, HEAD_DIM) for heads in (HEADS, KV_HEADS))
-    angles = Frequencies.plain(HEAD_DIM).table(_TOKENS, q.device)
-    return partial(apply_rope, q, k, positions=ints(range(_TOKENS)), angles=angles, **options)
+    angles = ops.Frequencies.plain(HEAD_DIM).table(_TOKENS, q.device)
+    return partial(ops.apply_rope, q, k, positions=ints(range(_TOKENS)), angles=angles, **options)
 
 
 def _computed_rope() -> Call:
     q, k = (randn(_TOKENS, heads, HEAD_DIM) for heads in (HEADS, KV_HEADS))
     offsets = ints(range(0, _TOKENS + 1, _TOKENS // _SEQUENCES))
-    positions = RaggedPositions(offsets, starts=offsets[:-1])
-    angles = Frequencies.plain(HEAD_DIM).to(q.device)
-    return partial(apply_rope, q, k, positions=positions, angles=angles)
+    positions = ops.RaggedPositions(offsets, starts=offsets[:-1])
+    angles = ops.Frequencies.plain(HEAD_DIM).to(q.device)
+    return partial(ops.apply_rope, q, k, positions=positions, angles=angles)
 
 
 def _quantize() -> Call:
     q = [randn(_TOKENS, _MLA_HEADS, width) for width in (_LATENT, _ROTATED)]
     rows = [randn(_TOKENS, width) for width in (_LATENT, _ROTATED)]
-    angles = Frequencies.plain(_ROTATED).table(_TOKENS, q[0].device)
-    return partial(rotate_and_quantize, *q, *rows, ints(range(_TOKENS)), angles, adjacent=True)
+    angles = ops.Frequencies.plain(_ROTATED).table(_TOKENS, q[0].device)
+    return partial(ops.rotate_and_quantize, *q, *rows, ints(range(_TOKENS)), angles, adjacent=True)
 
 
 def _split(head_major: bool) -> Call:
     qkv, bias = randn(_SEQUENCES, _TOKENS // _SEQUENCES, _QKV_WIDTH), randn(_QKV_WIDTH)
-    return partial(split_qkv, qkv, HEADS, KV_HEADS, HEAD_DIM, bias=bias, head_major=head_major)
+    return partial(ops.split_qkv, qkv, HEADS, KV_HEADS, HEAD_DIM, bias=bias, head_major=head_major)
 
 
 def _normalize() -> Call:
