@@ -2,7 +2,6 @@
 
 import random
 import shutil
-from typing import NamedTuple
 
 import pytest
 import torch
@@ -12,84 +11,12 @@ from transformers import AutoModelForCausalLM
 from driving import run, start_engine
 from octavo.messages import EngineRequest, Sampling, TokenRules
 from octavo.running import arrangement
-from tiny_models import logprobs_of, save_tiny_model
+from tiny_models import logprobs_of
+from wide_models import CASES, VOCAB, save_wide_model
 
 pytestmark = pytest.mark.gpu
 
-VOCAB = 8000
 NEW_TOKENS = 24
-# Families share these widths where they can, and with them most of their compiled kernels.
-MODEST = {"hidden_size": 1024, "vocab_size": VOCAB, "max_position_embeddings": 8192}
-
-
-class Case(NamedTuple):
-    model_type: str
-    sizes: dict
-    options: tuple = ()
-    routes: bool = False
-
-
-def heads(num_heads, num_kv_heads, head_dim, **others):
-    sizes = {"num_attention_heads": num_heads, "num_key_value_heads": num_kv_heads}
-    return sizes | {"head_dim": head_dim, "intermediate_size": 3072} | others
-
-
-# fmt: off
-_LONGROPE = {
-    "rope_type": "longrope",
-    "short_factor": [1 + pair / 32 for pair in range(48)],
-    "long_factor": [1.0 + pair for pair in range(48)],
-}
-_GEMMA_4 = {"global_head_dim": 512, "sliding_window": 512, "final_logit_softcapping": 30.0}
-_QWEN_3_5 = heads(
-    8, 2, 256, linear_num_key_heads=16, linear_num_value_heads=32,
-    linear_key_head_dim=128, linear_value_head_dim=128, attention_bias=False,
-    rope_parameters={"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
-)
-CASES = {
-    "llama": Case("llama", heads(32, 8, 128, hidden_size=4096, intermediate_size=14336)),
-    "qwen3": Case("qwen3", heads(16, 8, 128)),
-    "fp8_cache": Case("qwen3", heads(16, 8, 128), (("kv_cache_dtype", "fp8"),)),
-    "fp8_weights": Case("qwen3", heads(16, 8, 128), (("quantization", "fp8"),)),
-    "gpt2": Case("gpt2", {"n_embd": 1024, "n_head": 16, "n_positions": 8192, "vocab_size": 8017}),
-    "bloom": Case("bloom", {"n_head": 8}),
-    "phi3": Case("phi3", {
-        "hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 8,
-        "num_key_value_heads": 8, "sliding_window": 2047,
-        "original_max_position_embeddings": 310, "rope_parameters": _LONGROPE,
-    }),
-    "glm4": Case("glm4", heads(16, 1, 128)),
-    "gemma2": Case("gemma2", heads(
-        8, 4, 256, sliding_window=1024, query_pre_attn_scalar=256, final_logit_softcapping=30.0
-    )),
-    "gemma3": Case("gemma3_text", heads(8, 4, 256, sliding_window=1024, query_pre_attn_scalar=256)),
-    "gemma4_small": Case("gemma4_text", _GEMMA_4 | heads(
-        8, 2, 256, vocab_size_per_layer_input=VOCAB, hidden_size_per_layer_input=256,
-        use_double_wide_mlp=False,
-    )),
-    "gemma4_experts": Case("gemma4_text", _GEMMA_4 | heads(
-        8, 4, 256, attention_k_eq_v=True, num_global_key_value_heads=1, num_kv_shared_layers=0,
-        num_hidden_layers=2, layer_types=["sliding_attention", "full_attention"],
-        hidden_size_per_layer_input=0,
-        enable_moe_block=True, num_experts=16, top_k_experts=4, moe_intermediate_size=704,
-    ), routes=True),
-    "mixtral": Case("mixtral", heads(
-        16, 4, 128, intermediate_size=768, num_local_experts=8, sliding_window=None
-    ), routes=True),
-    "qwen3_moe": Case("qwen3_moe", heads(
-        16, 2, 128, moe_intermediate_size=768, num_experts=32, num_experts_per_tok=8
-    ), routes=True),
-    "gpt_oss": Case("gpt_oss", heads(
-        8, 1, 64, intermediate_size=960, num_local_experts=16, num_experts_per_tok=4,
-        sliding_window=128,
-    ), routes=True),
-    "qwen3_5_dense": Case("qwen3_5_text", _QWEN_3_5),
-    "qwen3_5_moe": Case("qwen3_5_moe_text", _QWEN_3_5 | {
-        "num_experts": 32, "num_experts_per_tok": 8,
-        "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
-    }, routes=True),
-}
-# fmt: on
 # Lengths of prompts after a common prefix. Each reaches other kernels or graphs.
 BATCHES = {
     "one row": (0, [300]),
@@ -108,10 +35,7 @@ def case(request):
 
 @pytest.fixture(scope="module")
 def model(case, tmp_path_factory):
-    sizes, folder = MODEST | case.sizes, tmp_path_factory.mktemp("wide")
-    sizes["initializer_range"] = sizes["hidden_size"] ** -0.5
-    with torch.device("cuda"):
-        save_tiny_model(case.model_type, folder, **sizes)
+    folder = save_wide_model(case, tmp_path_factory.mktemp("wide"))
     yield folder
     shutil.rmtree(folder)
 
