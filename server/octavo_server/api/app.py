@@ -27,6 +27,12 @@ def build_app(service: Service, settings: Settings) -> FastAPI:
     app.state.service = service
     for routes in (completions, chat, responses, messages, models, tokens, operations, playground):
         app.include_router(routes.router)
+    add_guards(app, settings)
+    return app
+
+
+def add_guards(app: FastAPI, settings: Settings) -> None:
+    """Keys, origins, the limits on bodies, and each protocol's shape of an error."""
     for kind in (ApiError, InvalidRequest, HTTPException, Exception):
         app.add_exception_handler(kind, _handle)
     app.add_middleware(LimitBodies)
@@ -40,7 +46,6 @@ def build_app(service: Service, settings: Settings) -> FastAPI:
             allow_methods=["*"],
             allow_headers=["*"],
         )
-    return app
 
 
 async def _handle(request: Request, error: Exception) -> Response:

@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from octavo.errors import StartupError
 
@@ -28,7 +30,11 @@ def read_flags(path: Path) -> list[str]:
         return []
     if not isinstance(typed, dict) or not all(isinstance(name, str) for name in typed):
         raise StartupError(f"{path} must hold lines of the form `flag-name: value`.")
+    return as_flags(typed, spelled)
 
+
+def as_flags(typed: Mapping[str, Any], spelled: Mapping[str, Any]) -> list[str]:
+    """`spelled` has the values as their author wrote them, where that is known."""
     words = []
     for name, value in typed.items():
         flag = re.sub("^no_", "no-", name.lstrip("-"))

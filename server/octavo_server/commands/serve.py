@@ -11,6 +11,7 @@ from typing import Any
 
 from octavo.errors import StartupError
 from octavo.logs import log_to_stderr
+from octavo.options import EngineOptions
 from octavo.vllm_options import VLLM_OPTIONS, review_vllm_option
 from octavo_server.engine_flags import add_engine_flags, engine_options
 from octavo_server.settings import Settings
@@ -32,6 +33,11 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> argparse.Argument
         "serve", help=summary, description=summary, usage="octavo serve MODEL [options]"
     )
     parser.set_defaults(run=run)
+    add_flags(parser)
+    return parser
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a folder or a name on the hub")
     parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
     parser.add_argument("--config", type=Path, metavar="FILE", help="take flags from a YAML file")
@@ -42,7 +48,6 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> argparse.Argument
         flags = [_flag(name), *_SHORT_FLAGS.get(name, ())]
         action = _SWITCH if option.is_switch else "store"
         parser.add_argument(*flags, action=action, help=argparse.SUPPRESS)
-    return parser
 
 
 def _add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -113,19 +118,23 @@ def run(args: argparse.Namespace) -> None:
     """Whatever can fail at once comes first. Then the engine loads while the front end does."""
     log_to_stderr()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    options, settings = read_args(args)
+
+    from octavo_server.process.client import EngineProcess
+
+    with listen(args.host, args.port) as listener, EngineProcess(options) as engine:
+        keep_front_end_light()
+        from octavo_server.lifecycle import serve
+
+        serve(listener, engine, options, settings)
+
+
+def read_args(args: argparse.Namespace) -> tuple[EngineOptions, Settings]:
     args.model = args.model or args.model_flag
     if not args.model:
         raise StartupError("Name a model: octavo serve HuggingFaceTB/SmolLM2-135M-Instruct")
     review_vllm_flags(args)
-    options, settings = engine_options(args), Settings.from_args(args)
-
-    from octavo_server.process.client import EngineProcess
-
-    with _listen(args.host, args.port) as listener, EngineProcess(options) as engine:
-        _keep_front_end_light()
-        from octavo_server.lifecycle import serve
-
-        serve(listener, engine, options, settings)
+    return engine_options(args), Settings.from_args(args)
 
 
 def review_vllm_flags(args: argparse.Namespace) -> None:
@@ -138,7 +147,7 @@ def review_vllm_flags(args: argparse.Namespace) -> None:
         review_vllm_option(name, value, as_typed)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     """Clients that come before the model has loaded wait in the backlog."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -150,7 +159,7 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def _keep_front_end_light() -> None:
+def keep_front_end_light() -> None:
     # transformers imports torch if it can, which costs seconds and 240 MB that text does not need.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
