@@ -148,7 +148,10 @@ class LLM:
                 cache_salt=cache_salt,
             )
             text = content if isinstance(content, str) else None
-            output = RequestOutput(str(choices[0].id), text, choices[0].prompt, None, [])
+            tokens = choices[0].prompt
+            # The caller's own integers are much quicker to list than new ones.
+            token_ids = content[-len(tokens) :] if isinstance(content, list) else list(tokens)
+            output = RequestOutput(str(choices[0].id), text, token_ids, None, [])
             for choice in choices:
                 collectors[choice.id] = OutputCollector(output, choice, params, tokenizer)
             outputs.append(output)

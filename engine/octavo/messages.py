@@ -1,9 +1,11 @@
 """What passes into and out of the engine: token ids and numbers, never a request's text.
 
-These are msgspec structs, so they cross a process boundary as they are. The engine trusts them:
+These are msgspec structs, so that they can cross a process boundary. The engine trusts them:
 requests are validated before they get here.
 """
 
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -11,6 +13,11 @@ from msgspec import Struct
 MAX_LOGPROBS = 20
 
 FinishReason = Literal["stop", "length", "error"]
+
+
+def token_array(tokens: Iterable[int]) -> "array[int]":
+    """Token ids in a tenth of a list's memory, which are copied, sent and hashed as bytes."""
+    return array("I", tokens)
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -45,7 +52,7 @@ class EngineRequest(Struct, frozen=True, omit_defaults=True):
     """One sequence to continue. `n` choices are `n` requests, which share the prompt's blocks."""
 
     id: int  # unique among open requests
-    prompt: list[int]  # not empty; every id is in the vocabulary
+    prompt: Sequence[int]  # not empty; every id is in the vocabulary
     max_tokens: int  # may be 0; prompt plus this is at most `max_model_len`
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()  # the model's end tokens too, unless ignored

@@ -119,7 +119,7 @@ class Sampler:
             self._biases[row] = np.array(list(bias)), np.array(list(bias.values()), np.float32)
         if any(getattr(sampling, name) != off for name, off in _NO_PENALTIES.items()):
             seen = np.zeros(self._model.vocab_size, np.int16)
-            seen[spec.prompt] = 1
+            seen[np.asarray(spec.prompt)] = 1
             tokens, counts = np.unique(np.array(outputs, np.int64), return_counts=True)
             seen[tokens] += np.minimum(2 * counts, MAX_SEEN).astype(np.int16)
             upload_into(self._seen[row], seen)

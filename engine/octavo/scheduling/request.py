@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import NamedTuple
-
-from msgspec.msgpack import encode
 
 from octavo.messages import EngineRequest
 
@@ -19,7 +19,7 @@ class Request:
 
     spec: EngineRequest
     order: tuple[int, int]  # priority, then arrival
-    tokens: list[int]  # the prompt and every committed output
+    tokens: array[int]  # the prompt and every committed output
     compute_limit: int = 0  # the last output is never fed back
     position_shift: int = 0  # see `CacheLayout.recompute_past`
     scores_prompt: bool = False  # then it takes nothing from the cache, which holds no logits
@@ -47,10 +47,14 @@ class Request:
         """A digest of all that decides the contents of block `index`."""
         hashes = self.block_hashes
         while (known := len(hashes)) <= index:
-            parent = hashes[-1] if hashes else ascii((self.spec.cache_salt, self.position_shift))
+            parent = hashes[-1] if hashes else self._root_hash()
             tokens = self.tokens[known * block_size : (known + 1) * block_size]
-            hashes.append(sha256(encode((parent, tokens))).digest())
+            hashes.append(sha256(parent + tokens.tobytes()).digest())
         return hashes[index]
+
+    def _root_hash(self) -> bytes:
+        """A digest too, so that no salt can pose as a parent followed by tokens."""
+        return sha256(ascii((self.spec.cache_salt, self.position_shift)).encode()).digest()
 
 
 class Piece(NamedTuple):
@@ -60,7 +64,7 @@ class Piece(NamedTuple):
     row: int
     start: int  # position of the first
     num_tokens: int
-    tokens: list[int] | None  # None is the one token that the row drew last, still on the device
+    tokens: Sequence[int] | None  # None is the token that the row drew last, still on the device
     samples: bool  # whether they reach the request's end, so that a token is drawn
     scores_prompt: bool = False
 

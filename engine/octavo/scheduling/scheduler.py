@@ -7,7 +7,7 @@ The device runs steps in order, so a freed block or row can be handed out again 
 from bisect import insort
 from itertools import count, takewhile
 
-from octavo.messages import EngineRequest, EngineStats
+from octavo.messages import EngineRequest, EngineStats, token_array
 from octavo.scheduling.block_tables import BlockTables
 from octavo.scheduling.request import Admission, Piece, Request, Step, TableWrite
 from octavo.scheduling.states import States
@@ -28,7 +28,7 @@ class Scheduler:
 
     def add(self, spec: EngineRequest) -> Request:
         order = spec.priority, next(self._arrivals)
-        request = Request(spec, order, list(spec.prompt))
+        request = Request(spec, order, token_array(spec.prompt))
         request.scores_prompt = spec.prompt_logprobs is not None
         self._set_limit(request)
         insort(self._waiting, request)
@@ -154,7 +154,7 @@ class Scheduler:
             request.num_cached = request.num_computed
             self._prefix_query_tokens += len(request.tokens)
             self._prefix_hit_tokens += request.num_computed
-        outputs = request.tokens[len(request.spec.prompt) :]
+        outputs = request.tokens[len(request.spec.prompt) :].tolist()
         step.admissions.append(
             Admission(request.spec, request.row, outputs, request.position_shift)
         )
@@ -170,7 +170,7 @@ class Scheduler:
         assert row is not None
         request.num_computed = end = start + num_tokens
         samples = end == len(request.tokens) + request.num_pending
-        tokens = request.tokens[start:end] or None
+        tokens = request.tokens[start:end] if start < len(request.tokens) else None
         step.pieces.append(
             Piece(request.spec, row, start, num_tokens, tokens, samples, request.scores_prompt)
         )

@@ -58,12 +58,7 @@ class RequestBuilder:
             validation.check_strings("cache_salt", [cache_salt], 1)
         if stop_strings(params) and not (self.need_tokenizer("stop") and params.detokenize):
             raise InvalidRequest("stop needs detokenize to be true.", "stop")
-        if not 0 < len(prompts) * params.n <= validation.MAX_CHOICES:
-            raise InvalidRequest(
-                f"A request takes 1 to {validation.MAX_CHOICES} choices (prompts times n), "
-                f"not {len(prompts) * params.n}.",
-                "prompt",
-            )
+        validation.check_num_choices(len(prompts) * params.n)
 
         stop_token_ids = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
@@ -92,13 +87,11 @@ class RequestBuilder:
 
     def _tokens(
         self, prompt: str | Iterable[int], params: SamplingParams, add_special: bool
-    ) -> list[int]:
+    ) -> Sequence[int]:
         limit = self.info.max_model_len
         if isinstance(prompt, str):
             tokenizer = self.need_tokenizer("prompt")
             prompt = tokenizer.encode_end(prompt, limit, add_special_tokens=add_special)
-        elif isinstance(prompt, list):
-            prompt = prompt[-4 * limit :]  # what is left of a huge one is still refused or cut
         tokens = validation.checked_tokens("prompt", prompt, self.info.vocab_size)
         if not tokens:
             raise InvalidRequest("prompt must not be empty.", "prompt")
@@ -171,7 +164,7 @@ class RequestBuilder:
         texts = (space + word.lstrip() for word in words for space in ("", " "))
         spellings = {tuple(tokenizer.encode(text, add_special_tokens=False)) for text in texts}
         return [
-            validation.checked_tokens("bad_words", tokens, self.info.vocab_size)
+            validation.checked_tokens("bad_words", tokens, self.info.vocab_size).tolist()
             for tokens in sorted(spellings)
             if tokens
         ]

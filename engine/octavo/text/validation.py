@@ -2,15 +2,12 @@
 
 from array import array
 from collections.abc import Collection, Iterable
-from contextlib import suppress
-from functools import cache
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
 import numpy as np
 
 from octavo.errors import InvalidRequest
-from octavo.messages import MAX_LOGPROBS
+from octavo.messages import MAX_LOGPROBS, token_array
 from octavo.sampling_params import SamplingParams
 from octavo.text.answer import stop_strings
 
@@ -88,25 +85,27 @@ def check_integer(name: str, value: Any, lowest: int, highest: int) -> None:
         )
 
 
-def checked_tokens(name: str, entries: Iterable[Any], vocab_size: int) -> list[int]:
+def check_num_choices(count: int) -> None:
+    if not 0 < count <= MAX_CHOICES:
+        raise InvalidRequest(
+            f"A request takes 1 to {MAX_CHOICES} choices (prompts times n), not {count}.", "prompt"
+        )
+
+
+def checked_tokens(name: str, entries: Iterable[Any], vocab_size: int) -> "array[int]":
     """Prompts pass through here, so every pass over the tokens runs in C."""
-    with suppress(msgspec.ValidationError):  # which the slower way below can explain, or accept
-        return msgspec.convert(entries, _token_list(vocab_size))
+    if isinstance(entries, bytes | bytearray):  # an array would take them for its memory
+        raise InvalidRequest(f"{name} must be a text or token ids, not bytes.", name)
+    limits = f"ids run from 0 to {vocab_size - 1}"
     try:
-        tokens = np.asarray(array("q", entries))
-    except (TypeError, OverflowError):
+        tokens = token_array(entries)
+    except TypeError:
         raise InvalidRequest(f"{name} must hold token ids, which are integers.", name) from None
-    for token in (tokens.min(initial=0), tokens.max(initial=0)):
-        if not 0 <= token < vocab_size:
-            raise InvalidRequest(
-                f"{name} holds the token id {token}, but ids run from 0 to {vocab_size - 1}.", name
-            )
-    return tokens.tolist()
-
-
-@cache
-def _token_list(vocab_size: int) -> Any:
-    return list[Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]]
+    except OverflowError:
+        raise InvalidRequest(f"{name} holds a negative or huge id, but {limits}.", name) from None
+    if (highest := np.asarray(tokens).max(initial=0)) >= vocab_size:
+        raise InvalidRequest(f"{name} holds the token id {highest}, but {limits}.", name)
+    return tokens
 
 
 def check_strings(name: str, strings: Collection[Any], most: int) -> None:

@@ -1,6 +1,7 @@
 """Puts the routes, the guards and the error handlers together."""
 
 from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
@@ -25,8 +26,14 @@ _HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": 
 def build_app(service: Service, settings: Settings) -> FastAPI:
     app = FastAPI(title="Octavo", version=octavo.__version__, redoc_url=None)
     app.state.service = service
-    for routes in (completions, chat, responses, messages, models, tokens, operations, playground):
-        app.include_router(routes.router)
+    modules = completions, chat, responses, messages, models, tokens, operations, playground
+    # A route that reads its own body is only described by FastAPI, and reached as a plain one:
+    # the search for parameters to inject would be a fifth of the cost of taking a request.
+    for route in (route for module in modules for route in module.router.routes):
+        if isinstance(route, APIRoute) and route.methods == {"POST"}:
+            app.add_route(route.path, route.endpoint, ["POST"])
+    for module in modules:
+        app.include_router(module.router)
     add_guards(app, settings)
     return app
 

@@ -66,8 +66,7 @@ def check_structure(content: bytearray) -> None:
 
 def _num_openings(content: bytearray) -> int:
     """Of lists and objects, or more. Many times quicker than `count`."""
-    characters = np.frombuffer(content, np.uint8)
-    return sum(int(np.count_nonzero(characters == opening)) for opening in b"[{")
+    return len(content) - len(content.replace(b"[", b"").replace(b"{", b""))
 
 
 def _check_size(num_bytes: int) -> None:

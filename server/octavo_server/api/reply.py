@@ -56,20 +56,20 @@ class Reply(Response):
         self._send_answer = _send_stream if stream else _send_whole
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # In a task of its own, a token also wakes fewer frames.
-        answering = asyncio.create_task(self._answer(Request(scope), send))
-        watcher = asyncio.create_task(_cancel_on_disconnect(answering, receive))
+        request, task = Request(scope), asyncio.current_task()
+        assert task
+        watcher = asyncio.create_task(_cancel_on_disconnect(task, receive))
         try:
-            await answering
+            # In a burst, this reaches the engine before the next request's body is parsed.
+            async with service_of(request).generate(self._job, lane_of(request)) as generation:
+                # In a task of its own, a token wakes fewer frames.
+                await asyncio.create_task(self._send_answer(self._make_writer(generation), send))
         except asyncio.CancelledError:
             if not watcher.done():
                 raise
+            task.uncancel()
         finally:
             watcher.cancel()
-
-    async def _answer(self, request: Request, send: Send) -> None:
-        async with service_of(request).generate(self._job, lane_of(request)) as generation:
-            await self._send_answer(self._make_writer(generation), send)
 
 
 async def _cancel_on_disconnect(task: asyncio.Task[None], receive: Receive) -> None:
@@ -109,7 +109,8 @@ async def _written(
 ) -> bytes:
     num_tokens = len(deltas)
     if writer.repeats_prompt:
-        num_tokens += sum(len(writer.generation.prompt_of(d.index)) for d in deltas if d.start)
+        sequences = writer.generation.sequences
+        num_tokens += sum(len(sequences[d.index].request.prompt) for d in deltas if d.start)
     if num_tokens > _MAX_TOKENS_ON_LOOP:
         return await asyncio.to_thread(write, deltas)
     return write(deltas)

@@ -53,7 +53,8 @@ async def detokenize(request: Request) -> Response:
     _check_length(body.tokens, "tokens")
 
     def decode() -> str:
-        return tokenizer.decode(checked_tokens("tokens", body.tokens, model.info.vocab_size))
+        checked_tokens("tokens", body.tokens, model.info.vocab_size)
+        return tokenizer.decode(body.tokens)
 
     return json_response({"prompt": await in_thread(request, decode)})
 

@@ -35,7 +35,7 @@ class Generation:
         self._waiter: asyncio.Future[None] | None = None
 
     def prompt_of(self, index: int) -> list[int]:
-        return self.sequences[index].request.prompt
+        return list(self.sequences[index].request.prompt)
 
     @property
     def may_be_impossible(self) -> bool:

@@ -6,11 +6,13 @@ from typing import Any, Literal
 
 from octavo.text.chat import Conversation
 
+Prompts = Sequence[str | Sequence[int]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
     # A conversation's answer is parsed for reasoning and tool calls; that of a prompt is not.
-    source: Conversation | Sequence[str | list[int]]
+    source: Conversation | Prompts
     model: str | None = None
     # Arguments for `SamplingParams`. Where one is None or missing, the model's default holds.
     sampling: Mapping[str, Any] = field(default_factory=dict)

@@ -4,31 +4,32 @@ import zmq
 from msgspec import Struct
 from msgspec.structs import replace
 
-from octavo.messages import EngineInfo, EngineRequest, EngineStats, Update, Vocabulary
+from octavo.messages import EngineInfo, EngineRequest, EngineStats, Update, Vocabulary, token_array
 
 
 class Add(Struct, array_like=True, tag=True):
     """One job's requests. What they share goes once, or a large `n` would multiply it in memory."""
 
     shared: EngineRequest
-    prompts: list[list[int]]
+    prompts: list[bytes]  # the memory of each `token_array`
     choices: list[tuple[int, int, int | None]]  # id, max_tokens, seed; as many for each prompt
 
     @classmethod
     def pack(cls, requests: list[EngineRequest], n: int) -> "Add":
         return cls(
             replace(requests[0], prompt=[]),
-            [each.prompt for each in requests[::n]],
+            [token_array(each.prompt).tobytes() for each in requests[::n]],
             [(each.id, each.max_tokens, each.sampling.seed) for each in requests],
         )
 
     def unpack(self) -> list[EngineRequest]:
         n = len(self.choices) // len(self.prompts)
+        prompts = [token_array(each) for each in self.prompts]
         return [
             replace(
                 self.shared,
                 id=request_id,
-                prompt=self.prompts[index // n],
+                prompt=prompts[index // n],
                 max_tokens=max_tokens,
                 sampling=replace(self.shared.sampling, seed=seed),
             )

@@ -9,15 +9,16 @@ from fastapi import APIRouter, Request, Response
 
 from octavo.errors import InvalidRequest
 from octavo.text.detokenizer import Detokenizer
+from octavo.text.validation import check_num_choices, checked_tokens
 from octavo_server.api.bodies import read_body, takes
 from octavo_server.api.openai import shapes
 from octavo_server.api.openai.fields import ChoiceFields
 from octavo_server.api.openai.logprobs import LogprobWriter, Position, prompt_logprobs
 from octavo_server.api.reply import Reply
-from octavo_server.api.sending import Json, answer_id
+from octavo_server.api.sending import Json, answer_id, service_of
 from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation
-from octavo_server.generation.job import Job
+from octavo_server.generation.job import Job, Prompts
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -31,22 +32,31 @@ class CompletionRequest(ChoiceFields, kw_only=True):
     suffix: str | None = None
     prompt_embeds: str | list[str] | None = None
 
-    @property
-    def prompts(self) -> list[Any]:
-        prompt = self.prompt
+    def take_prompts(self, vocab_size: int) -> Prompts:
+        """Leaves none in the body, where each token id takes 40 bytes until the answer ends."""
+        prompt, self.prompt = self.prompt, ""
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-        return list(prompt) if is_batch else [prompt]
+        prompts: Sequence[Any] = prompt if is_batch else [prompt]
+        check_num_choices(len(prompts))
+        return [
+            each if isinstance(each, str) else checked_tokens("prompt", each, vocab_size)
+            for each in prompts
+        ]
 
 
 @router.post("/v1/completions", openapi_extra=takes(CompletionRequest))
 async def create_completion(request: Request) -> Response:
     """Continues a text or a list of token ids, or each in a list of either."""
     body = await read_body(request, CompletionRequest)
-    writer = partial(_Writer, body=body, answer_id=f"cmpl-{answer_id(request, body)}")
-    return Reply(_job(body), writer, body.stream)
+    model = service_of(request).model
+    model.resolve_name(body.model)  # another model's token ids would be refused less clearly
+    prompts = body.take_prompts(model.info.vocab_size)
+    name = f"cmpl-{answer_id(request, body)}"
+    writer = partial(_Writer, body=body, prompts=prompts, answer_id=name)
+    return Reply(_job(body, prompts), writer, body.stream)
 
 
-def _job(body: CompletionRequest) -> Job:
+def _job(body: CompletionRequest, prompts: Prompts) -> Job:
     body.refuse_best_of()
     body.refuse("suffix", "prompt_embeds")
     if body.thinking_token_budget is not None:
@@ -56,13 +66,15 @@ def _job(body: CompletionRequest) -> Job:
         if body.prompt_logprobs not in (None, body.logprobs):
             raise InvalidRequest("With echo, prompt_logprobs must equal logprobs.", "logprobs")
         sampling["prompt_logprobs"] = body.logprobs
-    return body.job(sampling, {}, source=body.prompts, default_max_tokens=_DEFAULT_MAX_TOKENS)
+    return body.job(sampling, {}, source=prompts, default_max_tokens=_DEFAULT_MAX_TOKENS)
 
 
 class _Writer(shapes.ChoicesWriter):
-    def __init__(self, generation: Generation, body: CompletionRequest, answer_id: str) -> None:
+    def __init__(
+        self, generation: Generation, body: CompletionRequest, prompts: Prompts, answer_id: str
+    ) -> None:
         super().__init__(generation, body, answer_id, "text_completion")
-        self._body = body
+        self._body, self._prompts = body, prompts
         self._logprobs = None
         if body.logprobs is not None:
             self._logprobs = LogprobWriter(generation, bool(body.return_tokens_as_token_ids))
@@ -115,7 +127,7 @@ class _Writer(shapes.ChoicesWriter):
             pieces = [detokenizer.push(token) for token in tokens]
             pieces[-1] += detokenizer.flush()
         text = decoded = "".join(pieces)
-        sent = self._body.prompts[first.index // generation.params.n]
+        sent = self._prompts[first.index // generation.params.n]
         if isinstance(sent, str) and self._body.truncate_prompt_tokens is None:
             text = sent
         num_added = max(decoded.find(text), 0)  # the tokenizer may have put a token in front

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from octavo_server.api.openai.fields import ChoiceFields, StreamOptions
 from octavo_server.api.reply import Writer
-from octavo_server.api.sending import Json, data_event
+from octavo_server.api.sending import Json, data_event, encode_json
 from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation
@@ -41,6 +41,8 @@ class ChoicesWriter(Writer):
             "created": int(time.time()),
             "model": generation.model_name,
         }
+        # Every event starts with these fields, so they are encoded once, without the last brace.
+        self._event_opening = b"data: %b," % encode_json(self._head)[:-1]
         options = body.stream_options or StreamOptions()
         self._wants_usage = options.include_usage
         self._wants_running_usage = options.include_usage and options.continuous_usage_stats
@@ -70,15 +72,15 @@ class ChoicesWriter(Writer):
         }
 
     def write_events(self, deltas: list[Delta]) -> bytes:
-        events = []
+        events: list[bytes] = []
         for delta in deltas:
-            chunk = {**self._head, "choices": (self.for_delta(delta),)}
+            chunk: Json = {"choices": (self.for_delta(delta),)}
             if delta.start:
                 chunk |= self.about_prompt(delta)
             if self._wants_running_usage:
                 self._num_tokens_written += delta.token is not None
                 chunk["usage"] = self._usage(self._num_tokens_written)
-            events.append(data_event(chunk))
+            events += self._event_opening, encode_json(chunk)[1:], b"\n\n"
         return b"".join(events)
 
     def write_ending(self, error: ApiError | None) -> bytes:
