@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import octavo
 from octavo.errors import StartupError
 from octavo_server.bench import cli as bench
+from octavo_server.cluster import command as cluster
 from octavo_server.commands import chat, config_file, serve
 from octavo_server.commands.spelling import respell
 
@@ -42,17 +43,20 @@ def parse_args(words: Sequence[str]) -> argparse.Namespace:
         run=lambda args: print(octavo.__version__) if args.version else parser.print_help()
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    serve_parser = serve.add_parser(commands)
+    configurable = {
+        serve.run: serve.add_parser(commands),
+        cluster.run: cluster.add_parser(commands),
+    }
     chat.add_parser(commands)
     bench.add_parser(commands)
 
     args = _parse(parser, words)
-    if args.run is serve.run and args.config:
+    if (command := configurable.get(args.run)) and args.config:
         try:
-            from_file = _parse(serve_parser, config_file.read_flags(args.config))
+            from_file = _parse(command, config_file.read_flags(args.config))
         except argparse.ArgumentError as error:
             raise StartupError(f"{args.config}: {error}.") from None
-        serve_parser.set_defaults(**vars(from_file))
+        command.set_defaults(**vars(from_file))
         args = _parse(parser, words)
     return args
 

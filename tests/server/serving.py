@@ -45,10 +45,12 @@ def bulky(n):
 
 
 class Server:
+    command = "serve"
+
     def __init__(self, *arguments, key="none", env=None):
         self.key = key
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [*OCTAVO, "serve", "--port=0", *map(str, arguments)]
+        command = [*OCTAVO, self.command, "--port=0", *map(str, arguments)]
         # A tiny model gains nothing from threads, and loses much when the machine is busy.
         env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
         self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, env=env)

@@ -26,7 +26,7 @@ class LimitBodies:
         self._num_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        announced = int(dict(scope["headers"]).get(b"content-length", 0))
+        announced = int(dict(scope.get("headers", ())).get(b"content-length", 0))
         num_bytes = 0
 
         async def receive_within_limits() -> Message:

@@ -1,0 +1,12 @@
+"""Replicas on Ray Serve. The other commands never import Ray.
+
+command      `octavo cluster`
+local_ray    a private Ray on this machine
+application  the two deployments, and what they ask of Ray
+ingress      guards the API, and passes each request to a replica
+replica      the ordinary app and engine process, inside an actor
+router       tells Ray what `placement` decides
+placement    weighs a replica's cache against its load
+prefixes     the keys by which a prompt's beginning is recognised
+metrics      joins the replicas' metrics
+"""

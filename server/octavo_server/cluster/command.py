@@ -1,0 +1,129 @@
+"""`octavo cluster`: replicas on a Ray of its own, or on one that is running."""
+
+import argparse
+import importlib.util
+import logging
+import os
+import re
+import signal
+import time
+from typing import TYPE_CHECKING, Any
+
+from octavo.errors import StartupError
+from octavo.logs import log_to_stderr, logger
+from octavo.options import EngineOptions
+from octavo_server.commands import serve as serve_command
+from octavo_server.settings import Settings
+
+if TYPE_CHECKING:
+    from ray.serve.handle import DeploymentHandle
+
+_APPLICATION = "octavo"
+_FLUSH_S = 0.5  # for the last events to pass Ray's proxy
+
+
+def add_parser(commands: "argparse._SubParsersAction[Any]") -> argparse.ArgumentParser:
+    summary = "serve replicas of a model on Ray, behind one API"
+    parser = commands.add_parser(
+        "cluster", help=summary, description=summary, usage="octavo cluster MODEL [options]"
+    )
+    parser.set_defaults(run=run)
+    add = parser.add_argument_group("cluster").add_argument
+    add("--num-replicas", type=int, default=2, metavar="N", help="default: 2")
+    add(
+        "--ray-address",
+        metavar="HOST:PORT",
+        help="deploy to this running Ray and exit (default: start one on this machine, and stay)",
+    )
+    serve_command.add_flags(parser)
+    return parser
+
+
+def read_args(args: argparse.Namespace) -> tuple[EngineOptions, Settings, int]:
+    if args.num_replicas < 1:
+        raise StartupError("--num-replicas must be at least 1.")
+    return *serve_command.read_args(args), args.num_replicas
+
+
+def run(args: argparse.Namespace) -> None:
+    log_to_stderr()
+    options, settings, num_replicas = read_args(args)
+    if importlib.util.find_spec("ray") is None:
+        raise StartupError("octavo cluster needs Ray: pip install '.[ray]'")
+    if args.ray_address:
+        _connect(args.ray_address)
+        _deploy(options, settings, num_replicas, args.host, args.port)
+        logger.info("Deployed %d replicas as the application %r.", num_replicas, _APPLICATION)
+    else:
+        _run_locally(options, settings, num_replicas, args.host, args.port)
+
+
+def _connect(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address=address, logging_level=logging.WARNING)
+    except (ConnectionError, ValueError) as error:
+        raise StartupError(f"Cannot reach Ray at {address}: {error}") from None
+
+
+def _run_locally(
+    options: EngineOptions, settings: Settings, num_replicas: int, host: str, port: int
+) -> None:
+    from octavo_server.cluster.local_ray import start_local_ray
+
+    # Ray's proxy would share a busy port with another Ray's, and does not say which one 0 became.
+    with serve_command.listen(host, port) as listener:
+        port = listener.getsockname()[1]
+    num_ranks = num_replicas * getattr(options, "tensor_parallel_size", 1)
+    # Ray would give each engine one thread.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // num_ranks)))
+    address = start_local_ray(num_cpus=num_ranks)
+
+    import ray
+
+    from octavo_server.cluster.application import resources_of_replica
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        needed = num_replicas * resources_of_replica(options)["num_gpus"]
+        if needed > (present := int(ray.cluster_resources().get("GPU", 0))):
+            raise StartupError(
+                f"--num-replicas {num_replicas} needs {needed} GPUs, and there are {present}."
+            )
+        ingress = _deploy(options, settings, num_replicas, host, port)
+        logger.info("Ray is at %s", address)
+        name = [*settings.served_model_name, options.model][0]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        try:
+            logger.info("Serving %d replicas of %s at %s", num_replicas, name, url)
+            while True:
+                signal.pause()
+        except KeyboardInterrupt:
+            logger.info("Shutting down when open requests finish. Signal again to stop now.")
+            ingress.drain.remote().result()
+            time.sleep(_FLUSH_S)
+    except KeyboardInterrupt:
+        pass
+    finally:
+        ray.shutdown()
+
+
+def _deploy(
+    options: EngineOptions, settings: Settings, num_replicas: int, host: str, port: int
+) -> "DeploymentHandle":
+    """Returns when every replica has loaded."""
+    from ray import serve
+
+    from octavo_server.cluster.application import bind
+
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    serve.start(
+        http_options={"host": host, "port": port},
+        logging_config={"enable_access_log": False, "log_level": "WARNING"},
+    )
+    try:
+        return serve.run(bind(options, settings, num_replicas), name=_APPLICATION)
+    except RuntimeError as error:
+        cause = re.search(r"StartupError: (.*)", str(error))
+        raise StartupError(cause[1] if cause else str(error)) from None

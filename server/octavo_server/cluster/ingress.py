@@ -1,0 +1,127 @@
+"""The cluster's one API. It guards a request, and passes it as it is to a replica's app."""
+
+import asyncio
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from ray import serve
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+from starlette.types import Receive, Scope, Send
+
+from octavo_server.api.anthropic import answer as anthropic
+from octavo_server.api.app import add_guards
+from octavo_server.api.openai import shapes as openai
+from octavo_server.api.sending import data_event
+from octavo_server.cluster.local_ray import keep_actor_on_loopback
+from octavo_server.cluster.metrics import join_metrics
+from octavo_server.cluster.prefixes import prefix_keys
+from octavo_server.cluster.replica import Call
+from octavo_server.errors import ApiError
+from octavo_server.metrics import CONTENT_TYPE
+from octavo_server.settings import Settings
+
+_SCOPE_FIELDS = ("type", "method", "scheme", "path", "root_path", "query_string", "headers")
+_ASKING_TIMEOUT_S = 5
+_SHUTTING_DOWN = "The server is shutting down."
+_NO_REPLICA = "No replica is running: try again shortly."
+
+
+@serve.ingress()
+class Ingress:
+    def __init__(self, replicas: DeploymentHandle, settings: Settings) -> None:
+        keep_actor_on_loopback()
+        self._replicas = replicas
+        self._answer = replicas.options(method_name="answer", stream=True)
+        self._settings = settings
+        self._num_open = 0
+        self._is_draining = False
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        app = FastAPI(openapi_url=None, redirect_slashes=False)
+        app.add_route("/health", self._health)
+        app.add_route("/metrics", self._metrics)
+        app.router.default = self._pass_on
+        add_guards(app, self._settings)
+        return app
+
+    async def drain(self) -> None:
+        """Refuses new requests, and returns when the open ones are done or the time is up."""
+        self._is_draining = True
+        deadline = time.monotonic() + self._settings.shutdown_timeout
+        while self._num_open and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+
+    async def _health(self, _: Request) -> Response:
+        if self._is_draining:
+            raise ApiError(503, _SHUTTING_DOWN)
+        if not await self._ask_all("check_health"):
+            raise ApiError(503, _NO_REPLICA)
+        return Response()
+
+    async def _metrics(self, _: Request) -> Response:
+        pages = dict(await self._ask_all("metrics"))
+        return Response(join_metrics(pages), media_type=CONTENT_TYPE)
+
+    async def _ask_all(self, method: str) -> list[Any]:
+        """The answers of the replicas that are alive."""
+        try:
+            asking = self._replicas.broadcast(method)
+            answers = await asking.results_async(
+                timeout_s=_ASKING_TIMEOUT_S, return_exceptions=True
+            )
+        except DeploymentUnavailableError:
+            return []
+        except TimeoutError:
+            raise ApiError(503, "A replica does not answer.") from None
+        return [answer for answer in answers if not isinstance(answer, BaseException)]
+
+    async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})
+            return
+        if self._is_draining:
+            raise ApiError(503, _SHUTTING_DOWN)
+        self._num_open += 1
+        try:
+            body = await Request(scope, receive).body()
+            call = Call({name: scope[name] for name in _SCOPE_FIELDS}, body, prefix_keys(body))
+            await self._relay(call, send)
+        finally:
+            self._num_open -= 1
+
+    async def _relay(self, call: Call, send: Send) -> None:
+        """When the client leaves, Ray cancels this."""
+        answer: Any = self._answer.remote(call)
+        has_started = False
+        try:
+            async for messages in answer:
+                has_started = True
+                for message in messages:
+                    await send(message)
+        except asyncio.CancelledError:
+            answer.cancel()
+            raise
+        except BackPressureError:
+            raise ApiError(503, "The server's queue is full: try again shortly.") from None
+        except DeploymentUnavailableError:
+            raise ApiError(503, _NO_REPLICA) from None
+        except RayActorError:
+            error = ApiError(503, "The replica that had this request has stopped.")
+            if not has_started:
+                raise error from None
+            # Any other answer comes in one piece.
+            await send({"type": "http.response.body", "body": _ending(error, call.scope["path"])})
+
+
+def _ending(error: ApiError, path: str) -> bytes:
+    """The last event of a stream whose own writer is gone."""
+    if path == "/v1/messages":
+        return b"event: error\n" + data_event(anthropic.error_body(error))
+    body = openai.error_body(error)
+    if path == "/v1/responses":
+        problem = {"type": "error", "code": "server_error", "message": str(error), "param": None}
+        return b"event: error\n" + data_event(problem | body)
+    return data_event(body) + b"data: [DONE]\n\n"

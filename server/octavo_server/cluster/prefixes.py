@@ -1,0 +1,37 @@
+"""Recognises prompts that begin alike, from a request's JSON and without a tokenizer."""
+
+import hashlib
+
+import msgspec
+
+_BLOCK_BYTES = 256  # of text: about one block of the KV cache
+_GROWTH = 64  # a later block is this fraction of what precedes it, so long prompts have few keys
+_MAX_BYTES = 2**20
+_ABSENT = msgspec.Raw()
+
+
+class _Prompt(msgspec.Struct):
+    """Every protocol's fields that reach the prompt, in the order in which they usually do."""
+
+    cache_salt: msgspec.Raw = _ABSENT
+    tools: msgspec.Raw = _ABSENT
+    system: msgspec.Raw = _ABSENT
+    instructions: msgspec.Raw = _ABSENT
+    messages: msgspec.Raw = _ABSENT
+    input: msgspec.Raw = _ABSENT
+    prompt: msgspec.Raw = _ABSENT
+
+
+def prefix_keys(body: bytes) -> list[bytes]:
+    """A key for each full block, which stands for all text up to its end. At most about 330."""
+    try:
+        fields = msgspec.structs.astuple(msgspec.json.decode(body, type=_Prompt))
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return []  # a replica will say what is wrong with it
+    text = b"".join(memoryview(field)[:_MAX_BYTES] for field in fields)[:_MAX_BYTES]
+    keys, digest, start = [], hashlib.blake2b(digest_size=8), 0
+    while (end := start + max(_BLOCK_BYTES, start // _GROWTH)) <= len(text):
+        digest.update(text[start:end])
+        keys.append(digest.digest())
+        start = end
+    return keys

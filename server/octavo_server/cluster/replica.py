@@ -1,0 +1,99 @@
+"""One replica: the app and the engine process of `octavo serve`, fed by calls, not by a socket."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from ray import serve
+from starlette.types import Message
+
+from octavo.logs import log_to_stderr, logger
+from octavo.options import EngineOptions
+from octavo_server.cluster.local_ray import keep_actor_on_loopback
+from octavo_server.commands.serve import keep_front_end_light
+from octavo_server.process.client import EngineProcess
+from octavo_server.settings import Settings
+
+# Each message costs the ingress far more than a token costs a replica. When the streams of all
+# replicas together would send more than this, they send several tokens at a time.
+_MESSAGES_PER_S = 1000
+_LONGEST_PAUSE_S = 1
+
+
+@dataclass(frozen=True)
+class Call:
+    """An HTTP request that has passed the ingress's guards."""
+
+    scope: dict[str, Any]
+    body: bytes
+    prefix_keys: list[bytes]
+
+
+class Replica:
+    # Being async, this runs in the thread that lives as long as the actor, as the engine then does.
+    async def __init__(self, options: EngineOptions, settings: Settings) -> None:  # type: ignore[misc]
+        log_to_stderr()
+        keep_actor_on_loopback()
+        with contextlib.ExitStack() as stack:
+            self._engine = engine = stack.enter_context(EngineProcess(options))
+            keep_front_end_light()
+            from octavo_server.api.app import build_app
+            from octavo_server.generation.model import ServedModel
+            from octavo_server.generation.service import Service
+
+            model = ServedModel(options, settings, engine.wait_until_started)
+            self._service = Service(model, settings, engine.send)
+            self._app = build_app(self._service, settings)
+            self._close_engine = stack.pop_all().close
+        self._num_calls = 0
+        self._running = asyncio.create_task(self._run(settings.engine_timeout))
+
+    async def answer(self, call: Call) -> AsyncIterator[list[Message]]:
+        """The app's ASGI messages. Cancelling the call aborts the job."""
+        incoming: asyncio.Queue[Message] = asyncio.Queue()
+        incoming.put_nowait({"type": "http.request", "body": call.body})
+        outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
+        answering = asyncio.create_task(self._app(call.scope, incoming.get, outgoing.put))
+        answering.add_done_callback(lambda _: outgoing.put_nowait(None))
+        self._num_calls += 1
+        try:
+            while True:
+                batch = [await outgoing.get()]
+                batch += (outgoing.get_nowait() for _ in range(outgoing.qsize()))
+                if messages := [message for message in batch if message]:
+                    yield messages
+                if batch[-1] is None:
+                    break
+                if messages[-1].get("body"):  # the first token is never held back
+                    await asyncio.wait([answering], timeout=self._pause_s())
+            if error := answering.exception():  # the app has answered with a 500
+                logger.error("A request failed", exc_info=error)
+        finally:
+            self._num_calls -= 1
+            answering.cancel()
+
+    async def metrics(self) -> tuple[int, str]:
+        return serve.get_replica_context().rank.rank, self._service.metrics.render()
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica whose loop does not get to this, or whose work has stopped."""
+        if self._running.done():
+            self._running.result()
+
+    def _pause_s(self) -> float:
+        num_streams = self._num_calls * serve.get_replica_context().world_size
+        return min(_LONGEST_PAUSE_S, num_streams / _MESSAGES_PER_S)
+
+    async def _run(self, engine_timeout_s: float) -> None:
+        engine, service = self._engine, self._service
+        async with asyncio.TaskGroup() as group:
+            group.create_task(engine.listen(service.on_step))
+            failure = await engine.wait_until_failed(engine_timeout_s, service.model.info.device)
+            logger.error("%s while serving.", failure)
+            self._close_engine()
+            # Ray stops routing to a dead actor at once, but to an unhealthy one only after three
+            # checks. Until then this one would look idle, draw all requests, and refuse them.
+            os._exit(1)

@@ -1,0 +1,171 @@
+"""Two replicas on a real local Ray. The tests share it, and the last one shuts it down."""
+
+import importlib.util
+import ipaddress
+import random
+import re
+import string
+from functools import partial
+
+import anthropic
+import openai
+import psutil
+import pytest
+
+from server.serving import SMALL, Server, has_ended, wait_for
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+class Cluster(Server):
+    command = "cluster"
+
+    @property
+    def processes(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    @property
+    def engines(self):
+        return [each for each in self.processes if "octavo_server.process.worker" in words(each)]
+
+    def by_replica(self, name, **labels):
+        return {
+            sample.labels["engine"]: sample.value
+            for sample in self.samples()
+            if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
+        }
+
+    def total(self, name, **labels):
+        return sum(self.by_replica(name, **labels).values())
+
+
+def words(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
+@pytest.fixture(scope="module")
+def cluster(model_folder, tmp_path_factory):
+    config = tmp_path_factory.mktemp("cluster") / "config.yaml"
+    config.write_text(f"model: {model_folder}\nserved-model-name: tiny\napi-key: secret\n")
+    flags = [f"--config={config}", "--device=cpu", "--engine-timeout=180", *SMALL]
+    with Cluster(*flags, key="secret") as running:
+        yield running.ready()
+
+
+def test_ray_stays_on_this_machine(cluster):
+    connections = [each for process in cluster.processes for each in process.net_connections()]
+    hosts = {address.ip for each in connections for address in (each.laddr, each.raddr) if address}
+    assert hosts
+    assert all(ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts)
+    assert not any(w.endswith("dashboard.py") for each in cluster.processes for w in words(each))
+
+
+def test_the_api_is_the_one_of_a_single_server(cluster, server):
+    def answer(target, path, body):
+        headers = {"authorization": "Bearer secret", "x-request-id": "same"}
+        status, content = target.call(path, body, headers)
+        return status, re.sub(r"\b\d{10}\b", "TIME", str(content))
+
+    greedy = {"model": "tiny", "temperature": 0, "max_tokens": 5}
+    for path, body in [
+        ("/v1/completions", {**greedy, "prompt": "Hello", "n": 2}),
+        ("/v1/chat/completions", {**greedy, "messages": HELLO, "stream": True}),
+        ("/v1/messages?beta=true", {**greedy, "messages": HELLO, "stream": True}),
+        ("/v1/messages", {"model": "other", "messages": HELLO, "max_tokens": 1}),
+        ("/v1/responses", {"input": 5}),
+        ("/v1/completions", b"{"),
+        ("/tokenize", {"prompt": "a " * 100_000}),
+        ("/v1/completions", None),
+        *((path, None) for path in ("/", "/health", "/version", "/openapi.json", "/missing")),
+    ]:
+        assert answer(cluster, path, body) == answer(server, path, body), path
+
+
+def test_the_ingress_guards(cluster):
+    status, body = cluster.call("/v1/messages", {}, {"x-api-key": "wrong"})
+    assert (status, body["error"]["type"]) == (401, "authentication_error")
+    status, body = cluster.call("/v1/completions", b" " * (16 * 2**20 + 1))
+    assert (status, body["error"]["code"]) == (413, 413)
+
+
+def test_conversations_spread_out_and_return_to_their_caches(cluster):
+    rng, ask = random.Random(0), partial(cluster.client.chat.completions.create, model="tiny")
+    chats = [
+        [{"role": "user", "content": "".join(rng.choices(string.digits, k=600))}] for _ in range(12)
+    ]
+    for chat in chats:
+        assert ask(messages=chat, max_tokens=1).usage.prompt_tokens_details.cached_tokens == 0
+    for chat in rng.sample(chats, len(chats)):
+        usage = ask(
+            messages=[*chat, {"role": "assistant", "content": "Hm"}, *HELLO], max_tokens=1
+        ).usage
+        assert usage.prompt_tokens_details.cached_tokens > usage.prompt_tokens / 2
+    assert [hits > 0 for hits in cluster.by_replica("prefix_cache_hits_total").values()] == [
+        True
+    ] * 2
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_is_dropped_in_the_engine(cluster, stream):
+    aborted = partial(cluster.total, "request_success_total", finished_reason="abort")
+    before = aborted()
+    body = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True, "stream": stream}
+    connection = cluster.send("/v1/completions", body)
+    wait_for(lambda: cluster.total("num_requests_running") == 1)
+    connection.close()
+    wait_for(lambda: cluster.total("num_requests_running") == 0)
+    assert aborted() == before + 1
+
+
+def test_a_dead_replica_fails_only_its_own_streams_and_comes_back(cluster):
+    claude = anthropic.Anthropic(base_url=cluster.url[:-3], api_key="secret", max_retries=0)
+    protocols = [
+        partial(cluster.client.chat.completions.create, messages=HELLO, max_tokens=4),
+        partial(cluster.client.responses.create, input="Hello", max_output_tokens=16),
+        partial(claude.messages.create, messages=HELLO, max_tokens=4),
+    ]
+    victim, survivor = cluster.engines
+    victim.suspend()
+    survivor.suspend()
+    pairs = [[create(model="tiny", stream=True) for _ in range(2)] for create in protocols]
+    victim.parent().kill()
+    survivor.resume()
+
+    def outcome(stream):
+        try:
+            return "finished" if list(stream) else "empty"
+        except (openai.APIError, anthropic.APIError) as error:
+            return "failed" if "replica that had this request" in str(error) else error
+
+    assert [set(map(outcome, pair)) for pair in pairs] == [{"failed", "finished"}] * 3
+    assert cluster.call("/health")[0] == 200
+    for _ in range(4):
+        assert cluster.call("/v1/completions", {"prompt": [5], "max_tokens": 1})[0] == 200
+    wait_for(lambda: has_ended(victim))
+
+    wait_for(lambda: len(cluster.by_replica("generation_tokens_total")) == 2)
+    for _ in range(2):
+        cluster.call("/v1/completions", {"prompt": [5], "max_tokens": 1})
+    assert all(cluster.by_replica("generation_tokens_total").values())
+
+
+def test_a_signal_lets_open_streams_finish_and_leaves_no_process(cluster):
+    processes, engines = cluster.processes, cluster.engines
+    for engine in engines:
+        engine.suspend()
+    stream = cluster.client.completions.create(
+        model="tiny", prompt=[5], max_tokens=4, stream=True, extra_body={"ignore_eos": True}
+    )
+    cluster.process.terminate()
+    wait_for(lambda: cluster.call("/health")[0] == 503)
+    assert cluster.call("/v1/completions", {"prompt": [5]})[0] == 503
+    for engine in engines:
+        engine.resume()
+    assert list(stream)[-1].choices[0].finish_reason == "length"
+    assert cluster.process.wait(60) == 0
+    wait_for(lambda: all(map(has_ended, processes)))

@@ -1,0 +1,140 @@
+"""The parts of `octavo cluster` that need no Ray."""
+
+import json
+import random
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from octavo_server.cli import main, parse_args
+from octavo_server.cluster.metrics import join_metrics
+from octavo_server.cluster.placement import MAX_KEYS, Placement
+from octavo_server.cluster.prefixes import prefix_keys
+
+
+def text(seed, size=2000):
+    return random.Random(seed).randbytes(size // 2).hex()
+
+
+def chat_keys(*contents, **fields):
+    messages = [{"role": "user", "content": content} for content in contents]
+    return prefix_keys(json.dumps({**fields, "messages": messages}).encode())
+
+
+def place(placement, keys, **loads):
+    best = placement.rank(keys, loads)[0]
+    placement.record(keys, best)
+    return best
+
+
+def test_a_later_turn_has_the_keys_of_the_earlier_whatever_its_settings():
+    first, second = chat_keys(text(1), seed=1), chat_keys(text(1), text(2), stream=True)
+    assert len(first) == 7
+    assert second[:7] == first
+    assert len(second) == 15
+
+
+@pytest.mark.parametrize("field", ["cache_salt", "tools", "system", "instructions"])
+def test_what_precedes_the_messages_changes_every_key(field):
+    assert not set(chat_keys(text(1), **{field: "a"})) & set(chat_keys(text(1), **{field: "b"}))
+
+
+@pytest.mark.parametrize("body", [{"prompt": list(range(1000))}, {"input": text(1)}])
+def test_other_protocols_have_keys(body):
+    assert prefix_keys(json.dumps(body).encode())
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"[]", b'{"prompt": "', b"\xff", b'{"prompt":' + b"[" * 10**5]
+)
+def test_a_bad_body_has_no_keys(body):
+    assert prefix_keys(body) == []
+
+
+def test_a_huge_prompt_has_few_keys():
+    assert 300 < len(chat_keys("a" * 15_000_000)) <= 340
+
+
+def test_conversations_spread_over_idle_replicas_and_stay_there():
+    placement, system = Placement(), text("system", 20_000)
+    for replica in "abc":
+        placement.record(chat_keys(system, text(replica)), replica)
+    homes = [place(placement, chat_keys(system, text(n)), a=0, b=0, c=0) for n in range(30)]
+    assert Counter(homes) == {"a": 10, "b": 10, "c": 10}
+    for n in random.Random(0).sample(range(30), 30):
+        loads = {"a": 0, "b": 0, "c": 0, homes[n]: 2}
+        assert place(placement, chat_keys(system, text(n), text(-1, 300)), **loads) == homes[n]
+
+
+@pytest.mark.parametrize(
+    ("holder", "other", "expected"),
+    [(3, 0, "holder"), (5, 0, "other"), (150, 100, "holder"), (160, 100, "other")],
+)
+def test_a_prefix_yields_to_load(holder, other, expected):
+    placement = Placement()
+    placement.record(chat_keys(text(1)), "holder")
+    assert place(placement, chat_keys(text(1)), holder=holder, other=other) == expected
+
+
+def test_a_small_part_of_a_prompt_is_not_worth_a_wait():
+    placement = Placement()
+    placement.record(chat_keys(text(1, 600)), "a")
+    keys = chat_keys(text(1, 600), text(2, 10_000))
+    assert placement.rank(keys, {"a": 0, "b": 0}) == ["a", "b"]
+    assert placement.rank(keys, {"a": 1, "b": 0}) == ["b", "a"]
+
+
+def test_a_burst_with_one_prefix_reaches_every_replica():
+    placement, loads = Placement(), dict.fromkeys("abcd", 0)
+    for n in range(200):
+        loads[place(placement, chat_keys(text("shared"), text(n, 300)), **loads)] += 1
+    assert max(loads.values()) - min(loads.values()) <= 1
+
+
+def test_old_prompts_and_lost_replicas_are_forgotten():
+    placement, old, kept = Placement(), chat_keys(text(1)), chat_keys(text(2))
+    placement.record(old, "a")
+    for half in range(2):
+        placement.record(kept, "a")
+        placement.record([b"%d %d" % (half, n) for n in range(MAX_KEYS // 2)], "a")
+    assert placement.rank(old, {"a": 1, "b": 0})[0] == "b"
+    assert placement.rank(kept, {"a": 1, "b": 0})[0] == "a"
+    placement.rank(kept, {"b": 0})
+    assert placement.rank(kept, {"a": 1, "b": 0})[0] == "b"
+
+
+def test_joined_metrics_keep_awkward_labels_and_whole_families():
+    page = (
+        "# HELP a One.\n# TYPE a gauge\n"
+        'a{engine="0",model_name="x} 1\\n# HELP engine=\\"0\\""} 3\n'
+        '# HELP b Two.\n# TYPE b gauge\nb{size="64"} 1\n'
+        "# HELP c Three.\n# TYPE c gauge\nc 2\n"
+    )
+    families = list(text_string_to_metric_families(join_metrics({2: page, 0: page})))
+    name = 'x} 1\n# HELP engine="0"'
+    assert [[(sample.labels, sample.value) for sample in each.samples] for each in families] == [
+        [({"engine": rank, **labels}, value) for rank in "02"]
+        for labels, value in [({"model_name": name}, 3), ({"size": "64"}, 1), ({}, 2)]
+    ]
+
+
+def test_the_command_line_wins_over_the_config_file(tmp_path):
+    (config := tmp_path / "a.yaml").write_text("model: m\nnum_replicas: 3\nmax-model-len: 4K\n")
+    args = parse_args(["cluster", f"--config={config}", "--max-model-len=9"])
+    assert (args.model_flag, args.num_replicas, args.max_model_len) == ("m", 3, 9)
+
+
+def test_mistakes_are_named_before_ray_starts(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(SystemExit, match="--num-replicas must be at least 1"):
+        main(["cluster", "m", "--num-replicas=0"])
+    with pytest.raises(SystemExit, match="needs Ray: pip install"):
+        main(["cluster", "m"])
+
+
+def test_the_command_line_loads_without_ray():
+    check = "import sys, octavo_server.cli; sys.exit('ray' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
