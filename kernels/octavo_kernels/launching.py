@@ -54,7 +54,7 @@ def overlapped_launches() -> AbstractContextManager[None]:
     """Let each kernel start, and fetch its weights, while the one before it still runs.
 
     The caller promises that no kernel in flight writes weights, biases, angle tables, positions,
-    slots, or a batch's lengths, rows or plan. Copies from the host are safe. Needs Hopper or later;
+    slots, or a batch's table, lengths, rows or plan. Copies from the host are safe. Needs Hopper or later;
     elsewhere it changes nothing.
     """
     return _holding(_overlapping, True)
@@ -96,8 +96,12 @@ def compile_only() -> Iterator[None]:
             kernels = {
                 k if isinstance(k, triton.compiler.CompiledKernel) else k.result() for k in compiled
             }
-            # Reading `run` builds the launcher with the C compiler, which is worth the threads.
-            list(pool.map(lambda kernel: kernel.run, kernels))
+            # Triton builds each launcher with the C compiler, which is worth the threads. But it
+            # loads them all under one module name, where threads would get each other's.
+            build_launcher = triton.runtime.driver.active.launcher_cls
+            list(pool.map(lambda kernel: build_launcher(kernel.src, kernel.metadata), kernels))
+        for kernel in kernels:
+            _ = kernel.run
     finally:
         _compiling.reset(token)
 
@@ -108,3 +112,14 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
+
+
+def allocate_rows(
+    like: torch.Tensor, *shape: int, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """Unfilled, with spare rows behind it up to a whole tile of `linear`, which may read them.
+
+    Hopper's copy engine is slower to make up a missing row than to read one.
+    """
+    tile = min(max(power_of_two(shape[0]), 16), 256)
+    return like.new_empty(ceil_div(shape[0], tile) * tile, *shape[1:], dtype=dtype)[: shape[0]]

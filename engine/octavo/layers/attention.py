@@ -9,6 +9,7 @@ from torch import Tensor
 from octavo.layers.batch import Batch
 from octavo.layers.kv_cache import KVCache, Pages
 from octavo_kernels import Norm, rotate_and_store, rotate_and_store_latent
+from octavo_kernels.launching import allocate_rows
 
 
 class Rotary(NamedTuple):
@@ -101,7 +102,7 @@ class LatentAttention:
 
 
 def _attend(q: Tensor, pages: Pages, batch: Batch, **options: Any) -> Tensor:
-    out = q.new_empty(*q.shape[:2], pages.attention.geometry.value_dim)
+    out = allocate_rows(q, *q.shape[:2], pages.attention.geometry.value_dim)
     paged = batch.paged[pages.attention, pages.table]
     return pages.attention(
         q, pages.k_pool, pages.v_pool, paged, out, window=pages.window, **options
