@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from octavo.engine import Engine
+from octavo.launch import launch_engine
 from octavo.options import EngineOptions
 
 SMALL = {
@@ -35,7 +35,7 @@ class Answer:
 
 
 def start_engine(model, **options):
-    return Engine(EngineOptions(model=str(model), **SMALL | options))
+    return launch_engine(EngineOptions(model=str(model), **SMALL | options))
 
 
 def run(engine, specs):

@@ -3,8 +3,10 @@
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 
+EXIT_TIMEOUT_S = 5  # a process that is stuck inside the GPU's driver never ends
 _PR_SET_PDEATHSIG = 1
 
 
@@ -14,3 +16,16 @@ def die_with_parent(parent_id: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent_id:  # it has ended already
         os._exit(0)
+
+
+def describe_exit(process: subprocess.Popen[bytes]) -> str:
+    """What became of a process that is ending, as the predicate of a clause."""
+    try:
+        status = process.wait(EXIT_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        return "died"
+    if status == -signal.SIGKILL:
+        return "was killed, perhaps for lack of memory,"
+    if status < 0:
+        return f"died of a signal ({signal.strsignal(-status)})"
+    return f"exited with status {status}"

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 
 from octavo.constraints import Constraint, ConstraintFactory
 from octavo.messages import EngineRequest, EngineStats, Start, TokenLogprobs, Update, Vocabulary
 from octavo.options import EngineOptions
-from octavo.running.sampler import Draws, Masks
+from octavo.running.peers import Peers
+from octavo.running.sampler import Draws, Hidden, Masks
 from octavo.running.startup import start
 from octavo.scheduling.request import Request, Step
 
@@ -29,8 +31,10 @@ class _Open:
 
 
 class Engine:
-    def __init__(self, options: EngineOptions) -> None:
-        self._runner, self._scheduler, self.info = start(options)
+    """`octavo.launch` starts one."""
+
+    def __init__(self, options: EngineOptions, peers: Peers | None = None) -> None:
+        self._runner, self._scheduler, self.info = start(options, peers or Peers())
         self._constraints = ConstraintFactory(self.info.vocab_size)
         self._preparing: dict[int, tuple[EngineRequest, float, Future[Constraint]]] = {}
         self._open: dict[int, _Open] = {}
@@ -39,6 +43,9 @@ class Engine:
     @property
     def has_work(self) -> bool:
         return bool(self._open or self._preparing or self._in_flight)
+
+    def on_failure(self, report: Callable[[str], None]) -> None:
+        """Have another thread `report` a lost rank, even between steps. One device has none."""
 
     def use_vocabulary(self, vocabulary: Vocabulary) -> None:
         self._constraints.use_vocabulary(vocabulary)
@@ -71,7 +78,7 @@ class Engine:
         if not step.pieces:
             return updates + self._commit()
         self._note_admissions(step)
-        hidden = self._runner.forward(step)
+        hidden = self._forward(step)
         updates += self._commit()
         members = {
             piece.spec.id: entry
@@ -82,6 +89,9 @@ class Engine:
         if not self._runner.runs_ahead:
             updates += self._commit()
         return updates
+
+    def _forward(self, step: Step) -> Hidden:
+        return self._runner.forward(step)
 
     def _add_prepared(self) -> list[Update]:
         if not self._open:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from octavo.errors import InvalidRequest
+from octavo.launch import launch_engine
 from octavo.loading.checkpoint import Checkpoint
 from octavo.logs import log_to_stderr
 from octavo.messages import EngineRequest
@@ -53,10 +54,7 @@ class LLM:
         tokenizer = None
         if not chosen.skip_tokenizer_init:
             tokenizer = Tokenizer.load(checkpoint, chosen.tokenizer)
-
-        from octavo.engine import Engine
-
-        self._engine = Engine(chosen)
+        self._engine = launch_engine(chosen)
         self._builder = RequestBuilder(self._engine.info, tokenizer, checkpoint.end_token_ids())
         self._lock = threading.Lock()
 

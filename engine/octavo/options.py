@@ -18,6 +18,7 @@ DTYPES = {
     "float32": "float32",
     "float": "float32",
 }
+MAX_RANKS = 16  # their processes start before the devices can be counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,7 @@ class EngineOptions:
     skip_tokenizer_init: bool = False
     load_format: str = "auto"
     device: str = "auto"
+    tensor_parallel_size: int = 1
     dtype: str = "auto"
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
@@ -59,6 +61,7 @@ class EngineOptions:
                 listed = ", ".join(map(str, filter(None, choices)))
                 raise StartupError(f"{_flag(name)} cannot be {value!r}: choose from {listed}.")
         for name in (
+            "tensor_parallel_size",
             "max_model_len",
             "max_num_seqs",
             "max_num_batched_tokens",
@@ -66,6 +69,16 @@ class EngineOptions:
         ):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise StartupError(f"{_flag(name)} must be at least 1, not {value}.")
+        if self.tensor_parallel_size > MAX_RANKS:
+            raise StartupError(
+                f"--tensor-parallel-size must be at most {MAX_RANKS}, not "
+                f"{self.tensor_parallel_size}: the ranks are the devices of one machine."
+            )
+        if self.deterministic and self.tensor_parallel_size > 1:
+            raise StartupError(
+                "--deterministic needs --tensor-parallel-size 1: the order in which several "
+                "ranks are summed depends on the batch."
+            )
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError(
                 "--gpu-memory-utilization must be above 0 and at most 1, "

@@ -21,6 +21,13 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--load-format", choices=LOAD_FORMATS, help="dummy makes random weights")
     add("--device", choices=DEVICES, help="default: the GPU if there is one")
+    add(
+        "--tensor-parallel-size",
+        "-tp",
+        type=int,
+        metavar="N",
+        help="split the model over this many GPUs (default: 1)",
+    )
     add("--dtype", choices=list(DTYPES), help="of weights and activations")
     add(
         "--quantization",

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import shutil
 from types import SimpleNamespace
 
@@ -21,10 +20,9 @@ from octavo.models import read_family
 from octavo.scheduling.block_tables import BlockTables
 from octavo.scheduling.layout import CacheLayout
 from octavo.scheduling.request import Request
+from quantized_files import FP8, publish, publish_v3, publish_v4
 from tiny_models import save_tiny_model
 
-FP8 = torch.float8_e4m3fn
-FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 PROMPT = random.Random(0).choices(range(3, 512), k=150)
 FLASH = {
     "model_type": "deepseek_v4",
@@ -71,38 +69,6 @@ def test_a_second_turn_does_not_recompute_the_first(v4, caches, monkeypatch):
     assert errors(v4, prompt, answer).max() < 1e-3
 
 
-def in_fp8_blocks(weight):
-    """Codes, a power of two for each block, and the values that they stand for."""
-    scales = 2.0 ** torch.randint(-10, -7, [-(-size // 128) for size in weight.shape])
-    spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
-    spread = spread[: weight.size(0), : weight.size(1)]
-    codes = (weight / spread).clamp(-448, 448).to(FP8)
-    return codes, scales, codes.float() * spread
-
-
-def in_fp4(weight):
-    codes = torch.randint(16, weight.shape)
-    scales = 2.0 ** torch.randint(-6, -4, (len(weight), weight.size(1) // 32))
-    pairs = (codes[:, ::2] | codes[:, 1::2] << 4).byte().view(torch.int8)
-    return pairs, scales, FP4_VALUES[codes] * scales.repeat_interleave(32, 1)
-
-
-def publish_v3(name, tensor):
-    if not re.search(r"(_proj|_mqa|\.wk|\.wq_b)\.weight$", name) or "weights_proj" in name:
-        return {name: tensor}, tensor
-    codes, scales, values = in_fp8_blocks(tensor)
-    return {name: codes, f"{name}_scale_inv": scales}, values
-
-
-def publish_v4(name, tensor):
-    name = name.removeprefix("model.").replace("embed_tokens", "embed")
-    name = name.replace("hc_head.hc_", "hc_head_").replace("attn.norm", "attn.kv_norm")
-    if not re.search(r"(attn\.wkv|\.w[qo]_[ab]|\.w[123])\.weight$", name):
-        return {name: tensor}, tensor
-    codes, scales, values = (in_fp4 if ".experts." in name else in_fp8_blocks)(tensor)
-    return {name: codes, name[: -len("weight")] + "scale": scales.to(torch.float8_e8m0fnu)}, values
-
-
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "deepseek_v32", "deepseek_v4"])
 def test_files_as_published(model_type, tmp_path):
     """Older names in config.json, other tensor names, quantized weights and a spare layer."""
@@ -131,13 +97,8 @@ def test_files_as_published(model_type, tmp_path):
         json.dumps(config | {"expert_dtype": "fp4"} if is_v4 else config)
     )
 
-    values = load_file(plain / "model.safetensors")
-    stored = {"mtp.0.norm.weight" if is_v4 else "model.layers.2.enorm.weight": torch.ones(160)}
-    for name, tensor in values.items():
-        tensors, values[name] = (publish_v4 if is_v4 else publish_v3)(name, tensor)
-        stored |= tensors
-    save_file(values, plain / "model.safetensors", {"format": "pt"})
-    save_file(stored, published / "model.safetensors")
+    spare = {"mtp.0.norm.weight" if is_v4 else "model.layers.2.enorm.weight": torch.ones(160)}
+    publish(plain, published, publish_v4 if is_v4 else publish_v3, **spare)
 
     answer = ask(start_engine(published), PROMPT, prompt_logprobs=0)
     assert errors(plain, PROMPT, answer).max() < 1e-3

@@ -17,5 +17,5 @@ def test_every_shape_runs(limits, tmp_path):
     assert max(shape.num_tokens for shape in shapes if not shape.planned) == num_seqs
     assert max(shape.num_tokens for shape in shapes if shape.planned) == num_tokens
     for shape in shapes:
-        runner._inputs.write_step(runner._inputs.arrange(Step()), shape)
+        runner._inputs.write_step(Step(), runner._arranger.arrange(Step()), shape)
         runner._run_model(shape)

@@ -123,8 +123,8 @@ def test_ctrl_c_leaves_it_usable(llm, reference, monkeypatch):
 
 
 def test_an_option_that_would_change_results_is_refused(folder):
-    with pytest.raises(StartupError, match="quantization='awq' is not supported"):
-        LLM(str(folder), quantization="awq")
+    with pytest.raises(StartupError, match="enable_lora=True is not supported"):
+        LLM(str(folder), enable_lora=True)
 
 
 def test_a_plain_script_in_token_ids_loads_no_tokenizer(folder, reference):

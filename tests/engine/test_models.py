@@ -1,7 +1,7 @@
 """Every family against transformers, however the engine comes to compute a token."""
 
 import random
-from functools import cache
+from functools import cache, lru_cache
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from driving import run, start_engine
 from octavo.messages import EngineRequest, Sampling
 from octavo.models import FAMILIES
+from ranks_in_threads import check_alike, start_ranks
 from tiny_models import logprobs_of, save_tiny_model
 
 NEW_TOKENS = 12
@@ -65,6 +66,11 @@ def oracle(model):
     ).eval()
 
 
+@lru_cache(4)
+def oracle_logprobs(model, prompt, answer):
+    return logprobs_of(oracle(model), prompt, answer)
+
+
 def requests(model, lengths, prefix=(), seed=0, **fields):
     rng = random.Random(seed)
     tokens = rng.choices(range(3, 512), k=200)
@@ -81,7 +87,7 @@ def check_against_transformers(model, specs, answers):
     for spec in specs:
         answer = answers[spec.id]
         tokens = torch.tensor(spec.prompt + answer.tokens)
-        expected = logprobs_of(oracle(model), spec.prompt, answer.tokens)
+        expected = oracle_logprobs(model, tuple(spec.prompt), tuple(answer.tokens))
         entries = (answer.start.prompt_logprobs or []) + answer.logprobs
         scored_prompt = 0 if spec.prompt_logprobs is None else len(spec.prompt) - 1
         assert len(entries) == NEW_TOKENS + scored_prompt
@@ -94,18 +100,20 @@ def check_against_transformers(model, specs, answers):
         assert answer.tokens == [entry.top_ids[0] for entry in answer.logprobs]
 
 
-def test_alone_batched_and_after_a_prefix_hit(model):
-    engine = start_engine(model)
-    alone = requests(model, [70], prompt_logprobs=3)
-    check_against_transformers(model, alone, run(engine, alone))
-
-    batched = requests(model, [1, 5, 64, 140], seed=1)
-    check_against_transformers(model, batched, run(engine, batched))
-
+def test_alone_batched_and_after_a_prefix_hit_on_one_rank_and_two(model):
+    alone, batched = (
+        requests(model, [70], prompt_logprobs=3),
+        requests(model, [1, 5, 64, 140], seed=1),
+    )
     again = requests(model, [1, 9], prefix=batched[-1].prompt, seed=2)
-    answers = run(engine, again)
-    check_against_transformers(model, again, answers)
-    assert [answer.start.num_cached_tokens for answer in answers.values()] == [128, 128]
+    engines = [start_engine(model), *([] if model in TRAINED else [start_ranks(model, 2)])]
+    for specs in (alone, batched, again):
+        by_size = [run(engine, specs) for engine in engines]
+        for answers in by_size:
+            check_against_transformers(model, specs, answers)
+        check_alike(by_size[-1], by_size[0])
+    for answers in by_size:
+        assert [answer.start.num_cached_tokens for answer in answers.values()] == [128, 128]
 
 
 def test_chunked_and_preempted(model):

@@ -116,7 +116,7 @@ def test_a_flag_without_meaning_gets_one_line(parse, notices, flags):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--tensor-parallel-size 2", "--kv-cache-dtype fp8", "--quantization awq", "--enable-lora"],
+    ["--pipeline-parallel-size 2", "--kv-cache-dtype fp8", "--quantization awq", "--enable-lora"],
 )
 def test_a_flag_that_would_change_results_is_refused_by_name(parse, flags):
     with pytest.raises(StartupError, match=f"^{flags} is not supported"):
@@ -201,7 +201,7 @@ def test_the_ready_configs_parse(path):
     ("words", "expected"),
     [
         (["serve"], "Name a model"),
-        (["serve", "m", "-tp", "2"], "--tensor-parallel-size 2 is not supported"),
+        (["serve", "m", "-pp", "2"], "--pipeline-parallel-size 2 is not supported"),
         (["serve", "m", "--enable_lora"], "--enable-lora is not supported"),
         (["serve", "m", "--gpu_memory_utilization", "9"], "--gpu-memory-utilization must be"),
         (["serve", "m", "--apikey=s3cret"], "--apikey is not a known option"),

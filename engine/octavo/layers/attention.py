@@ -8,6 +8,7 @@ from torch import Tensor
 
 from octavo.layers.batch import Batch
 from octavo.layers.kv_cache import KVCache, Pages
+from octavo.loading.shard import Split
 from octavo_kernels import Norm, rotate_and_store, rotate_and_store_latent
 from octavo_kernels.launching import allocate_rows
 
@@ -23,8 +24,8 @@ class Attention:
     def __init__(
         self,
         cache: KVCache,
-        num_heads: int,
-        num_kv_heads: int,
+        heads: Split,
+        kv_heads: Split,
         head_dim: int,
         rotary: Rotary | None,
         *,
@@ -41,7 +42,7 @@ class Attention:
     ) -> None:
         self._stores, self._head_dim = keys_of is None, head_dim
         self._rotary = rotary or Rotary(None)
-        self._norms = {"q_norm": q_norm, "k_norm": k_norm, "v_norm": v_norm}
+        self._norms: dict[str, Any] = {"q_norm": q_norm, "k_norm": k_norm, "v_norm": v_norm}
         self._options = {"scale": scale, "soft_cap": soft_cap, "sinks": sinks, "slopes": slopes}
         self.kv_scales: Tensor | None = keys_of.kv_scales if keys_of else kv_scales
         if cache.kv_dtype is None:
@@ -50,7 +51,7 @@ class Attention:
         self.pages: Pages = (
             keys_of.pages
             if keys_of
-            else cache.pages(num_heads, num_kv_heads, head_dim, window=window, biased=biased)
+            else cache.pages(heads.held, kv_heads.held, head_dim, window=window, biased=biased)
         )
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
@@ -69,19 +70,22 @@ class Attention:
 
 
 class LatentAttention:
-    """MLA with absorbed queries: one row for each token is every head's key and value."""
+    """MLA with absorbed queries: one row for each token is every head's key and value.
+
+    So every rank keeps all the rows.
+    """
 
     def __init__(
         self,
         cache: KVCache,
-        num_heads: int,
+        heads: Split,
         latent_dim: int,
         rotated_dim: int,
         rotary: Rotary,
         scale: float,
     ) -> None:
         self._rotary, self._scale = rotary, scale
-        self.pages = cache.pages(num_heads, 1, latent_dim + rotated_dim, latent_dim=latent_dim)
+        self.pages = cache.pages(heads.held, 1, latent_dim + rotated_dim, latent_dim=latent_dim)
 
     def store(
         self, q_latent: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, batch: Batch

@@ -29,19 +29,21 @@ class GatedDeltaNet:
     def __init__(
         self, weights: Weights, name: str, cache: KVCache, sizes: DeltaSizes, eps: float
     ) -> None:
-        width, key_heads, heads, key_dim, value_dim, taps = sizes
-        if heads % key_heads or max(key_dim, value_dim) > MAX_DELTA_HEAD_DIM or taps < 2:
+        width, key_heads, value_heads, key_dim, value_dim, taps = sizes
+        if value_heads % key_heads or max(key_dim, value_dim) > MAX_DELTA_HEAD_DIM or taps < 2:
             raise StartupError(
                 f"This model's linear attention is not supported: {sizes}. It needs key heads that "
                 f"divide the value heads, heads up to {MAX_DELTA_HEAD_DIM} wide and 2 taps or more."
             )
-        channels, inner = 2 * key_heads * key_dim + heads * value_dim, heads * value_dim
+        heads = weights.shard.evenly(value_heads, "linear attention heads")
+        keys, inner = weights.shard.key_heads(key_heads) * key_dim, heads * value_dim
+        channels = keys + keys + inner
         parts = {"qkv": channels, "z": inner, "b": heads, "a": heads}
         widths = {f"{name}.in_proj_{part}": count for part, count in parts.items()}
         # One projection, or two where a checkpoint quantizes only the large parts.
         alike = groupby(widths.items(), lambda part: weights.quantized_as(f"{part[0]}.weight"))
         self.in_proj = [
-            (Linear.stacked(weights, width, stack, False), list(stack.values()))
+            (Linear.stacked(weights, width, stack, False), [part.held for part in stack.values()])
             for stack in (dict(group) for _, group in alike)
         ]
         self.conv1d = weights.empty(taps, channels)
@@ -51,8 +53,8 @@ class GatedDeltaNet:
         self.norm = rms_norm(weights, f"{name}.norm", value_dim, eps)
         self.out_proj = Linear.named(weights, f"{name}.out_proj", inner, width, False)
 
-        self.history = cache.state(taps - 1, channels, dtype=cache.dtype)
-        self.state = cache.state(heads, key_dim, value_dim, dtype=torch.float32)
+        self.history = cache.state(taps - 1, channels.held, dtype=cache.dtype)
+        self.state = cache.state(heads.held, key_dim, value_dim, dtype=torch.float32)
 
     def __call__(
         self, x: Tensor, batch: Batch, *, norm: Norm, residual: Tensor | None = None

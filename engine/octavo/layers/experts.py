@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
-from octavo.layers.linear import by_part
-from octavo.loading.weights import Weights
-from octavo_kernels import Format, Norm, mix_experts
+from octavo.layers.linear import Linear, by_part
+from octavo.loading.shard import Width, held
+from octavo.loading.weights import Convert, Weights
+from octavo_kernels import Format, Norm, linear, mix_experts
 from octavo_kernels.dense.quantized import Matrix
+
+if TYPE_CHECKING:
+    from octavo.ranks.group import Group
 
 
 class ExpertSizes(NamedTuple):
@@ -22,10 +26,13 @@ class ExpertSizes(NamedTuple):
 
 @dataclass
 class Experts:
+    """A rank holds some inner channels of every expert, so all ranks have the same work."""
+
     gate_up: Matrix
     down: Matrix
     activation: str
     limit: float | None
+    summed_over: Group | None
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
 
@@ -39,27 +46,32 @@ class Experts:
         limit: float | None = None,
     ) -> Experts:
         """Stored as two tensors for all experts, or as three for each."""
-        count, top_k, width, inner = sizes
+        count, top_k, width, _ = sizes
         with weights.used_by(top_k / count):
             if weights.has(f"{name}.gate_up_proj"):
-                gate_up = _fused(weights, f"{name}.gate_up_proj", count, 2 * inner, width)
+                inner = weights.split_inputs(f"{name}.down_proj", sizes.inner)
+                gate_up = _fused(weights, f"{name}.gate_up_proj", count, inner + inner, width)
                 down = _fused(weights, f"{name}.down_proj", count, width, inner)
             else:
                 parts = ["gate_proj", "up_proj", "down_proj"]
                 if weights.has(f"{name}.0.w1.weight"):
                     parts = ["w1", "w3", "w2"]
+                inner = weights.split_inputs(f"{name}.0.{parts[2]}.weight", sizes.inner)
                 gate_up = _gathered(weights, name, parts[:2], count, inner, width)
                 down = _gathered(weights, name, parts[2:], count, width, inner)
-        return cls(gate_up, down, activation, limit)
+        return cls(gate_up, down, activation, limit, weights.shard.group)
 
     @classmethod
     def interleaved(cls, weights: Weights, name: str, sizes: ExpertSizes, limit: float) -> Experts:
         """gpt-oss's: with biases, and gate and up in alternate rows."""
-        count, top_k, width, inner = sizes
+        count, top_k, width, _ = sizes
+        inner = weights.split_inputs(f"{name}.down_proj", sizes.inner)
         with weights.used_by(top_k / count):
-            gate_up, gate_up_bias = _biased(weights, f"{name}.gate_up_proj", count, 2, inner, width)
-            down, down_bias = _biased(weights, f"{name}.down_proj", count, 1, width, inner)
-        return cls(gate_up, down, "swiglu_oai", limit, gate_up_bias, down_bias)
+            gate_up, gate_up_bias = _biased(
+                weights, f"{name}.gate_up_proj", count, inner * 2, width, by_part(inner.held, 2, 1)
+            )
+            down, down_bias = _biased(weights, f"{name}.down_proj", count, width, inner)
+        return cls(gate_up, down, "swiglu_oai", limit, weights.shard.group, gate_up_bias, down_bias)
 
     def __call__(
         self,
@@ -69,44 +81,59 @@ class Experts:
         residual: Tensor | None = None,
         *,
         norm: Norm | None = None,
+        shared: tuple[Linear, Tensor] | None = None,
     ) -> Tensor:
-        """See `octavo_kernels.mix_experts`."""
-        return mix_experts(
+        """See `octavo_kernels.mix_experts`.
+
+        `shared` is a shared expert's last projection and its input. One sum over the ranks
+        then serves both. With it, `residual` must not be `x`.
+        """
+        out = None if self.summed_over else residual
+        if shared:
+            down, inner = shared
+            out = linear(inner, down.weight, down.bias, residual=out)
+        out = mix_experts(
             x, chosen, weights, self.gate_up, self.down, self.gate_up_bias, self.down_bias,
-            norm=norm, activation=self.activation, limit=self.limit, residual=residual,
+            norm=norm, activation=self.activation, limit=self.limit, residual=out,
         )  # fmt: skip
+        return self.summed_over.sum(out, residual) if self.summed_over else out
 
 
-def _fused(weights: Weights, name: str, *shape: int) -> Matrix:
+def _fused(weights: Weights, name: str, *shape: Width) -> Matrix:
     matrices = weights.projection(weights.format_of([name]), *shape)
     weights.want_rows(name, *shape, into=matrices)
     return matrices
 
 
 def _gathered(
-    weights: Weights, name: str, parts: list[str], count: int, rows: int, width: int
+    weights: Weights, name: str, parts: list[str], count: int, rows: Width, width: Width
 ) -> Matrix:
+    height = held(rows)
     places = {
-        f"{name}.{expert}.{part}.weight": (expert, slice(index * rows, (index + 1) * rows))
+        f"{name}.{expert}.{part}.weight": (expert, slice(index * height, (index + 1) * height))
         for expert in range(count)
         for index, part in enumerate(parts)
     }
-    matrices = weights.projection(weights.format_of(places), count, len(parts) * rows, width)
+    matrices = weights.projection(weights.format_of(places), count, len(parts) * height, width)
     for key, place in places.items():
         weights.want_rows(key, rows, width, into=matrices[place])
     return matrices
 
 
 def _biased(
-    weights: Weights, name: str, count: int, num_parts: int, rows: int, width: int
-) -> tuple[Matrix, Tensor]:
+    weights: Weights,
+    name: str,
+    count: int,
+    rows: Width,
+    width: Width,
+    reorder: Convert | None = None,
+) -> tuple[Matrix, Tensor | None]:
     """Stored as [expert, out, in] in MXFP4, and otherwise as [expert, in, out]."""
-    total, apart = num_parts * rows, by_part(rows, num_parts, dim=1)
-    packed = weights.quantized_as(name) is Format.MXFP4
-    format = weights.format_of([name], transposed=not packed)
-    matrices = weights.projection(format, count, total, width)
-    if packed:
-        weights.want_rows(name, count, total, width, into=matrices, convert=apart)
-    else:
-        weights.want_rows(name, count, width, total, into=matrices, convert=lambda m: apart(m.mT))
-    return matrices, weights.want(f"{name}_bias", count, total, convert=apart)
+    transposed = weights.quantized_as(name) is not Format.MXFP4
+    shape = count, rows, width
+    matrices = weights.projection(weights.format_of([name], transposed), *shape)
+    weights.want_rows(name, *shape, into=matrices, convert=reorder, transposed=transposed)
+    if weights.shard.adds_bias(width):
+        return matrices, weights.want(f"{name}_bias", count, rows, convert=reorder)
+    weights.allow_unused(f"{name}_bias")
+    return matrices, None

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from octavo.errors import StartupError
+from octavo.loading.shard import Split, Width, held
 from octavo.loading.weights import Convert, Weights
 from octavo_kernels import Norm, linear
 from octavo_kernels.dense.quantized import Matrix
+
+if TYPE_CHECKING:
+    from octavo.ranks.group import Group
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -25,58 +31,70 @@ _ACTIVATIONS = {
 
 @dataclass
 class Linear:
-    """The constructors hold the weight in the checkpoint's number format, where they can."""
+    """The constructors hold the weight in the checkpoint's number format, where they can.
+
+    With a `Split` for its outputs, a rank computes its own. With one for its inputs, a rank is
+    given its own, and the ranks' results are summed.
+    """
 
     weight: Matrix
     bias: Tensor | None = None
+    summed_over: Group | None = None
 
     @classmethod
     def stacked(
         cls,
         weights: Weights,
-        in_width: int,
-        out_widths: dict[str, int],
+        in_width: Width,
+        out_widths: Mapping[str, Width],
         bias: bool,
-        reorder: dict[str, Convert] | None = None,
+        reorder: Mapping[str, Convert] | None = None,
+        transposed: bool = False,
     ) -> Linear:
         """One projection whose outputs are those of the named ones, side by side.
 
-        `reorder` gives some of them a function that permutes a tensor's first dimension.
+        `reorder` gives some of them a function that permutes the rank's rows. `transposed` ones
+        are stored as [in, out].
         """
-        total = sum(out_widths.values())
-        format = weights.format_of(f"{name}.weight" for name in out_widths)
-        matrix = weights.projection(format, total, in_width)
-        layer = cls(matrix, weights.empty(total) if bias else None)
+        total = sum(map(held, out_widths.values()))
+        format = weights.format_of((f"{name}.weight" for name in out_widths), transposed)
+        layer = cls(weights.projection(format, total, in_width))
+        if isinstance(in_width, Split):
+            layer.summed_over = weights.shard.group
+        if bias and weights.shard.adds_bias(in_width):
+            layer.bias = weights.empty(total)
         end = 0
         for name, width in out_widths.items():
-            rows, convert = slice(end, end := end + width), (reorder or {}).get(name)
-            weights.want_rows(f"{name}.weight", width, in_width, into=matrix[rows], convert=convert)
+            rows, convert = slice(end, end := end + held(width)), (reorder or {}).get(name)
+            weights.want_rows(
+                f"{name}.weight", width, in_width,
+                into=layer.weight[rows], convert=convert, transposed=transposed,
+            )  # fmt: skip
             if layer.bias is not None:
                 weights.want(f"{name}.bias", width, into=layer.bias[rows], convert=convert)
+            elif bias:
+                weights.allow_unused(f"{name}.bias")
         return layer
 
     @classmethod
     def named(
-        cls, weights: Weights, name: str, in_width: int, out_width: int, bias: bool
+        cls,
+        weights: Weights,
+        name: str,
+        in_width: Width,
+        out_width: Width,
+        bias: bool,
+        transposed: bool = False,
     ) -> Linear:
-        return cls.stacked(weights, in_width, {name: out_width}, bias)
+        return cls.stacked(weights, in_width, {name: out_width}, bias, transposed=transposed)
 
     @classmethod
     def qkv_by_head(
-        cls, weights: Weights, name: str, width: int, num_heads: int, bias: bool
+        cls, weights: Weights, name: str, width: int, heads: Split, bias: bool
     ) -> Linear:
         """Stored as [head][q, k, v]; held as [q, k, v][head]."""
-        return cls.stacked(weights, width, {name: 3 * width}, bias, {name: by_part(num_heads, 3)})
-
-    @classmethod
-    def transposed(
-        cls, weights: Weights, name: str, in_width: int, out_width: int, bias: bool
-    ) -> Linear:
-        """Stored as [in, out]."""
-        key = f"{name}.weight"
-        matrix = weights.projection(weights.format_of([key], transposed=True), out_width, in_width)
-        weights.want_rows(key, in_width, out_width, into=matrix, convert=torch.t)
-        return cls(matrix, weights.want(f"{name}.bias", out_width) if bias else None)
+        outputs = heads * (3 * width // heads.whole)
+        return cls.stacked(weights, width, {name: outputs}, bias, {name: by_part(heads.held, 3)})
 
     def __call__(
         self,
@@ -90,6 +108,9 @@ class Linear:
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """See `octavo_kernels.linear`."""
+        if self.summed_over:
+            assert norm is None and activation is None and out_dtype is None
+            return self.summed_over.sum(linear(x, self.weight, self.bias), residual)
         return linear(
             x, self.weight, self.bias,
             norm=norm, activation=activation, gated=gated, limit=limit,

@@ -16,9 +16,7 @@ from octavo_kernels import Norm, Routing, route
 
 
 class FeedForward(Protocol):
-    def __call__(
-        self, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None
-    ) -> Tensor:
+    def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None = None) -> Tensor:
         """The output for `norm(x)`, added into `residual` if given, which may be `x`."""
 
 
@@ -42,13 +40,37 @@ class Mlp:
     ) -> Mlp:
         """`parts` are the checkpoint's names: two, where gate and up are stored as one matrix."""
         *ups, down = (f"{name}.{part}" for part in parts)
-        up = Linear.stacked(weights, width, dict.fromkeys(ups, 2 * inner // len(ups)), bias)
-        activation = activation_named(hidden_act)
-        return cls(up, Linear.named(weights, down, inner, width, bias), activation, has_gate=True)
+        channels = weights.split_inputs(f"{down}.weight", inner)
+        widths = dict.fromkeys(ups, channels if len(ups) == 2 else channels + channels)
+        return cls(
+            Linear.stacked(weights, width, widths, bias),
+            Linear.named(weights, down, channels, width, bias),
+            activation_named(hidden_act),
+            has_gate=True,
+        )
 
-    def __call__(
-        self, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None
-    ) -> Tensor:
+    @classmethod
+    def plain(
+        cls,
+        weights: Weights,
+        name: str,
+        width: int,
+        inner: int,
+        hidden_act: str,
+        parts: tuple[str, str] = ("dense_h_to_4h", "dense_4h_to_h"),
+        transposed: bool = False,
+    ) -> Mlp:
+        """With biases, and no gate."""
+        up, down = (f"{name}.{part}" for part in parts)
+        channels = weights.split_inputs(f"{down}.weight", inner)
+        return cls(
+            Linear.named(weights, up, width, channels, True, transposed),
+            Linear.named(weights, down, channels, width, True, transposed),
+            activation_named(hidden_act),
+            has_gate=False,
+        )
+
+    def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None = None) -> Tensor:
         inner = self.up(x, norm=norm, activation=self.activation, gated=self.has_gate)
         return self.down(inner, residual=residual)
 
@@ -68,9 +90,7 @@ class Mixture:
                 f"The experts cannot be routed ({error}): mend config.json."
             ) from None
 
-    def __call__(
-        self, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None
-    ) -> Tensor:
+    def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None = None) -> Tensor:
         logits = self.router(x, norm=self.router_norm or norm, out_dtype=torch.float32)
         chosen, shares = route(logits, self.routing)
         return self.experts(x, chosen, shares, residual, norm=norm)

@@ -15,7 +15,9 @@ from rich.progress import BarColumn, DownloadColumn, Progress
 from torch import Tensor
 
 from octavo.errors import StartupError
+from octavo.loading.cutting import check_scales_follow, cut, split_channels
 from octavo.loading.quantization import Quantization
+from octavo.loading.shard import ALONE, Shard, Split, Width, held, whole
 from octavo.loading.tensors import REMEDY, StoredTensors
 from octavo_kernels import Format, Quantized, allocate_weight
 from octavo_kernels.dense.quantized import Matrix, plain
@@ -32,15 +34,24 @@ _KV_SCALES = ("{}_scale", "attn.{}_scale", "{0}_proj.{0}_scale", "{}_proj.output
 
 
 class _Slot(NamedTuple):
-    shape: tuple[int, ...]  # in the checkpoint
-    target: Matrix  # equally many elements
+    shape: tuple[Width, ...]
+    target: Matrix  # as many elements as this rank holds of `shape`
     convert: Convert | None
-    rounded: bool  # to FP8, at load
     share: float  # of the tokens that use it
+    rounded: bool = False  # to FP8, at load
+    transposed: bool = False  # the checkpoint has the last two dimensions the other way round
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        sizes = tuple(map(whole, self.shape))
+        return (*sizes[:-2], sizes[-1], sizes[-2]) if self.transposed else sizes
 
 
 class Weights:
-    """Without `files` the weights can be sized, or filled randomly."""
+    """Without `files` the weights can be sized, or filled randomly.
+
+    Shapes are the checkpoint's. Where one has a `Split`, the rank holds only its part.
+    """
 
     def __init__(
         self,
@@ -48,8 +59,10 @@ class Weights:
         device: torch.device,
         quantization: Quantization | None = None,
         files: Sequence[Path] = (),
+        shard: Shard = ALONE,
     ) -> None:
         self.dtype, self.device, self.quantization = dtype, device, quantization
+        self.shard = shard
         self._stored = StoredTensors(files)
         self._slots: dict[str, _Slot] = {}
         self._kv_scales: dict[str, Tensor] = {}
@@ -68,7 +81,8 @@ class Weights:
 
     @property
     def active_parameters(self) -> int:
-        return round(sum(slot.share * math.prod(slot.shape) for slot in self._slots.values()))
+        slots = self._slots.values()
+        return round(sum(slot.share * math.prod(map(held, slot.shape)) for slot in slots))
 
     def rename(self, pattern: str, replacement: str) -> None:
         """Apply `re.sub` to the checkpoint's names. Call it before building any layer."""
@@ -90,8 +104,8 @@ class Weights:
         yield
         self._share = 1.0
 
-    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+    def empty(self, *shape: Width, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty([*map(held, shape)], dtype=dtype or self.dtype, device=self.device)
 
     def matrix(self, out_width: int, in_width: int) -> Tensor:
         return allocate_weight(out_width, in_width, self.dtype, self.device)
@@ -113,36 +127,51 @@ class Weights:
         formats = {self.quantized_as(name) for name in names}
         return formats.pop() if len(formats) == 1 else None
 
-    def projection(self, format: Format | None, *shape: int) -> Matrix:
+    def projection(self, format: Format | None, *shape: Width) -> Matrix:
         """Room for [out, in] or [experts, out, in], to be filled through `want_rows`."""
+        sizes = tuple(map(held, shape))
         if format is not None:
-            return Quantized.empty(format, shape, self.device)
-        return self.matrix(*shape) if len(shape) == 2 else self.empty(*shape)
+            return Quantized.empty(format, sizes, self.device)
+        return self.matrix(*sizes) if len(sizes) == 2 else self.empty(*sizes)
+
+    def split_inputs(self, name: str, count: int) -> Split:
+        """This rank's channels of the projection `name`, cut where its scales allow."""
+        return split_channels(self.shard, count, self.quantized_as(name))
 
     def want(
         self,
         name: str,
-        *shape: int,
+        *shape: Width,
         into: Tensor | None = None,
         dtype: torch.dtype | None = None,
         convert: Convert | None = None,
     ) -> Tensor:
         """The tensor that the checkpoint's `name` will be copied to, dequantized if need be.
 
-        `convert` changes it on the way, keeping the number of elements. It is given vectors
-        in float32.
+        `convert` changes the rank's part on the way, keeping the number of elements. It is given
+        vectors in float32.
         """
         target = self.empty(*shape, dtype=dtype) if into is None else into
-        self._slots[name] = _Slot(shape, target, convert, False, self._share)
+        self._slots[name] = _Slot(shape, target, convert, self._share)
         return target
 
     def want_rows(
-        self, name: str, *shape: int, into: Matrix, convert: Convert | None = None
+        self,
+        name: str,
+        *shape: Width,
+        into: Matrix,
+        convert: Convert | None = None,
+        transposed: bool = False,
     ) -> None:
-        """`want` for a `projection` or its rows. Codes and scales each pass through `convert`."""
+        """`want` for a `projection` or its rows. Codes and scales each pass through `convert`.
+
+        `shape` ends in [out, in], even if the checkpoint has them `transposed`.
+        """
+        if self.shard.num_ranks > 1:
+            check_scales_follow(name, shape[-1], self.quantized_as(name))
         at_load = self.quantization is not None and self.quantization.at_load
         rounded = at_load and self.quantized_as(name) is not None
-        self._slots[name] = _Slot(shape, into, convert, rounded, self._share)
+        self._slots[name] = _Slot(shape, into, convert, self._share, rounded, transposed)
 
     def kv_scales(self, attention_name: str) -> Tensor:
         """float32 [2]: what an FP8 cache's keys and values are multiplied by. Ones by default."""
@@ -162,12 +191,11 @@ class Weights:
             else:
                 target.zero_()
 
-    def load(self, files: Sequence[Path] = ()) -> None:
-        if files and not self._stored.by_name:
-            self._stored = StoredTensors(files)
+    def load(self) -> None:
         names = self._checked_names()
         columns = "Loading weights", BarColumn(), DownloadColumn(binary_units=True)
-        with Progress(*columns, console=Console(stderr=True)) as progress:
+        console = Console(stderr=True, quiet=self.shard.rank > 0)
+        with Progress(*columns, console=console) as progress:
             task = progress.add_task("", total=self.num_bytes)
             for name in names:
                 self._fill(slot := self._slots[name], self._stored.read(name))
@@ -180,7 +208,7 @@ class Weights:
         for name, stored in self._stored.by_name.items():
             if slot := self._slots.get(name):
                 floats = isinstance(slot.target, Quantized) or slot.target.is_floating_point()
-                stored.check(slot.shape, floats)
+                stored.check(slot.stored_shape, floats)
                 names.append(name)
             elif not (
                 name in self._unused or name.startswith(self._skipped) or _NOT_WEIGHTS.search(name)
@@ -196,6 +224,12 @@ class Weights:
 
     def _fill(self, slot: _Slot, value: Matrix) -> None:
         target, convert = slot.target, slot.convert or (lambda same: same)
+        if slot.transposed:
+            value = plain(value, torch.float32).mT
+        # A row's scale comes from all of it, so that each rank has the codes that one would have.
+        value = cut(
+            value, (*slot.shape[:-1], whole(slot.shape[-1])) if slot.rounded else slot.shape
+        )
         if isinstance(value, Quantized) and isinstance(target, Quantized) and not slot.rounded:
             target.codes.view(torch.uint8).copy_(convert(value.codes.view(torch.uint8)))
             target.scales.copy_(convert(value.scales))
@@ -203,11 +237,11 @@ class Weights:
         if isinstance(value, Quantized):
             value = Quantized(value.codes.to(self.device), value.scales.to(self.device))
             value = value.dequantize(torch.float32)
-        if slot.convert or slot.rounded:
+        if slot.convert or slot.rounded or slot.transposed:
             exact = value.ndim <= 1 and value.is_floating_point()
             value = convert(value.to(self.device, torch.float32 if exact else None))
         if slot.rounded:
-            value = Quantized.nearest(value)
+            value = cut(Quantized.nearest(value), (*map(held, slot.shape[:-1]), slot.shape[-1]))
         if isinstance(target, Quantized):
             assert isinstance(value, Quantized)
             target.codes.copy_(value.codes)

@@ -3,16 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from octavo.errors import StartupError
 from octavo.layers.batch import Batch
+from octavo.layers.head import Head, split_vocabulary
 from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear
 from octavo.loading.config import Config
 from octavo.loading.quantization import Quantization
+from octavo.loading.shard import ALONE, Shard
 from octavo.loading.weights import Weights
 from octavo_kernels import Norm
 
@@ -29,9 +32,9 @@ class CausalModel:
     hidden states overrides `forward`."""
 
     embedding: Tensor
-    layers: Sequence[Callable[..., None]]  # (hidden, batch): each adds into the hidden states
+    layers: Sequence[Callable[..., Any]]  # (hidden, batch): each adds into the hidden states
     final_norm: Norm
-    head: Linear
+    head: Head
 
     @property
     def vocab_size(self) -> int:
@@ -47,7 +50,7 @@ class CausalModel:
             layer(hidden, batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden, norm=self.final_norm, out_dtype=torch.float32)
+        return self.head(hidden, self.final_norm)
 
 
 class Family(Config, kw_only=True):
@@ -62,30 +65,31 @@ class Family(Config, kw_only=True):
         device: torch.device,
         quantization: Quantization | None = None,
         files: Sequence[Path] = (),
+        shard: Shard = ALONE,
     ) -> Weights:
         """What `build` takes: the text model's tensors, named as if nothing wrapped it."""
         if dtype == torch.float16 and not self.fits_float16:
             raise StartupError(f"{self.model_type} overflows in float16: pass --dtype bfloat16.")
-        weights = Weights(dtype, device, quantization, files)
+        weights = Weights(dtype, device, quantization, files, shard)
         weights.rename(r"^(model\.)?language_model\.lm_head\.", "lm_head.")
         weights.rename(r"^(model\.)?language_model\.(model\.)?", "model.")
         weights.skip(*(f"{outer}{part}." for outer in ("", "model.") for part in _BESIDE_TEXT))
         return weights
 
     def sketch(
-        self, dtype: torch.dtype, quantization: Quantization | None = None
+        self, dtype: torch.dtype, quantization: Quantization | None = None, shard: Shard = ALONE
     ) -> tuple[Weights, KVCache]:
-        """The model's sizes, with the smallest blocks, and no memory behind them."""
+        """A rank's sizes, with the smallest blocks, and no memory behind them."""
         nowhere = torch.device("meta")
-        weights = self.weights(dtype, nowhere, quantization)
+        weights = self.weights(dtype, nowhere, quantization, shard=shard)
         cache = KVCache(dtype, nowhere, 1, self.context_limit(None), 1)
         self.build(weights, cache)
         return weights, cache
 
     def vocabulary(
         self, weights: Weights, embedding_name: str, head_name: str
-    ) -> tuple[Tensor, Linear]:
-        """The embedding and the head, which may be one matrix."""
+    ) -> tuple[Tensor, Head]:
+        """The embedding, which every rank holds whole, and the head. They may be one matrix."""
         shape = self.vocab_size, self.hidden_size
         # A wrapper is saved with its class's default for tying, whatever its text model does.
         tied = self.tie_word_embeddings and not (
@@ -93,7 +97,10 @@ class Family(Config, kw_only=True):
         )
         shared = weights.matrix(*shape) if tied else None
         embedding = weights.want(f"{embedding_name}.weight", *shape, into=shared)
+        tokens = split_vocabulary(weights.shard, self.vocab_size)
         if tied:
             weights.allow_unused(f"{head_name}.weight")
-            return embedding, Linear(embedding)
-        return embedding, Linear.named(weights, head_name, self.hidden_size, self.vocab_size, False)
+            projection = Linear(tokens.of(embedding))
+        else:
+            projection = Linear.named(weights, head_name, self.hidden_size, tokens, False)
+        return embedding, Head(projection, weights.shard, self.vocab_size)

@@ -12,6 +12,7 @@ from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear
 from octavo.layers.mlp import Mlp
 from octavo.layers.norms import layer_norm
+from octavo.loading.shard import Split
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel, Family
 from octavo_kernels import Norm, alibi_slopes, normalize
@@ -40,28 +41,24 @@ class Bloom(Family, kw_only=True):
     def build(self, weights: Weights, cache: KVCache) -> CausalModel:
         weights.rename(r"^transformer\.", "")
         embedding, head = self.vocabulary(weights, "word_embeddings", "lm_head")
-        slopes = alibi_slopes(self.num_attention_heads, cache.device)
+        heads = weights.shard.evenly(self.num_attention_heads)
+        slopes = heads.of(alibi_slopes(heads.whole, cache.device)).clone()  # aligned anew
         names = (f"h.{layer}" for layer in range(self.num_hidden_layers))
-        layers = [self.block(weights, name, cache, slopes) for name in names]
+        layers = [self.block(weights, name, cache, heads, slopes) for name in names]
         first_norm = self.norm(weights, "word_embeddings_layernorm")
         return BloomModel(embedding, layers, self.norm(weights, "ln_f"), head, first_norm)
 
-    def block(self, weights: Weights, name: str, cache: KVCache, slopes: Tensor) -> Block:
-        attn, width, heads = f"{name}.self_attention", self.hidden_size, self.num_attention_heads
-        kv_scales = weights.kv_scales(attn)
+    def block(
+        self, weights: Weights, name: str, cache: KVCache, heads: Split, slopes: Tensor
+    ) -> Block:
+        attn, width = f"{name}.self_attention", self.hidden_size
+        head_dim, kv_scales = width // heads.whole, weights.kv_scales(attn)
         attention = SelfAttention(
             Linear.qkv_by_head(weights, f"{attn}.query_key_value", width, heads, bias=True),
-            Attention(
-                cache, heads, heads, width // heads, None, slopes=slopes, kv_scales=kv_scales
-            ),
-            Linear.named(weights, f"{attn}.dense", width, width, bias=True),
+            Attention(cache, heads, heads, head_dim, None, slopes=slopes, kv_scales=kv_scales),
+            Linear.named(weights, f"{attn}.dense", heads * head_dim, width, bias=True),
         )
-        mlp = Mlp(
-            Linear.named(weights, f"{name}.mlp.dense_h_to_4h", width, 4 * width, bias=True),
-            Linear.named(weights, f"{name}.mlp.dense_4h_to_h", 4 * width, width, bias=True),
-            "gelu_tanh",
-            has_gate=False,
-        )
+        mlp = Mlp.plain(weights, f"{name}.mlp", width, 4 * width, "gelu_pytorch_tanh")
         attention_norm = self.norm(weights, f"{name}.input_layernorm")
         mlp_norm = self.norm(weights, f"{name}.post_attention_layernorm")
         return Block(attention_norm, attention, mlp_norm, mlp)

@@ -49,4 +49,4 @@ class SharedAndRouted:
         chosen, weights = route(self.router(x, out_dtype=torch.float32), self.routing, chosen)
         shared, limit = self.shared, self.experts.limit
         inner = shared.up(x, activation=shared.activation, gated=True, limit=limit)
-        return self.experts(x, chosen, weights, shared.down(inner, residual=residual))
+        return self.experts(x, chosen, weights, residual, shared=(shared.down, inner))

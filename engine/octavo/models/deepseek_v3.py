@@ -31,6 +31,7 @@ from octavo_kernels.compressed.attention import MAX_KEY_ONLY, MAX_VALUE_DIM
 from octavo_kernels.positions.frequencies import yarn_magnitude
 
 _INNER_EPS = 1e-6  # the norms inside attention do not follow the configuration
+_Parts = tuple[Tensor, Tensor, Tensor, Tensor]  # queries and then rows, each latent and rotated
 
 
 class DeepSeekV3(DeepSeek, kw_only=True):
@@ -108,7 +109,8 @@ class Mla:
     def __init__(
         self, config: DeepSeekV3, weights: Weights, cache: KVCache, name: str, angles: Tensor
     ) -> None:
-        width, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        width, bias = config.hidden_size, config.attention_bias
+        heads = weights.shard.evenly(config.num_attention_heads)
         plain, rotated = self.head_parts = [config.qk_nope_head_dim, config.qk_rope_head_dim]
         latent, value_dim, q_rank = config.kv_lora_rank, config.v_head_dim, config.q_lora_rank
         self.down_parts = [q_rank or 0, latent, rotated]
@@ -123,13 +125,13 @@ class Mla:
         self.latent_norm = rms_norm(weights, f"{name}.kv_a_layernorm", latent, _INNER_EPS)
 
         def keys_then_values(stored: Tensor) -> Tensor:
-            keys, values = stored.unflatten(0, (heads, -1)).split([plain, value_dim], 1)
+            keys, values = stored.unflatten(0, (heads.held, -1)).split([plain, value_dim], 1)
             return torch.cat([keys.mT.flatten(), values.flatten()])
 
         shape = heads * (plain + value_dim), latent
         both = weights.want(f"{name}.kv_b_proj.weight", *shape, convert=keys_then_values)
-        keys, values = both.split([heads * plain, heads * value_dim])
-        self.into_latent, self.out_of_latent = keys.view(heads * latent, plain), values
+        keys, values = both.split([heads.held * plain, heads.held * value_dim])
+        self.into_latent, self.out_of_latent = keys.view(-1, plain), values
         rotary, self.scale = Rotary(angles, config.rope_interleave), config.attention_scale
         self.attention = LatentAttention(cache, heads, latent, rotated, rotary, self.scale)
         self.o_proj = Linear.named(weights, f"{name}.o_proj", heads * value_dim, width, bias)
@@ -144,7 +146,7 @@ class Mla:
         attended = self.attend(x, q_low, parts, batch)
         self.o_proj(grouped_linear(attended, self.out_of_latent), residual=residual)
 
-    def attend(self, x: Tensor, q_low: Tensor, parts: tuple[Tensor, ...], batch: Batch) -> Tensor:
+    def attend(self, x: Tensor, q_low: Tensor, parts: _Parts, batch: Batch) -> Tensor:
         return self.attention(*parts, batch)
 
 
@@ -162,7 +164,7 @@ class SparseMla(Mla):
         )
         self.indexer = Indexer(weights, cache, name, sizes, angles, rotates_tail=False)
 
-    def attend(self, x: Tensor, q_low: Tensor, parts: tuple[Tensor, ...], batch: Batch) -> Tensor:
+    def attend(self, x: Tensor, q_low: Tensor, parts: _Parts, batch: Batch) -> Tensor:
         keys = normalize(self.key_proj(x), self.key_norm)
         apply_rope(keys[:, None], positions=batch.positions, angles=self.angles, in_place=True)
         chosen = self.indexer(x, q_low, keys, batch)

@@ -178,24 +178,20 @@ class CompressedAttention:
         self, config: DeepSeekV4, weights: Weights, cache: KVCache, angles: Tensor, index: int
     ) -> None:
         name, kind, eps = f"layers.{index}.attn", config.layer_types[index], config.rms_norm_eps
-        width, heads, head_dim = config.hidden_size, config.num_attention_heads, config.head_dim
-        q_rank, self.groups, self.window = (
-            config.q_lora_rank,
-            config.o_groups,
-            config.sliding_window,
-        )
+        width, head_dim, q_rank = config.hidden_size, config.head_dim, config.q_lora_rank
+        heads = weights.shard.evenly(config.num_attention_heads)
+        groups = weights.shard.evenly(config.o_groups, "groups of heads")
+        self.groups, self.window = groups.held, config.sliding_window
         self.angles, self.ratio = angles, config.compress_rates.get(kind, 0)
         downs = {f"{name}.wq_a": q_rank, f"{name}.wkv": head_dim}
-        self.down_proj, self.down_parts = (
-            Linear.stacked(weights, width, downs, False),
-            [*downs.values()],
-        )
+        self.down_proj = Linear.stacked(weights, width, downs, False)
+        self.down_parts = [*downs.values()]
         self.q_norm = rms_norm(weights, f"{name}.q_norm", q_rank, eps)
         self.q_proj = Linear.named(weights, f"{name}.wq_b", q_rank, heads * head_dim, False)
         self.head_norm = Norm(weights.empty(head_dim).fill_(1), eps)
         self.row_norm = rms_norm(weights, f"{name}.kv_norm", head_dim, eps)
         self.sinks = weights.want(f"{name}.attn_sink", heads, dtype=torch.float32)
-        o_rank, group_width = self.groups * config.o_lora_rank, heads * head_dim // self.groups
+        o_rank, group_width = groups * config.o_lora_rank, heads.whole * head_dim // groups.whole
         self.o_down = weights.want(f"{name}.wo_a.weight", o_rank, group_width)
         self.o_up = Linear.named(weights, f"{name}.wo_b", o_rank, width, False)
 

@@ -122,13 +122,15 @@ class Gemma4(Gemma, kw_only=True):
         return Gemma4Model(embedding, layers, final_norm, head, cap, inputs)
 
     def attentions(self, weights: Weights, cache: KVCache) -> list[SelfAttention]:
-        heads, width, bias = self.num_attention_heads, self.hidden_size, self.attention_bias
+        heads = weights.shard.evenly(self.num_attention_heads)
+        width, bias = self.hidden_size, self.attention_bias
         rotaries: dict[tuple[bool, int], Rotary] = {}
         latest: dict[bool, Attention] = {}
-        attentions = []
+        attentions: list[SelfAttention] = []
         for layer in range(self.num_hidden_layers):
             name = f"model.layers.{layer}.self_attn"
-            slides, kv_heads, head_dim = self.attention_kind(layer)
+            slides, num_kv_heads, head_dim = self.attention_kind(layer)
+            kv_heads = weights.shard.key_heads(num_kv_heads)
             if (slides, head_dim) not in rotaries:
                 rope = self.local_rope if slides else self.rope_parameters
                 rotaries[slides, head_dim] = Rotary(angle_table(rope, head_dim, cache))
@@ -153,7 +155,7 @@ class Gemma4(Gemma, kw_only=True):
             qkv = Linear.stacked(weights, width, widths, bias)
             out = Linear.named(weights, f"{name}.o_proj", heads * head_dim, width, bias)
             if keys_are_values:
-                attentions.append(KeysAsValues(qkv, attend, out, kv_heads * head_dim))
+                attentions.append(KeysAsValues(qkv, attend, out, kv_heads.held * head_dim))
             else:
                 attentions.append(SelfAttention(qkv, attend, out))
         return attentions
@@ -220,9 +222,7 @@ class MlpBesideExperts:
     mixture: Mixture
     after_experts: Norm
 
-    def __call__(
-        self, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None
-    ) -> Tensor:
+    def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None = None) -> Tensor:
         out = normalize(self.mlp(x, norm=norm), self.after_mlp)
         add_normalized(self.mixture(x, norm=self.before_experts), self.after_experts, out)
         return out if residual is None else residual.add_(out)

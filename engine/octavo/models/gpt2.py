@@ -9,7 +9,7 @@ from octavo.layers.attention import Attention
 from octavo.layers.batch import Batch
 from octavo.layers.block import Block, SelfAttention
 from octavo.layers.kv_cache import KVCache
-from octavo.layers.linear import Linear, activation_named
+from octavo.layers.linear import Linear
 from octavo.layers.mlp import Mlp
 from octavo.layers.norms import layer_norm
 from octavo.loading.config import Size
@@ -51,23 +51,28 @@ class Gpt2(Family, kw_only=True):
         return Gpt2Model(embedding, layers, final_norm, head, positions)
 
     def block(self, weights: Weights, cache: KVCache, layer: int) -> Block:
-        name, width, heads = f"h.{layer}", self.hidden_size, self.num_attention_heads
-        head_dim, inner, eps = width // heads, self.n_inner or 4 * width, self.layer_norm_epsilon
+        name, width, eps = f"h.{layer}", self.hidden_size, self.layer_norm_epsilon
+        heads = weights.shard.evenly(self.num_attention_heads)
+        head_dim, inner = width // heads.whole, self.n_inner or 4 * width
         scale = head_dim**-0.5 if self.scale_attn_weights else 1.0
         if self.scale_attn_by_inverse_layer_idx:
             scale /= layer + 1
         kv_scales = weights.kv_scales(f"{name}.attn")
+        part = heads * head_dim
         attention = SelfAttention(
-            Linear.transposed(weights, f"{name}.attn.c_attn", width, 3 * width, bias=True),
+            Linear.named(
+                weights,
+                f"{name}.attn.c_attn",
+                width,
+                part + part + part,
+                bias=True,
+                transposed=True,
+            ),
             Attention(cache, heads, heads, head_dim, None, scale=scale, kv_scales=kv_scales),
-            Linear.transposed(weights, f"{name}.attn.c_proj", width, width, bias=True),
+            Linear.named(weights, f"{name}.attn.c_proj", part, width, bias=True, transposed=True),
         )
-        mlp = Mlp(
-            Linear.transposed(weights, f"{name}.mlp.c_fc", width, inner, bias=True),
-            Linear.transposed(weights, f"{name}.mlp.c_proj", inner, width, bias=True),
-            activation_named(self.activation_function),
-            has_gate=False,
-        )
+        act, parts = self.activation_function, ("c_fc", "c_proj")
+        mlp = Mlp.plain(weights, f"{name}.mlp", width, inner, act, parts, transposed=True)
         attention_norm = layer_norm(weights, f"{name}.ln_1", width, eps)
         return Block(
             attention_norm, attention, layer_norm(weights, f"{name}.ln_2", width, eps), mlp

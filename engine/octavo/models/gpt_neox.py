@@ -9,7 +9,7 @@ from octavo.layers.attention import Attention, Rotary
 from octavo.layers.batch import Batch
 from octavo.layers.block import Block, SelfAttention
 from octavo.layers.kv_cache import KVCache
-from octavo.layers.linear import Linear, activation_named
+from octavo.layers.linear import Linear
 from octavo.layers.mlp import Mlp
 from octavo.layers.norms import layer_norm
 from octavo.layers.rotary import angle_table
@@ -39,21 +39,15 @@ class GptNeoX(Family, kw_only=True):
         return CausalModel(embedding, layers, final_norm, head)
 
     def block(self, weights: Weights, name: str, cache: KVCache, rotary: Rotary) -> Block:
-        width, heads, inner = self.hidden_size, self.num_attention_heads, self.intermediate_size
+        width, heads = self.hidden_size, weights.shard.evenly(self.num_attention_heads)
+        head_dim = width // heads.whole
         attn, bias, eps = f"{name}.attention", self.attention_bias, self.layer_norm_eps
         attention = SelfAttention(
             Linear.qkv_by_head(weights, f"{attn}.query_key_value", width, heads, bias),
-            Attention(
-                cache, heads, heads, width // heads, rotary, kv_scales=weights.kv_scales(attn)
-            ),
-            Linear.named(weights, f"{attn}.dense", width, width, bias),
+            Attention(cache, heads, heads, head_dim, rotary, kv_scales=weights.kv_scales(attn)),
+            Linear.named(weights, f"{attn}.dense", heads * head_dim, width, bias),
         )
-        mlp = Mlp(
-            Linear.named(weights, f"{name}.mlp.dense_h_to_4h", width, inner, bias=True),
-            Linear.named(weights, f"{name}.mlp.dense_4h_to_h", inner, width, bias=True),
-            activation_named(self.hidden_act),
-            has_gate=False,
-        )
+        mlp = Mlp.plain(weights, f"{name}.mlp", width, self.intermediate_size, self.hidden_act)
         attention_norm = layer_norm(weights, f"{name}.input_layernorm", width, eps)
         mlp_norm = layer_norm(weights, f"{name}.post_attention_layernorm", width, eps)
         kind = ParallelBlock if self.use_parallel_residual else Block

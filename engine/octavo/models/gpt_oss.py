@@ -40,8 +40,8 @@ class GptOss(Windowed, kw_only=True):
         return layer % 2 == 0
 
     def attention_options(self, weights: Weights, name: str) -> dict[str, Any]:
-        sinks = weights.want(f"{name}.sinks", self.num_attention_heads, dtype=torch.float32)
-        return {"sinks": sinks}
+        heads, _ = self.heads(weights)
+        return {"sinks": weights.want(f"{name}.sinks", heads, dtype=torch.float32)}
 
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
         count, top_k, width = self.num_local_experts, self.num_experts_per_tok, self.hidden_size

@@ -16,6 +16,7 @@ from octavo.layers.mlp import FeedForward, Mlp
 from octavo.layers.norms import rms_norm
 from octavo.layers.rotary import angle_table
 from octavo.loading.config import Rope, Size
+from octavo.loading.shard import Split
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel, Family
 from octavo_kernels import Norm
@@ -46,6 +47,11 @@ class Llama(Family, kw_only=True):
         """Whether the projections into and out of attention have one."""
         return self.attention_bias, self.attention_bias
 
+    def heads(self, weights: Weights) -> tuple[Split, Split]:
+        """The rank's query heads and KV heads."""
+        shard = weights.shard
+        return shard.evenly(self.num_attention_heads), shard.key_heads(self.kv_heads)
+
     def build(self, weights: Weights, cache: KVCache) -> CausalModel:
         embedding, head = self.vocabulary(weights, "model.embed_tokens", "lm_head")
         layers = []
@@ -71,9 +77,9 @@ class Llama(Family, kw_only=True):
     def attention(
         self, weights: Weights, name: str, cache: KVCache, layer: int, rotary: Rotary
     ) -> SelfAttention:
-        heads, head_dim = self.num_attention_heads, self.head_width
+        (heads, kv_heads), head_dim = self.heads(weights), self.head_width
         attend = Attention(
-            cache, heads, self.kv_heads, head_dim, rotary,
+            cache, heads, kv_heads, head_dim, rotary,
             window=self.window(layer), kv_scales=weights.kv_scales(name),
             **self.attention_options(weights, name),
         )  # fmt: skip
@@ -82,7 +88,8 @@ class Llama(Family, kw_only=True):
         return SelfAttention(self.qkv(weights, name), attend, out)
 
     def qkv(self, weights: Weights, name: str) -> Linear:
-        counts = {"q": self.num_attention_heads, "k": self.kv_heads, "v": self.kv_heads}
+        heads, kv_heads = self.heads(weights)
+        counts = {"q": heads, "k": kv_heads, "v": kv_heads}
         widths = {f"{name}.{part}_proj": count * self.head_width for part, count in counts.items()}
         return Linear.stacked(weights, self.hidden_size, widths, bias=self.biases[0])
 

@@ -25,7 +25,8 @@ class Phi3(Windowed, kw_only=True):
         return rope
 
     def qkv(self, weights: Weights, name: str) -> Linear:
-        width = (self.num_attention_heads + 2 * self.kv_heads) * self.head_width
+        heads, kv_heads = self.heads(weights)
+        width = (heads + kv_heads + kv_heads) * self.head_width
         return Linear.named(weights, f"{name}.qkv_proj", self.hidden_size, width, bias=False)
 
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:

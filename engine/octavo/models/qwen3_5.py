@@ -56,7 +56,7 @@ class Qwen35(Llama, kw_only=True):
     ) -> Mixer:
         if self.attends(layer):
             plain = self.attention(weights, f"{name}.self_attn", cache, layer, rotary)
-            return GatedAttention(plain, self.num_attention_heads * self.head_width)
+            return GatedAttention(plain, gate_width=plain.out.weight.shape[1])
         sizes = DeltaSizes(
             self.hidden_size, self.linear_num_key_heads, self.linear_num_value_heads,
             self.linear_key_head_dim, self.linear_value_head_dim, self.linear_conv_kernel_dim,
@@ -65,10 +65,11 @@ class Qwen35(Llama, kw_only=True):
 
     def qkv(self, weights: Weights, name: str) -> Linear:
         """Its outputs are [gate | Q | K | V], where q_proj stores [head][query, gate]."""
-        heads, kv_heads = self.num_attention_heads, self.kv_heads
-        counts = {"q": 2 * heads, "k": kv_heads, "v": kv_heads}
+        heads, kv_heads = self.heads(weights)
+        counts = {"q": heads * 2, "k": kv_heads, "v": kv_heads}
         widths = {f"{name}.{part}_proj": count * self.head_width for part, count in counts.items()}
-        reorder = {f"{name}.q_proj": lambda rows: by_part(heads, 2)(rows).roll(len(rows) // 2, 0)}
+        apart = by_part(heads.held, 2)
+        reorder = {f"{name}.q_proj": lambda rows: apart(rows).roll(len(rows) // 2, 0)}
         return Linear.stacked(weights, self.hidden_size, widths, self.attention_bias, reorder)
 
     def norm(self, weights: Weights, name: str, width: int = 0) -> Norm:
@@ -124,11 +125,9 @@ class MixtureWithSharedExpert:
     experts: Experts
     shared: Mlp
 
-    def __call__(
-        self, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None
-    ) -> Tensor:
-        x = normalize(x, norm) if norm else x
+    def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        x = normalize(x, norm)
         logits, gate = self.router(x, out_dtype=torch.float32).tensor_split([-1], 1)
         inner = self.shared.up(x, activation=self.shared.activation, gated=True)
-        routed = self.experts(x, *route(logits, self.routing), residual)
-        return self.shared.down(sigmoid_gate(inner, gate), residual=routed)
+        shared = self.shared.down, sigmoid_gate(inner, gate)
+        return self.experts(x, *route(logits, self.routing), residual, shared=shared)

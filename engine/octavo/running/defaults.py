@@ -5,17 +5,26 @@ import shutil
 import sysconfig
 from pathlib import Path
 
+import psutil
 import torch
 
 from octavo.errors import StartupError
 from octavo.options import DTYPES, EngineOptions
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, rank: int = 0, num_ranks: int = 1) -> torch.device:
+    """With several ranks, each makes the GPU of its number the current one."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise StartupError("PyTorch sees no CUDA GPU: check the driver, or pass --device cpu.")
+    if num_ranks > 1:
+        if (count := torch.cuda.device_count()) < num_ranks:
+            raise StartupError(
+                f"--tensor-parallel-size {num_ranks} needs {num_ranks} GPUs, and PyTorch sees "
+                f"{count}: lower it, or check CUDA_VISIBLE_DEVICES."
+            )
+        torch.cuda.set_device(rank)
     if torch.cuda.get_device_capability() < (8, 0):
         raise StartupError(
             f"{torch.cuda.get_device_name()} is older than Ampere, which the kernels need: "
@@ -43,6 +52,12 @@ def choose_dtype(name: str, stored: str | None, device: torch.device) -> torch.d
     if stored == "bfloat16" and torch.cpu._is_avx512_bf16_supported():
         return torch.bfloat16
     return torch.float32
+
+
+def choose_num_threads(num_ranks: int) -> int:
+    """Ranks on a CPU divide its cores."""
+    cores = psutil.cpu_count(logical=False) or 1
+    return min(torch.get_num_threads(), max(cores // num_ranks, 1))
 
 
 def choose_batch_limits(

@@ -14,7 +14,7 @@ from octavo.layers.kv_cache import KVCache, Pages
 from octavo.running.arrangement import Arrangement
 from octavo.running.transfer import upload, upload_into
 from octavo.scheduling.request import Step
-from octavo_kernels import PagedBatch
+from octavo_kernels import Chunk, PagedBatch, SharedPrefix
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 _TOKEN_FIELDS = 5
@@ -81,7 +81,10 @@ class Inputs:
             starts[1:], starts[1 : len(pieces) + 1] = arrangement.num_tokens, ends
             by_sequence[1:, : len(pieces)].T[:] = [step.state_moves[piece.row] for piece in pieces]
         for room, (op, shares) in zip(plans, self._ops, strict=False):
-            spans = [*(arrangement.prefixes if shares else []), *arrangement.chunks]
+            spans: list[Chunk | SharedPrefix] = [
+                *(arrangement.prefixes if shares else []),
+                *arrangement.chunks,
+            ]
             plan = op.plan(spans, shape.num_tokens)
             room[: len(plan)] = plan
         upload_into(self._buffer[self._step_start : self._step_start + len(packed)], packed)
@@ -137,11 +140,12 @@ class Inputs:
 
     def _split(self, buffer: Array, shape: BatchShape) -> _Parts[Array]:
         bounds = pairwise(accumulate(self._sizes(shape), initial=0))
-        by_token, by_sequence, *plans = (buffer[start:end] for start, end in bounds)
+        parts: list[Array] = [buffer[start:end] for start, end in bounds]
+        by_token, by_sequence = parts[:2]
         return _Parts(
             by_token.reshape(-1, _aligned(shape.num_tokens)),
             by_sequence.reshape(3, len(by_sequence) // 3),
-            plans,
+            parts[2:],
         )
 
 

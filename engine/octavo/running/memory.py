@@ -32,8 +32,9 @@ def check_weights_fit(weights: Weights, device: torch.device, options: EngineOpt
     if weights.dtype == torch.float32:
         remedy += ", or pass --dtype bfloat16"
     if device.type == "cuda":
-        remedy += ", or raise --gpu-memory-utilization"
-    _require(weights.num_bytes, _available_bytes(device, options), "the weights", remedy)
+        remedy += ", or raise --gpu-memory-utilization or --tensor-parallel-size"
+    what = "the weights" if options.tensor_parallel_size == 1 else "a rank's weights"
+    _require(weights.num_bytes, _available_bytes(device, options), what, remedy)
 
 
 def gpu_room(options: EngineOptions, device: torch.device, step_bytes: int) -> Room:
@@ -82,7 +83,7 @@ def _available_bytes(device: torch.device, options: EngineOptions) -> int:
         available = psutil.virtual_memory().available
         if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
             available = min(available, int(limit) - psutil.Process().memory_info().rss)
-        return available
+        return available // options.tensor_parallel_size
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     # The share counts tensors. The context, kernels and graphs live in what it leaves over.

@@ -3,6 +3,7 @@
 import torch
 
 from octavo.layers.kv_cache import KVCache
+from octavo.loading.shard import Shard
 from octavo.models.base import CausalModel
 from octavo.running.arrangement import Arranger
 from octavo.running.graphs import Graphs
@@ -14,7 +15,12 @@ from octavo_kernels import batch_invariant, overlapped_launches
 
 class Runner:
     def __init__(
-        self, model: CausalModel, cache: KVCache, max_num_tokens: int, seed: int | None
+        self,
+        model: CausalModel,
+        cache: KVCache,
+        shard: Shard,
+        max_num_tokens: int,
+        seed: int | None,
     ) -> None:
         self.max_num_tokens = max_num_tokens
         self.runs_ahead = cache.device.type == "cuda"
@@ -24,7 +30,7 @@ class Runner:
         self._arranger = Arranger(self._inputs.host_tables[0] if shares else None, cache.block_size)
         self._hidden = model.embedding.new_empty(max_num_tokens, model.embedding.size(1))
         self._graphs: Graphs | None = None
-        self.sampler = Sampler(model, self._inputs.drawn, seed, self._invariant)
+        self.sampler = Sampler(model, self._inputs.drawn, seed, self._invariant, shard)
 
     def forward(self, step: Step) -> Hidden:
         self._inputs.write_tables(step)
@@ -43,6 +49,9 @@ class Runner:
     def capture_graphs(self, shapes: list[BatchShape]) -> None:
         """From here on the pools must stay where they are."""
         self._graphs = Graphs(shapes, self._run_model)
+
+    def drop_graphs(self) -> None:
+        self._graphs = None
 
     @torch.inference_mode()
     def _run_model(self, shape: BatchShape) -> None:

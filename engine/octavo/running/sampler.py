@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from octavo.constraints.bitmask import num_words
+from octavo.loading.shard import Shard
 from octavo.messages import TokenLogprobs
 from octavo.models.base import CausalModel
 from octavo.running.transfer import download, upload, upload_into
@@ -96,9 +97,9 @@ class Draws:
 
 class Sampler:
     def __init__(
-        self, model: CausalModel, drawn: Tensor, seed: int | None, invariant: bool
+        self, model: CausalModel, drawn: Tensor, seed: int | None, invariant: bool, shard: Shard
     ) -> None:
-        self._invariant = invariant
+        self._invariant, self._group = invariant, shard.group
         self._model, self._drawn, self._device = model, drawn, drawn.device
         self._settings = np.zeros(len(drawn), SETTINGS)
         self._biases: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # by row: tokens and amounts
@@ -144,6 +145,8 @@ class Sampler:
         if self._device.type == "cuda":
             draws.done = torch.cuda.Event()
             draws.done.record()
+        if places and self._group:
+            self._group.broadcast(self._drawn)  # only rank 0 knows the settings and the masks
         return draws
 
     def logits(self, states: Tensor) -> Tensor:

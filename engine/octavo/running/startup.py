@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import logging
 import re
 import time
 from functools import partial
@@ -10,16 +9,24 @@ from functools import partial
 import torch
 
 from octavo.errors import StartupError
-from octavo.layers.kv_cache import KVCache, Pages
+from octavo.layers.kv_cache import KVCache
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.quantization import read_quantization
 from octavo.loading.weights import Weights
+from octavo.logs import logger
 from octavo.messages import EngineInfo
 from octavo.models import read_family
 from octavo.options import EngineOptions
 from octavo.running import memory
-from octavo.running.defaults import choose_batch_limits, choose_device, choose_dtype
+from octavo.running.defaults import (
+    choose_batch_limits,
+    choose_device,
+    choose_dtype,
+    choose_num_threads,
+)
+from octavo.running.feasibility import check_feasible
 from octavo.running.graphs import graph_shapes
+from octavo.running.peers import Peers
 from octavo.running.rehearsal import Rehearsal
 from octavo.running.runner import Runner
 from octavo.scheduling.block_tables import BlockTables
@@ -28,13 +35,12 @@ from octavo.scheduling.scheduler import Scheduler
 from octavo.scheduling.states import States
 from octavo_kernels import compile_only
 
-logger = logging.getLogger("octavo")
 
-
-def start(options: EngineOptions) -> tuple[Runner, Scheduler, EngineInfo]:
+def start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, EngineInfo]:
+    assert peers.num_ranks == options.tensor_parallel_size
     started_at = time.monotonic()
     try:
-        started = _start(options)
+        started = _start(options, peers)
     except RuntimeError as error:  # the allocators, the driver and cuBLAS each have their words
         if not re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)):
             raise
@@ -48,23 +54,23 @@ def start(options: EngineOptions) -> tuple[Runner, Scheduler, EngineInfo]:
     return started
 
 
-def _start(options: EngineOptions) -> tuple[Runner, Scheduler, EngineInfo]:
-    device = choose_device(options.device)
+def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, EngineInfo]:
+    device = choose_device(options.device, peers.rank, peers.num_ranks)
     checkpoint = Checkpoint.open(options.model, options.revision)
     family = read_family(checkpoint)
     dtype = choose_dtype(options.dtype, family.dtype, device)
     longest = family.context_limit(options.max_model_len)
-    max_num_seqs, max_num_tokens = choose_batch_limits(options, device, longest)
-
     quantization = read_quantization(
         checkpoint.read_json("config.json"), options.quantization, device
     )
-    sketch = family.sketch(dtype, quantization)
-    if options.deterministic:
-        _check_can_repeat(family.model_type, *sketch, device)
-    memory.check_weights_fit(sketch[0], device, options)
+    check_feasible(family, dtype, quantization, device, options)
     files = [] if options.load_format == "dummy" else checkpoint.weight_files()
-    weights = family.weights(dtype, device, quantization, files)
+
+    shard = peers.join(device)
+    if shard.group and device.type == "cpu":  # ranks must round alike, to choose the same experts
+        torch.set_num_threads(*peers.least(choose_num_threads(peers.num_ranks)))
+    max_num_seqs, max_num_tokens = peers.least(*choose_batch_limits(options, device, longest))
+    weights = family.weights(dtype, device, quantization, files, shard)
     cache = KVCache(
         dtype, device, options.block_size, longest, max_num_seqs,
         kv_dtype=None if options.kv_cache_dtype == "auto" else torch.float8_e4m3fn,
@@ -72,7 +78,8 @@ def _start(options: EngineOptions) -> tuple[Runner, Scheduler, EngineInfo]:
     )  # fmt: skip
     model = family.build(weights, cache)
     cache.allocate(2, 2)  # a pool of one page would have other strides, and so other kernels
-    runner = Runner(model, cache, max_num_tokens, options.seed)
+    runner = Runner(model, cache, shard, max_num_tokens, options.seed)
+    peers.before_parting(runner.drop_graphs)
 
     fill_weights = weights.load if files else partial(weights.fill_randomly, options.seed or 0)
     if device.type == "cuda":
@@ -87,7 +94,7 @@ def _start(options: EngineOptions) -> tuple[Runner, Scheduler, EngineInfo]:
     layout = CacheLayout(
         cache.block_size, cache.packing.windows, max_num_tokens, cache.turning_point
     )
-    num_blocks, num_states = memory.size_pools(room, options, cache, layout)
+    num_blocks, num_states = peers.least(*memory.size_pools(room, options, cache, layout))
     cache.allocate(num_blocks, num_states)
     if device.type == "cuda" and not options.enforce_eager:
         runner.capture_graphs(graph_shapes(max_num_seqs, max_num_tokens))
@@ -107,25 +114,6 @@ def _start(options: EngineOptions) -> tuple[Runner, Scheduler, EngineInfo]:
     return runner, Scheduler(tables, states if num_states else None, max_num_seqs), info
 
 
-def _check_can_repeat(name: str, weights: Weights, cache: KVCache, device: torch.device) -> None:
-    if weights.active_bytes < weights.num_bytes:
-        obstacle = f"{name} is a mixture of experts"
-    elif cache.states or any(
-        not isinstance(layer, Pages) or layer.attention.geometry.latent for layer in cache.paged
-    ):
-        obstacle = f"{name} keeps latent, compressed or recurrent state"
-    elif weights.quantization:
-        obstacle = "these weights are quantized"
-    elif device.type != "cuda" or weights.dtype.itemsize != 2:
-        obstacle = f"this is {str(weights.dtype).removeprefix('torch.')} on {device.type}"
-    else:
-        return
-    raise StartupError(
-        "--deterministic is for dense 16-bit models with ordinary attention on a GPU, "
-        f"and {obstacle}."
-    )
-
-
 def _log_plan(
     info: EngineInfo,
     weights: Weights,
@@ -142,7 +130,9 @@ def _log_plan(
         reason = f"all that the pool holds; the model's limit is {cache.max_length:,}"
     weight_gib = weights.num_bytes / memory.GIB
     pool_gib = num_blocks * cache.block_bytes / memory.GIB
-    logger.info(f"Weights: {weight_gib:.2f} GiB of {info.dtype} on {info.device}")
+    ranks = options.tensor_parallel_size
+    place = info.device if ranks == 1 else f"{info.device}, for rank 0 of {ranks}"
+    logger.info(f"Weights: {weight_gib:.2f} GiB of {info.dtype} on {place}")
     logger.info(f"KV pool: {pool_gib:.2f} GiB, {info.num_blocks * info.block_size:,} tokens")
     if num_states:
         state_gib = num_states * cache.state_bytes / memory.GIB

@@ -18,7 +18,6 @@ from octavo_server.settings import Settings
 
 _SWITCH = argparse.BooleanOptionalAction
 _SHORT_FLAGS = {
-    "tensor_parallel_size": ["-tp"],
     "pipeline_parallel_size": ["-pp"],
     "data_parallel_size": ["-dp"],
     "quantization": ["-q"],

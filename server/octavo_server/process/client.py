@@ -3,7 +3,6 @@
 import asyncio
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from typing import NoReturn
 import msgspec
 import zmq
 
+from octavo.children import EXIT_TIMEOUT_S, describe_exit
 from octavo.errors import StartupError
 from octavo.messages import EngineInfo
 from octavo.options import EngineOptions
@@ -23,7 +23,6 @@ from octavo_server.process.wire import Command, Ping, Started, Step, open_socket
 
 # Steps that have piled up are taken together, so that each stream writes them at one go.
 _MAX_STEPS_AT_ONCE = 32
-_EXIT_TIMEOUT_S = 5  # a process that is stuck inside the GPU's driver never ends
 
 
 class EngineProcess:
@@ -58,7 +57,8 @@ class EngineProcess:
 
     def __exit__(self, *_: object) -> None:
         self._process.kill()
-        self._exit_status()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(EXIT_TIMEOUT_S)
         for each in (self._reports, self._commands, self._lifeline):
             each.close()
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -66,7 +66,7 @@ class EngineProcess:
     def wait_until_started(self) -> EngineInfo:
         ready, _, _ = zmq.select([self._reports, self._lifeline], [], [])
         if self._reports not in ready:
-            raise StartupError(f"{self._cause_of_death()} while it was loading.")
+            raise StartupError(f"The engine {describe_exit(self._process)} while it was loading.")
         started = msgspec.msgpack.decode(self._reports.recv(), type=Started)
         if started.info is None:
             raise StartupError(started.error)
@@ -100,7 +100,7 @@ class EngineProcess:
             with suppress(TimeoutError):
                 async with asyncio.timeout(watchdog.interval_s):
                     await asyncio.get_running_loop().sock_recv(self._lifeline, 1)
-                return self._cause_of_death()
+                return f"The engine {describe_exit(self._process)}"
             if self._num_steps > num_steps:
                 watchdog.reset()
             elif silence_s := watchdog.note_silence():
@@ -108,18 +108,3 @@ class EngineProcess:
                 return f"The engine made no step for {silence_s:g} s (see --engine-timeout)"
             else:
                 self.send(Ping())
-
-    def _cause_of_death(self) -> str:
-        status = self._exit_status()
-        if status is None:
-            return "The engine died"
-        if status == -signal.SIGKILL:
-            return "The engine was killed, perhaps for lack of memory,"
-        if status < 0:
-            return f"The engine died of a signal ({signal.strsignal(-status)})"
-        return f"The engine exited with status {status}"
-
-    def _exit_status(self) -> int | None:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_TIMEOUT_S)
-        return self._process.returncode

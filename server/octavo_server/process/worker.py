@@ -12,7 +12,8 @@ import zmq
 
 from octavo.children import die_with_parent
 from octavo.errors import StartupError
-from octavo.logs import log_to_stderr
+from octavo.launch import launch_engine
+from octavo.logs import log_to_stderr, logger
 from octavo.messages import EngineStats, Vocabulary
 from octavo.options import EngineOptions
 from octavo_server.process.wire import Abort, Add, Command, Ping, Started, Step, open_sockets
@@ -32,15 +33,13 @@ def main(parent_id: str, folder: str, options_json: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     die_with_parent(int(parent_id))  # even when stopped or wedged, which the lifeline cannot do
     log_to_stderr()
-
-    from octavo.engine import Engine
-
     try:
-        engine = Engine(msgspec.json.decode(options_json, type=EngineOptions))
+        engine = launch_engine(msgspec.json.decode(options_json, type=EngineOptions))
     except StartupError as error:
         reports.send(msgspec.msgpack.encode(Started(error=str(error))))
         lifeline.join()
         return
+    engine.on_failure(_exit_failed)
     reports.send(msgspec.msgpack.encode(Started(engine.info)))
     _serve(engine, commands, reports)
 
@@ -68,6 +67,11 @@ def _serve(engine: "Engine", commands: zmq.Socket, reports: zmq.Socket) -> NoRet
         if updates or stats != reported:
             reports.send(encode(Step(updates, stats)))
             reported = stats
+
+
+def _exit_failed(reason: str) -> NoReturn:
+    logger.error(reason)
+    os._exit(1)
 
 
 def _exit_with_parent(folder: str) -> None:

@@ -1,0 +1,33 @@
+"""The projection to the vocabulary. Each rank computes some of the logits, and gets them all."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from octavo.layers.linear import Linear
+from octavo.loading.shard import Shard, Split
+from octavo_kernels import Norm
+
+
+def split_vocabulary(shard: Shard, size: int) -> Split:
+    return shard.in_runs(size, 1, "tokens")
+
+
+class Head:
+    def __init__(self, projection: Linear, shard: Shard, vocab_size: int) -> None:
+        self._projection, self._group = projection, shard.group
+        shards = (replace(shard, rank=rank) for rank in range(shard.num_ranks))
+        self._widths = [split_vocabulary(each, vocab_size).held for each in shards]
+
+    def __call__(self, hidden: Tensor, norm: Norm) -> Tensor:
+        logits = self._projection(hidden, norm=norm, out_dtype=torch.float32)
+        if self._group is None:
+            return logits
+        if short := max(self._widths) - logits.size(1):
+            logits = F.pad(logits, (0, short))
+        parts = zip(self._group.gather(logits), self._widths, strict=True)
+        return torch.cat([part[:, :width] for part, width in parts], 1)
