@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from msgspec.structs import replace
 from transformers import AutoModelForCausalLM
 
 from driving import SMALL, run, start_engine
@@ -124,7 +125,7 @@ def test_shards_are_about_as_close_to_float32_as_transformers_is(name, on_one_gp
         print(
             f"{name}, {num_ranks} ranks: median error {ours.median():.4f} / {theirs.median():.4f}"
         )
-        # The sum is rounded once for each rank, and any rounding sends a few tokens to other experts.
+        # Each rank adds a rounding, and any rounding sends a few tokens to other experts.
         assert ours.median() < 2 * theirs.median()
         assert (ours < 3 * theirs.quantile(0.9)).float().mean() > 0.9
         assert ours[:NEW_TOKENS].median() < 3 * theirs.quantile(0.9)  # the row that ran alone
@@ -152,6 +153,7 @@ def test_nccl_is_captured_replayed_and_let_go(tmp_path, monkeypatch):
     (tmp_path / "store").unlink()
 
     def distance(specs):
+        specs = [replace(spec, sampling=Sampling(logit_bias={7: 100.0})) for spec in specs]
         expected = logprobs_in(run(plain, specs))
         torch.cuda.set_sync_debug_mode("error")
         try:
