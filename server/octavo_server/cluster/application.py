@@ -57,5 +57,5 @@ def bind(options: EngineOptions, settings: Settings, num_replicas: int) -> serve
 def resources_of_replica(options: EngineOptions) -> dict[str, int]:
     has_gpus = bool(ray.cluster_resources().get("GPU"))
     uses_gpus = options.device == "cuda" or (options.device == "auto" and has_gpus)
-    num_ranks = getattr(options, "tensor_parallel_size", 1)
+    num_ranks = options.tensor_parallel_size
     return {"num_cpus": num_ranks, "num_gpus": num_ranks if uses_gpus else 0}

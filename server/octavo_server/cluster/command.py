@@ -75,7 +75,7 @@ def _run_locally(
     # Ray's proxy would share a busy port with another Ray's, and does not say which one 0 became.
     with serve_command.listen(host, port) as listener:
         port = listener.getsockname()[1]
-    num_ranks = num_replicas * getattr(options, "tensor_parallel_size", 1)
+    num_ranks = num_replicas * options.tensor_parallel_size
     # Ray would give each engine one thread.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // num_ranks)))
     address = start_local_ray(num_cpus=num_ranks)
