@@ -54,7 +54,7 @@ def overlapped_launches() -> AbstractContextManager[None]:
     """Let each kernel start, and fetch its weights, while the one before it still runs.
 
     The caller promises that no kernel in flight writes weights, biases, angle tables, positions,
-    slots, or a batch's table, lengths, rows or plan. Copies from the host are safe. Needs Hopper or later;
+    slots, or a batch's lengths, rows or plan. Copies from the host are safe. Needs Hopper or later;
     elsewhere it changes nothing.
     """
     return _holding(_overlapping, True)

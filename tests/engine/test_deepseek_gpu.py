@@ -73,10 +73,14 @@ def test_close_to_float32_without_compiling_or_waiting(case, tmp_path, monkeypat
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert compiled == []
+    monkeypatch.undo()
     assert answered[-1][1].start.num_cached_tokens == 512
 
     def transformers_logprobs(dtype):
         model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype).cuda().eval()
+        for name, module in model.named_modules():
+            if name.endswith("norm"):  # V4's stay in float32, which its projections then refuse
+                module.to(dtype)
         for prompt, answer in answered:
             tokens = torch.tensor([prompt + answer.tokens[:-1]], device="cuda")
             top_ids = torch.tensor([entry.top_ids for entry in answer.logprobs], device="cuda")

@@ -65,7 +65,7 @@ def packed(rows, rotated_dim):
 def nearest(blocks, values, floor):
     """Scale by a power of two, and take the nearest of `values`, or at a tie the even one."""
     peaks = blocks.abs().amax(-1, keepdim=True).clamp(min=floor)
-    scales = 2 ** (peaks / values[-1]).log2().sub(1e-12).ceil()
+    scales = (peaks / values[-1]).log2().sub(1e-12).ceil().cpu().exp2().to(DEVICE)  # exactly
     odd = torch.arange(len(values), device=DEVICE) % 2
     distances = ((blocks.abs() / scales)[..., None] - values).abs() + 1e-13 * odd
     return values[distances.argmin(-1)] * scales * blocks.sign()

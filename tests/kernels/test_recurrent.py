@@ -92,8 +92,9 @@ def delta_inputs(lengths, sizes, dtype):
     a, b = (padded_tokens(lengths, value_heads, dtype) for _ in "ab")
     # From heads that remember hundreds of tokens to heads that forget at once.
     a_log = torch.linspace(-5, 2, value_heads, device=DEVICE)
-    gate = padded_tokens(lengths, value_heads * value_dim, dtype)
-    norm = Norm(randn(value_dim, dtype=dtype), 1e-3)
+    # Both are bounded, as they multiply the rounding error of an output that may itself be small.
+    gate = padded_tokens(lengths, value_heads * value_dim, dtype).tanh()
+    norm = Norm(randn(value_dim, dtype=dtype).tanh(), 1e-3)
     return qkv, DeltaGates(a, b, a_log, randn(value_heads)), (norm, gate)
 
 

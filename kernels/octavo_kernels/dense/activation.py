@@ -36,7 +36,7 @@ def activate(
     gpu = launching.describe(x.device)
     if gpu is None or not len(x):
         return activate_twin(x, activation, gated, limit)
-    out = x.new_empty(len(x), width)
+    out = launching.allocate_rows(x, len(x), width)
     launching.launch(
         _activate_kernel, gpu, (len(x) * launching.ceil_div(width, _BLOCK),),
         x, x.stride(0), out,

@@ -51,7 +51,7 @@ def linear(
     is added into it in place and it is returned; it must not overlap `x`. `out_dtype` may be
     float32, for logits.
 
-    Few tokens are bound by reading the weight, and take fused kernels. Many go to cuBLAS.
+    On a GPU, fused kernels take whatever they are quicker at, and cuBLAS the rest.
     """
     check_activations("x", x)
     num_tokens, in_width = x.shape
@@ -71,7 +71,9 @@ def linear(
     epilogue = Epilogue(bias, activation, gated, limit, residual is not None)
 
     def output() -> Tensor:
-        return x.new_empty(num_tokens, out_width, dtype=out_dtype) if residual is None else residual
+        if residual is not None:
+            return residual
+        return launching.allocate_rows(x, num_tokens, out_width, dtype=out_dtype)
 
     fits = in_width * x.element_size() <= one_row.MAX_ROW_BYTES
     if gpu and num_tokens == 1 and fits and not launching.is_batch_invariant():
@@ -98,26 +100,18 @@ def _choose_kernel(
     needs_tiles = scales is not None or launching.is_batch_invariant()
     (num_rows, in_width), most_tokens = weight.shape, row_class(len(x))
     if gpu.architecture == 90 and block != MXFP4_BLOCK and _suit_tma(x, codes):
-        from octavo_kernels.hopper import few_rows, many_rows
+        from octavo_kernels.hopper import projection
 
-        few = few_rows.choose_tile(most_tokens, num_rows, in_width, gpu.num_sms)
-        if few and not needs_tiles:
-            return partial(few_rows.project, tile=few)
-        if (needs_tiles or _beats_cublas(most_tokens, num_rows, in_width)) and not (
-            gated and num_rows % (2 * GATED_RUN)
-        ):
-            many = many_rows.choose_tile(most_tokens, num_rows, codes.element_size(), gpu.num_sms)
-            return partial(many_rows.project, tile=many)
+        wanted = needs_tiles or projection.beats_cublas(most_tokens, num_rows, in_width, gated)
+        if wanted and not (gated and num_rows % (2 * GATED_RUN)):
+            tile = projection.choose_tile(most_tokens, num_rows, codes.element_size(), gpu.num_sms)
+            return partial(projection.project, tile=tile)
     return tiled.project if needs_tiles else None
-
-
-def _beats_cublas(most_tokens: int, num_rows: int, in_width: int) -> bool:
-    return False
 
 
 def _suit_tma(x: Tensor, codes: Tensor) -> bool:
     aligned = x.stride(0) % 8 == x.data_ptr() % 16 == codes.data_ptr() % 16 == 0
-    return aligned and x.element_size() == 2 and x.size(1) % 64 == 0
+    return aligned and x.stride(0) > 0 and x.element_size() == 2 and x.size(1) % 64 == 0
 
 
 def _with_torch(

@@ -40,7 +40,7 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     gpu = launching.describe(x.device)
     if gpu is None or not len(x):
         return normalize_twin(x, norm, residual)
-    _launch(gpu, x, norm, out := x.new_empty(x.shape), residual=residual)
+    _launch(gpu, x, norm, out := launching.allocate_rows(x, *x.shape), residual=residual)
     return out
 
 

@@ -58,8 +58,8 @@ def choose_tile(which: Pass, gpu: launching.Gpu, width: int, itemsize: int) -> T
     if width > 128:
         return Tile(64, 32, 4, 2)
     if which == "forward":
-        return Tile(128, 64, 8, 3)
-    return Tile(64, 64, 4, 2)
+        return Tile(128, 64, 4, 2) if width == 128 else Tile(64, 64, 4, 3)
+    return Tile(64, 64, 4, 2) if width == 128 else Tile(64, 32, 4, 3)
 
 
 def launch(

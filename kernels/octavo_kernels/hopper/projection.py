@@ -39,21 +39,30 @@ class Tile(NamedTuple):
     registers: int
 
 
+def beats_cublas(most_tokens: int, out_width: int, in_width: int, gated: bool) -> bool:
+    """Measured on an H100. It gains the launch and the activation, and loses on long sums."""
+    return gated or most_tokens <= (512 if out_width * in_width <= 8 << 20 else 128)
+
+
 @cache
 def choose_tile(most_tokens: int, out_width: int, weight_bytes: int, num_sms: int) -> Tile:
+    """The terms are fitted to 0.6B and 8B layers on an H100: matmuls, copies, decoding, and L2."""
+
     def cycles(shape: tuple[int, int]) -> float:
         rows, columns = shape
         tiles = launching.ceil_div(most_tokens, rows) * launching.ceil_div(out_width, columns)
-        step = max(rows * columns / 2048, (2 * rows + weight_bytes * columns) / 40)
-        return launching.ceil_div(tiles, num_sms) * step
+        copied = 2 * rows + weight_bytes * columns
+        step = max(rows * columns / 2048, copied / 80) + (columns / 32 if weight_bytes == 1 else 0)
+        return launching.ceil_div(tiles, num_sms) * step + tiles * copied / 8000
 
     shapes = [(256, 128), (128, 128), (64, 128), (128, 64), (64, 64), (32, 64), (16, 64)]
     rows, columns = min((shape for shape in shapes if shape[0] <= most_tokens), key=cycles)
     depth = 128 if weight_bytes == 1 or rows + columns <= 192 else 64
+    if weight_bytes == 2 and most_tokens <= 16:  # so little work that the barriers count
+        depth = 256
     stage_bytes = depth * (2 * rows + weight_bytes * columns)
-    return Tile(
-        rows, columns, depth, (192 << 10) // stage_bytes, columns // 16, 128 if rows <= 128 else 168
-    )
+    num_stages = ((200 if rows == 16 else 192) << 10) // stage_bytes
+    return Tile(rows, columns, depth, num_stages, columns // 16, 128 if rows <= 128 else 168)
 
 
 def project(
@@ -63,13 +72,20 @@ def project(
     tiles = launching.ceil_div(len(x), tile.rows) * launching.ceil_div(len(codes), tile.columns)
     rounds = launching.ceil_div(tiles, gpu.num_sms)
     launching.launch(
-        _many_rows_kernel, gpu, (launching.ceil_div(tiles, rounds),),
-        describe(x, list(x.shape), list(x.stride()), [tile.rows, tile.depth]),
+        _projection_kernel, gpu, (launching.ceil_div(tiles, rounds),),
+        _describe_inputs(x, tile),
         _describe_weight(codes, epilogue.gated, tile), len(x), scales, epilogue.bias, out,
         OUT=out.size(1), IN=x.size(1), BLOCK=block, **epilogue.constants,
         COLUMNS=tile.columns, STAGES=tile.num_stages,
         num_warps=tile.num_warps, maxnreg=tile.registers, enable_fp_fusion=False,
     )  # fmt: skip
+
+
+def _describe_inputs(x: Tensor, tile: Tile) -> Any:
+    """With whatever rows lie behind `x` in its last tile. Their results are not stored."""
+    room = x.untyped_storage().nbytes() // x.itemsize - x.storage_offset() - x.size(1)
+    num_rows = min(launching.ceil_div(len(x), tile.rows) * tile.rows, room // x.stride(0) + 1)
+    return describe(x, [num_rows, x.size(1)], [x.stride(0), 1], [tile.rows, tile.depth])
 
 
 def _describe_weight(codes: Tensor, gated: bool, tile: Tile) -> Any:
@@ -218,7 +234,7 @@ def _multiply(
 
 
 @gluon.jit(do_not_specialize=["num_tokens"])
-def _many_rows_kernel(
+def _projection_kernel(
     x: gl.tensor, weight: gl.tensor, num_tokens: gl.tensor,
     scales: gl.tensor, bias: gl.tensor, out: gl.tensor,
     OUT: gl.constexpr, IN: gl.constexpr, BLOCK: gl.constexpr,
