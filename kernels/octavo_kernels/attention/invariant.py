@@ -57,8 +57,8 @@ class InvariantLauncher:
             launch(
                 _lanes_kernel, gpu, (sizes.num_groups, min(workers, num_seqs * _LANES)),
                 *common, call.rows, call.lengths, num_seqs, *self._lanes,
-                SEQS=1 if num_seqs == 1 else power_of_two(sizes.max_batch),
-                ROWS=padded_width(sizes.group), KEYS=self._keys, num_stages=tile.num_stages, **fixed,
+                SEQS=1 if num_seqs == 1 else power_of_two(sizes.max_batch), KEYS=self._keys,
+                ROWS=padded_width(sizes.group), num_stages=tile.num_stages, **fixed,
             )  # fmt: skip
             launch(
                 _join_kernel, gpu, (num_seqs, ceil_div(sizes.num_heads, _MERGED_HEADS)),
