@@ -51,7 +51,6 @@ def follow(rank: int, options: EngineOptions, channel: Connection) -> None:
         from octavo.running.startup import start
 
         leader, steps = Leader(channel, rank, options.tensor_parallel_size), StepDecoder()
-        channel.recv_bytes()  # leave to begin
         runner, *_ = start(options, leader)
         leader.least()
         while True:

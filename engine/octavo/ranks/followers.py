@@ -57,7 +57,6 @@ class Followers(Peers):
             channel.send_bytes(message)
 
     def join(self, device: torch.device) -> Shard:
-        self.send(b"")  # the options hold and the files are fetched, so they may begin
         self.least()
         with tempfile.TemporaryDirectory(prefix="octavo-") as folder:
             self.send(os.fsencode(store_path := os.path.join(folder, "store")))

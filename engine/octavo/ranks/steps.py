@@ -1,5 +1,7 @@
 """A step on its way from rank 0 to the others, without what only rank 0 needs."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct, msgpack
 
 from octavo.messages import EngineRequest, Sampling
@@ -9,7 +11,7 @@ _CHEAPEST = Sampling(temperature=0, seed=0)
 
 
 class _SentStep(Struct, array_like=True):
-    pieces: list[tuple[int, int, int, list[int] | None, bool, bool]]  # each without its request
+    pieces: list[tuple[int, int, int, Sequence[int] | None, bool, bool]]  # without requests
     admissions: list[Admission]
     table_writes: list[TableWrite]
     state_moves: dict[int, StateMove]
@@ -18,7 +20,8 @@ class _SentStep(Struct, array_like=True):
 def encode_step(step: Step) -> bytes:
     pieces = [piece[1:] for piece in step.pieces]
     admissions = [each._replace(spec=_outline(each.spec), outputs=[]) for each in step.admissions]
-    return msgpack.encode(_SentStep(pieces, admissions, step.table_writes, step.state_moves))
+    sent = _SentStep(pieces, admissions, step.table_writes, step.state_moves)
+    return msgpack.encode(sent, enc_hook=list)  # for arrays of tokens
 
 
 def _outline(spec: EngineRequest) -> EngineRequest:

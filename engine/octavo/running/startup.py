@@ -64,9 +64,11 @@ def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Eng
         checkpoint.read_json("config.json"), options.quantization, device
     )
     check_feasible(family, dtype, quantization, device, options)
-    files = [] if options.load_format == "dummy" else checkpoint.weight_files()
+    find_files = list if options.load_format == "dummy" else checkpoint.weight_files
+    if peers.rank == 0:
+        find_files()  # any download is done once, while the others wait
 
-    shard = peers.join(device)
+    shard, files = peers.join(device), find_files()
     if shard.group and device.type == "cpu":  # ranks must round alike, to choose the same experts
         torch.set_num_threads(*peers.least(choose_num_threads(peers.num_ranks)))
     max_num_seqs, max_num_tokens = peers.least(*choose_batch_limits(options, device, longest))
