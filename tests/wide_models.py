@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from transformers import AutoModelForCausalLM
 
 from tiny_models import save_tiny_model
 
@@ -86,3 +87,11 @@ def save_wide_model(case, folder):
     sizes["initializer_range"] = sizes["hidden_size"] ** -0.5
     with torch.device("cuda"):
         return save_tiny_model(case.model_type, folder, **sizes)
+
+
+def load_oracle(folder, dtype, **options):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options).cuda().eval()
+    for name, module in model.named_modules():
+        if name.endswith("norm"):  # DeepSeek-V4's stay in float32, which its projections refuse
+            module.to(dtype)
+    return model

@@ -7,12 +7,13 @@ import random
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from deepseek_rounding import round_as_the_engine
 from driving import run, start_engine
 from octavo.messages import EngineRequest, Sampling
 from tiny_models import save_tiny_model
+from wide_models import load_oracle
 
 pytestmark = pytest.mark.gpu
 
@@ -77,10 +78,7 @@ def test_close_to_float32_without_compiling_or_waiting(case, tmp_path, monkeypat
     assert answered[-1][1].start.num_cached_tokens == 512
 
     def transformers_logprobs(dtype):
-        model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype).cuda().eval()
-        for name, module in model.named_modules():
-            if name.endswith("norm"):  # V4's stay in float32, which its projections then refuse
-                module.to(dtype)
+        model = load_oracle(tmp_path, dtype)
         for prompt, answer in answered:
             tokens = torch.tensor([prompt + answer.tokens[:-1]], device="cuda")
             top_ids = torch.tensor([entry.top_ids for entry in answer.logprobs], device="cuda")

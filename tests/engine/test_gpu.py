@@ -6,13 +6,12 @@ import shutil
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM
 
 from driving import run, start_engine
 from octavo.messages import EngineRequest, Sampling, TokenRules
 from octavo.running import arrangement
 from tiny_models import logprobs_of
-from wide_models import CASES, VOCAB, save_wide_model
+from wide_models import CASES, VOCAB, load_oracle, save_wide_model
 
 pytestmark = pytest.mark.gpu
 
@@ -61,10 +60,7 @@ def in_fp8(x, scale=1.0):
 def oracles(case, model):
     """transformers in float32 and in bfloat16, rounding to FP8 whatever the engine is asked to."""
     capped = {"attn_implementation": "eager"} if case.model_type == "gemma2" else {}
-    oracles = [
-        AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **capped).cuda().eval()
-        for dtype in (torch.float32, torch.bfloat16)
-    ]
+    oracles = [load_oracle(model, dtype, **capped) for dtype in (torch.float32, torch.bfloat16)]
     options, attend = dict(case.options), F.scaled_dot_product_attention
     if "quantization" in options:
         for name, weight in (pair for oracle in oracles for pair in oracle.named_parameters()):

@@ -7,7 +7,6 @@ import threading
 import pytest
 import torch
 from msgspec.structs import replace
-from transformers import AutoModelForCausalLM
 
 from driving import SMALL, run, start_engine
 from octavo.engine import Engine
@@ -21,7 +20,7 @@ from octavo.running.rehearsal import Rehearsal
 from octavo_kernels import launching
 from ranks_in_threads import FollowerThread, logprobs_in, start_ranks
 from tiny_models import logprobs_of, random_model, tiny_config
-from wide_models import CASES, heads
+from wide_models import CASES, heads, load_oracle
 
 pytestmark = pytest.mark.gpu
 
@@ -102,10 +101,7 @@ def on_one_gpu(monkeypatch):
 @pytest.mark.parametrize("name", SHAPES)
 def test_shards_are_about_as_close_to_float32_as_transformers_is(name, on_one_gpu, tmp_path):
     save(name, tmp_path)
-    oracles = [
-        AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype).cuda().eval()
-        for dtype in (torch.float32, torch.bfloat16)
-    ]
+    oracles = [load_oracle(tmp_path, dtype) for dtype in (torch.float32, torch.bfloat16)]
     for num_ranks in (2, 8):
         engine = start_ranks(tmp_path, num_ranks, dtype="bfloat16", enforce_eager=True, **LIMITS)
         our_errors, their_errors = [], []
