@@ -21,7 +21,7 @@ def mask_of(tokens: Iterable[int], vocab_size: int) -> Mask:
 def allows_any(masks: Mask, tokens: Iterable[int]) -> list[bool]:
     """For each row of `masks`."""
     ids = np.fromiter(tokens, np.uint32)
-    return (masks[:, ids >> 5] & (1 << (ids & 31))).any(axis=1).tolist()
+    return list(map(any, (masks[:, ids >> 5] & (1 << (ids & 31))).tolist()))
 
 
 def allow(mask: Mask, tokens: Iterable[int]) -> None:

@@ -21,6 +21,9 @@ _QUICK_S = 0.02
 # Where a grammar fixes the text, llguidance would allow only the tokenizer's own spelling of it:
 # a dead end if another rule bans that token, or if the text looks like a special token.
 _ANY_SPELLING = '\n%llguidance {"no_forcing": true}'
+# llguidance allows a slice of the vocabulary at once if the grammar takes all that it matches.
+# Its own are for 10 and 30 characters, which leaves much to try as a string nears its `maxLength`.
+_MORE_SLICES = [rf'[^"\\\x00-\x1F\x7F]{{1,{length}}}' for length in (7, 14)]
 
 _T = TypeVar("_T")
 
@@ -108,7 +111,8 @@ class GrammarCompiler:
         assert self.vocabulary is not None
         spellings, end_token = self.vocabulary.tokenizer_json, self.vocabulary.end_token
         num_tokens = max(self._vocab_size, self.vocabulary.num_tokens)
-        return LLTokenizer(spellings, n_vocab=num_tokens, eos_token=end_token)
+        slices = LLTokenizer.general_slices() + _MORE_SLICES
+        return LLTokenizer(spellings, n_vocab=num_tokens, eos_token=end_token, slices=slices)
 
 
 def _is_usable(compiled: Future[CompiledGrammar]) -> bool:
