@@ -19,7 +19,7 @@ from octavo_kernels.attention.softmax import NO_LOGIT, empty_state, store_output
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.launching import Gpu, ceil_div, launch, power_of_two
 
-_LANES, _RUN_KEYS, _MERGED_HEADS = 16, 256, 4
+_LANES, _RUN_KEYS, _MERGED_HEADS = 16, 128, 4
 LANES = tl.constexpr(_LANES)
 
 
@@ -53,7 +53,8 @@ class InvariantLauncher:
             )  # fmt: skip
         if call.lengths is not None and (num_seqs := len(call.lengths)):
             tile = decode.choose_tile(sizes, gpu)
-            workers = max(tile.programs_per_sm * gpu.num_sms // sizes.num_groups, 1)
+            # Twice as many as fit, so that the GPU evens out lanes of different lengths.
+            workers = max(2 * tile.programs_per_sm * gpu.num_sms // sizes.num_groups, 1)
             launch(
                 _lanes_kernel, gpu, (sizes.num_groups, min(workers, num_seqs * _LANES)),
                 *common, call.rows, call.lengths, num_seqs, *self._lanes,

@@ -61,7 +61,7 @@ class Launcher:
         if num_seqs and on_hopper:
             self._hopper_decode((*on_hopper, *work), shape, hopper_prefills)
         elif num_seqs:
-            self._decode((*plain, *work), shape, 1 if lone else sizes.max_batch)
+            self._decode((*plain, *work), shape, lone)
         # A lone sequence has a part in every worker; otherwise sequences have a few each.
         heads, parts_at_once = (1, _LONE_PARTS) if lone else (4, 8)
         channels = min(padded_width(sizes.value_dim), 128)
@@ -99,15 +99,16 @@ class Launcher:
             ROWS=tile.rows, KEYS=tile.keys, num_warps=tile.num_warps, num_stages=tile.num_stages,
         )  # fmt: skip
 
-    def _decode(self, args: tuple[Any, ...], shape: KernelShape, most_seqs: int) -> None:
+    def _decode(self, args: tuple[Any, ...], shape: KernelShape, lone: bool) -> None:
         sizes, tile = self._sizes, self._decode_tile
-        workers = self._workers(tile.programs_per_sm)
+        workers = self._workers(min(tile.programs_per_sm, 3) if lone else tile.programs_per_sm)
         if workers % _LONE_PARTS <= workers // 16:  # not worth another pass of the merge
             workers -= workers % _LONE_PARTS
         launch(
             decode.decode_kernel, self._gpu, (sizes.num_groups, workers), *args,
-            SHAPE=shape, SEQS=power_of_two(most_seqs), ROWS=padded_width(sizes.group),
-            KEYS=tile.keys, num_warps=tile.num_warps, num_stages=tile.num_stages,
+            SHAPE=shape, SEQS=1 if lone else power_of_two(sizes.max_batch),
+            ROWS=padded_width(sizes.group), KEYS=tile.keys,
+            num_warps=tile.num_warps, num_stages=tile.num_stages,
         )  # fmt: skip
 
     def _hopper_prefill(self, args: tuple[Any, ...], shape: KernelShape, max_tiles: int) -> None:
@@ -120,7 +121,7 @@ class Launcher:
         from octavo_kernels.hopper.decode import choose_occupancy, hopper_decode_kernel
 
         sizes = self._sizes
-        programs_per_sm, stages, registers = choose_occupancy(sizes)
+        programs_per_sm, stages, registers = choose_occupancy(sizes, beside)
         launch(
             hopper_decode_kernel, self._gpu, (sizes.num_groups, self._workers(programs_per_sm)),
             *args, SHAPE=shape, SEQS=power_of_two(sizes.max_batch),

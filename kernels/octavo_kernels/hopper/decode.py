@@ -27,11 +27,18 @@ from octavo_kernels.hopper.pages import (
 from octavo_kernels.language import let_next_kernel_start, wait_for_previous_kernel
 
 
-def choose_occupancy(sizes: PagedGeometry) -> tuple[int, int, int]:
-    """Programs on an SM, stages of a ring, and registers of a thread."""
+def choose_occupancy(sizes: PagedGeometry, beside_prefill: bool) -> tuple[int, int, int]:
+    """Programs on an SM, stages of a ring, and registers of a thread.
+
+    The rings leave no room for a further program, or some SMs would get more than their share.
+    """
     if sizes.latent:
         return 1, 2, 168
-    return (2, 5, 104) if sizes.stored_dtype == FP8 else (2, 3, 80)
+    if sizes.stored_dtype == FP8:
+        return 2, 5, 104
+    if sizes.head_dim == 64:
+        return 2, 6, 80
+    return (2, 3, 80) if beside_prefill else (1, 4, 80)
 
 
 @gluon.jit
