@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from octavo.constraints import Constraint, ConstraintFactory
 from octavo.messages import EngineRequest, EngineStats, Start, TokenLogprobs, Update, Vocabulary
 from octavo.options import EngineOptions
+from octavo.running.draws import Draws
 from octavo.running.peers import Peers
-from octavo.running.sampler import Draws, Hidden, Masks
+from octavo.running.sampler import Hidden, Masks
 from octavo.running.startup import start
 from octavo.scheduling.request import Request, Step
 

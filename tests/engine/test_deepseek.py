@@ -134,7 +134,7 @@ def family_of(fields):
         ({"model_type": "deepseek_v3", "num_hidden_layers": 4}, FP8, 4 * 576),
         ({"model_type": "deepseek_v32", "num_hidden_layers": 4}, None, 4 * (576 + 128) * 2),
         (FLASH, None, 21 * (1024 + 256) / 4 + 20 * 1024 / 128),
-        (FLASH, FP8, 21 * (583 + 256) / 4 + 20 * 583 / 128),
+        (FLASH, FP8, 21 * (592 + 256) / 4 + 20 * 592 / 128),
     ],
 )
 def test_bytes_that_a_token_keeps(fields, kv_dtype, formula):
@@ -178,7 +178,7 @@ def test_defaults_are_those_of_transformers(model_type):
 )
 def test_a_bad_configuration_is_refused(changes, words):
     with pytest.raises(StartupError, match=words):
-        family_of(FLASH | changes)
+        family_of(FLASH | changes).sketch(torch.bfloat16)
 
 
 def test_a_table_that_names_missing_experts_is_refused(v4, tmp_path):

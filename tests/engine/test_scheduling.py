@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from driving import Answer, run
 from octavo.engine import Engine
 from octavo.messages import EngineRequest
-from octavo.running.sampler import StepResult
+from octavo.running.draws import StepResult
 from octavo.scheduling.block_tables import BlockTables
 from octavo.scheduling.layout import CacheLayout
 from octavo.scheduling.scheduler import Scheduler

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from octavo.layers.linear import Linear, by_part
 from octavo.loading.shard import Width, held
-from octavo.loading.weights import Convert, Weights
+from octavo.loading.slot import Convert
+from octavo.loading.weights import Weights
 from octavo_kernels import Format, Norm, linear, mix_experts
 from octavo_kernels.dense.quantized import Matrix
 

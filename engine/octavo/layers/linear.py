@@ -11,7 +11,8 @@ from torch import Tensor
 
 from octavo.errors import StartupError
 from octavo.loading.shard import Split, Width, held
-from octavo.loading.weights import Convert, Weights
+from octavo.loading.slot import Convert
+from octavo.loading.weights import Weights
 from octavo_kernels import Norm, linear
 from octavo_kernels.dense.quantized import Matrix
 

@@ -1,18 +1,15 @@
-"""A layer's feed-forward part: one MLP, or a few chosen from many."""
+"""A layer's feed-forward part, and its plainest kind: one MLP."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from octavo.errors import StartupError
-from octavo.layers.experts import Experts
 from octavo.layers.linear import Linear, activation_named
 from octavo.loading.weights import Weights
-from octavo_kernels import Norm, Routing, route
+from octavo_kernels import Norm
 
 
 class FeedForward(Protocol):
@@ -73,24 +70,3 @@ class Mlp:
     def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None = None) -> Tensor:
         inner = self.up(x, norm=norm, activation=self.activation, gated=self.has_gate)
         return self.down(inner, residual=residual)
-
-
-@dataclass
-class Mixture:
-    router: Linear
-    routing: Routing
-    experts: Experts
-    router_norm: Norm | None = None  # if it is not the experts' norm
-
-    def __post_init__(self) -> None:
-        try:
-            self.routing.check(self.router.weight.shape[0])
-        except ValueError as error:
-            raise StartupError(
-                f"The experts cannot be routed ({error}): mend config.json."
-            ) from None
-
-    def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        logits = self.router(x, norm=self.router_norm or norm, out_dtype=torch.float32)
-        chosen, shares = route(logits, self.routing)
-        return self.experts(x, chosen, shares, residual, norm=norm)

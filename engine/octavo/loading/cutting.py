@@ -28,12 +28,13 @@ def check_scales_follow(name: str, inputs: Width, format: Format | None) -> None
 
 
 def cut(value: Matrix, shape: Sequence[Width]) -> Matrix:
+    """Dimensions beyond `shape` stay whole."""
     for dim, width in enumerate(shape):
         if not isinstance(width, Split) or width.held == width.whole:
             continue
         if isinstance(value, Tensor):
             value = _take(value, dim, width.spans)
-        elif dim < len(shape) - 1:
+        elif dim < len(value.shape) - 1:
             codes = _take(value.codes.view(torch.uint8), dim, width.spans)
             value = Quantized(codes.view(value.codes.dtype), _take(value.scales, dim, width.spans))
         else:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from rich.console import Console
@@ -15,14 +14,13 @@ from rich.progress import BarColumn, DownloadColumn, Progress
 from torch import Tensor
 
 from octavo.errors import StartupError
-from octavo.loading.cutting import check_scales_follow, cut, split_channels
+from octavo.loading.cutting import check_scales_follow, split_channels
 from octavo.loading.quantization import Quantization
-from octavo.loading.shard import ALONE, Shard, Split, Width, held, whole
+from octavo.loading.shard import ALONE, Shard, Split, Width, held
+from octavo.loading.slot import Convert, Slot
 from octavo.loading.tensors import REMEDY, StoredTensors
 from octavo_kernels import Format, Quantized, allocate_weight
 from octavo_kernels.dense.quantized import Matrix, plain
-
-Convert = Callable[[Tensor], Tensor]
 
 # Older checkpoints store masks and angles that are not learned. Activations are never quantized,
 # and the cache may not be.
@@ -31,20 +29,6 @@ _NOT_WEIGHTS = re.compile(
     r"|[._](input|output|activation|[qkv]|kv|prob)_scale$"
 )
 _KV_SCALES = ("{}_scale", "attn.{}_scale", "{0}_proj.{0}_scale", "{}_proj.output_scale", "kv_scale")
-
-
-class _Slot(NamedTuple):
-    shape: tuple[Width, ...]
-    target: Matrix  # as many elements as this rank holds of `shape`
-    convert: Convert | None
-    share: float  # of the tokens that use it
-    rounded: bool = False  # to FP8, at load
-    transposed: bool = False  # the checkpoint has the last two dimensions the other way round
-
-    @property
-    def stored_shape(self) -> tuple[int, ...]:
-        sizes = tuple(map(whole, self.shape))
-        return (*sizes[:-2], sizes[-1], sizes[-2]) if self.transposed else sizes
 
 
 class Weights:
@@ -64,7 +48,7 @@ class Weights:
         self.dtype, self.device, self.quantization = dtype, device, quantization
         self.shard = shard
         self._stored = StoredTensors(files)
-        self._slots: dict[str, _Slot] = {}
+        self._slots: dict[str, Slot] = {}
         self._kv_scales: dict[str, Tensor] = {}
         self._unused: set[str] = set()
         self._skipped: tuple[str, ...] = ()
@@ -152,7 +136,7 @@ class Weights:
         vectors in float32.
         """
         target = self.empty(*shape, dtype=dtype) if into is None else into
-        self._slots[name] = _Slot(shape, target, convert, self._share)
+        self._slots[name] = Slot(shape, target, convert, self._share)
         return target
 
     def want_rows(
@@ -171,7 +155,7 @@ class Weights:
             check_scales_follow(name, shape[-1], self.quantized_as(name))
         at_load = self.quantization is not None and self.quantization.at_load
         rounded = at_load and self.quantized_as(name) is not None
-        self._slots[name] = _Slot(shape, into, convert, self._share, rounded, transposed)
+        self._slots[name] = Slot(shape, into, convert, self._share, rounded, transposed)
 
     def kv_scales(self, attention_name: str) -> Tensor:
         """float32 [2]: what an FP8 cache's keys and values are multiplied by. Ones by default."""
@@ -180,16 +164,8 @@ class Weights:
 
     def fill_randomly(self, seed: int) -> None:
         generator = torch.Generator(self.device).manual_seed(seed % 2**64)
-        for target in (slot.target for slot in self._slots.values()):
-            if isinstance(target, Quantized):
-                packed = target.format is Format.MXFP4
-                codes = target.codes.view(torch.uint8).random_(generator=generator)
-                codes &= 0xFF if packed else 0xFE  # FP8's NaNs are odd
-                target.scales.fill_(127 - 12 if packed else 2.0**-18)
-            elif target.is_floating_point():
-                target.uniform_(-1e-3, 1e-3, generator=generator)
-            else:
-                target.zero_()
+        for slot in self._slots.values():
+            slot.fill_randomly(generator)
 
     def load(self) -> None:
         names = self._checked_names()
@@ -198,7 +174,8 @@ class Weights:
         with Progress(*columns, console=console) as progress:
             task = progress.add_task("", total=self.num_bytes)
             for name in names:
-                self._fill(slot := self._slots[name], self._stored.read(name))
+                slot = self._slots[name]
+                slot.fill(self._stored.read(name))
                 progress.advance(task, slot.target.nbytes)
         self._load_kv_scales()
         self._stored.close()
@@ -207,8 +184,7 @@ class Weights:
         names = []
         for name, stored in self._stored.by_name.items():
             if slot := self._slots.get(name):
-                floats = isinstance(slot.target, Quantized) or slot.target.is_floating_point()
-                stored.check(slot.stored_shape, floats)
+                stored.check(slot.stored_shape, slot.takes_floats)
                 names.append(name)
             elif not (
                 name in self._unused or name.startswith(self._skipped) or _NOT_WEIGHTS.search(name)
@@ -221,33 +197,6 @@ class Weights:
                 "download it again, or check that config.json belongs to it."
             )
         return names
-
-    def _fill(self, slot: _Slot, value: Matrix) -> None:
-        target, convert = slot.target, slot.convert or (lambda same: same)
-        if slot.transposed:
-            value = plain(value, torch.float32).mT
-        # A row's scale comes from all of it, so that each rank has the codes that one would have.
-        value = cut(
-            value, (*slot.shape[:-1], whole(slot.shape[-1])) if slot.rounded else slot.shape
-        )
-        if isinstance(value, Quantized) and isinstance(target, Quantized) and not slot.rounded:
-            target.codes.view(torch.uint8).copy_(convert(value.codes.view(torch.uint8)))
-            target.scales.copy_(convert(value.scales))
-            return
-        if isinstance(value, Quantized):
-            value = Quantized(value.codes.to(self.device), value.scales.to(self.device))
-            value = value.dequantize(torch.float32)
-        if slot.convert or slot.rounded or slot.transposed:
-            exact = value.ndim <= 1 and value.is_floating_point()
-            value = convert(value.to(self.device, torch.float32 if exact else None))
-        if slot.rounded:
-            value = cut(Quantized.nearest(value), (*map(held, slot.shape[:-1]), slot.shape[-1]))
-        if isinstance(target, Quantized):
-            assert isinstance(value, Quantized)
-            target.codes.copy_(value.codes)
-            target.scales.copy_(value.scales)
-        else:
-            target.copy_(plain(value, self.dtype).reshape(target.shape))
 
     def _load_kv_scales(self) -> None:
         for attention, scales in self._kv_scales.items():

@@ -8,18 +8,21 @@ from torch import Tensor
 
 from octavo.layers.attention import LatentAttention, Rotary
 from octavo.layers.batch import Batch
+from octavo.layers.block import Block
 from octavo.layers.experts import Experts
 from octavo.layers.indexer import Indexer, IndexerSize, IndexerSizes
 from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear, activation_named
-from octavo.layers.mlp import Mlp
+from octavo.layers.mixture import SharedAndRouted
+from octavo.layers.mlp import FeedForward, Mlp
 from octavo.layers.norms import layer_norm, rms_norm
 from octavo.layers.rotary import angle_table
 from octavo.loading.config import Count, Fields, Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
-from octavo.models.deepseek import DeepSeek, SharedAndRouted
+from octavo.models.deepseek import DeepSeek
 from octavo_kernels import (
+    Norm,
     PagedRows,
     Routing,
     apply_rope,
@@ -87,9 +90,31 @@ class DeepSeekV3(DeepSeek, kw_only=True):
         weights.skip(*(f"model.layers.{index}." for index in extra))
         embedding, head = self.vocabulary(weights, "model.embed_tokens", "lm_head")
         angles = angle_table(self.rope_parameters, self.qk_rope_head_dim, cache)
-        layers = [Layer(self, weights, cache, angles, index) for index in range(count)]
+        layers = [self.block(weights, cache, angles, index) for index in range(count)]
         final_norm = rms_norm(weights, "model.norm", self.hidden_size, self.rms_norm_eps)
         return CausalModel(embedding, layers, final_norm, head)
+
+    def block(self, weights: Weights, cache: KVCache, angles: Tensor, index: int) -> Block:
+        name, width, eps = f"model.layers.{index}", self.hidden_size, self.rms_norm_eps
+        return Block(
+            rms_norm(weights, f"{name}.input_layernorm", width, eps),
+            self.attention(weights, cache, f"{name}.self_attn", angles),
+            rms_norm(weights, f"{name}.post_attention_layernorm", width, eps),
+            self.feed_forward(weights, f"{name}.mlp", index),
+        )
+
+    def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
+        count, _, width, inner = sizes = self.expert_sizes
+        if self.is_dense(layer):
+            return Mlp.gated(weights, name, width, self.intermediate_size, self.hidden_act)
+        bias = weights.want(f"{name}.gate.e_score_correction_bias", count, dtype=torch.float32)
+        shared_inner = inner * self.n_shared_experts
+        return SharedAndRouted(
+            Linear.named(weights, f"{name}.gate", width, count, False),
+            self.routing._replace(bias=bias),
+            Experts.named(weights, f"{name}.experts", sizes, activation_named(self.hidden_act)),
+            Mlp.gated(weights, f"{name}.shared_experts", width, shared_inner, self.hidden_act),
+        )
 
 
 class DeepSeekV32(DeepSeekV3, kw_only=True):
@@ -136,7 +161,10 @@ class Mla:
         self.attention = LatentAttention(cache, heads, latent, rotated, rotary, self.scale)
         self.o_proj = Linear.named(weights, f"{name}.o_proj", heads * value_dim, width, bias)
 
-    def __call__(self, x: Tensor, batch: Batch, residual: Tensor) -> None:
+    def __call__(
+        self, x: Tensor, batch: Batch, *, norm: Norm, residual: Tensor | None = None
+    ) -> Tensor:
+        x = normalize(x, norm)
         q_low, latent, k_rope = self.down_proj(x).split(self.down_parts, 1)
         q_low = normalize(q_low, self.q_norm) if self.q_norm else x
         q = self.q_proj(q_low).unflatten(1, (-1, sum(self.head_parts)))
@@ -144,7 +172,7 @@ class Mla:
         q_latent = grouped_linear(q_plain, self.into_latent).unflatten(1, (q.size(1), -1))
         parts = q_latent, q_rope, normalize(latent, self.latent_norm), k_rope
         attended = self.attend(x, q_low, parts, batch)
-        self.o_proj(grouped_linear(attended, self.out_of_latent), residual=residual)
+        return self.o_proj(grouped_linear(attended, self.out_of_latent), residual=residual)
 
     def attend(self, x: Tensor, q_low: Tensor, parts: _Parts, batch: Batch) -> Tensor:
         return self.attention(*parts, batch)
@@ -173,34 +201,3 @@ class SparseMla(Mla):
             q, batch.positions, PagedRows(pages.k_pool[:, :, 0], batch.tables[pages.table]), chosen,
             value_dim=self.latent_dim, scale=self.scale, sequences=batch.rows,
         )  # fmt: skip
-
-
-class Layer:
-    def __init__(
-        self, config: DeepSeekV3, weights: Weights, cache: KVCache, angles: Tensor, index: int
-    ) -> None:
-        name, width, eps = f"model.layers.{index}", config.hidden_size, config.rms_norm_eps
-        self.input_norm = rms_norm(weights, f"{name}.input_layernorm", width, eps)
-        self.attention = config.attention(weights, cache, f"{name}.self_attn", angles)
-        self.mlp_norm = rms_norm(weights, f"{name}.post_attention_layernorm", width, eps)
-        self.mlp = _feed_forward(config, weights, f"{name}.mlp", config.is_dense(index))
-
-    def __call__(self, hidden: Tensor, batch: Batch) -> None:
-        self.attention(normalize(hidden, self.input_norm), batch, residual=hidden)
-        self.mlp(hidden, norm=self.mlp_norm, residual=hidden)
-
-
-def _feed_forward(
-    config: DeepSeekV3, weights: Weights, name: str, dense: bool
-) -> Mlp | SharedAndRouted:
-    count, _, width, inner = sizes = config.expert_sizes
-    if dense:
-        return Mlp.gated(weights, name, width, config.intermediate_size, config.hidden_act)
-    bias = weights.want(f"{name}.gate.e_score_correction_bias", count, dtype=torch.float32)
-    shared_inner = inner * config.n_shared_experts
-    return SharedAndRouted(
-        Linear.named(weights, f"{name}.gate", width, count, False),
-        config.routing._replace(bias=bias),
-        Experts.named(weights, f"{name}.experts", sizes, activation_named(config.hidden_act)),
-        Mlp.gated(weights, f"{name}.shared_experts", width, shared_inner, config.hidden_act),
-    )

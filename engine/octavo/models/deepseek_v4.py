@@ -14,13 +14,14 @@ from octavo.layers.experts import Experts
 from octavo.layers.indexer import Indexer, IndexerSize, IndexerSizes, keep
 from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear, activation_named
+from octavo.layers.mixture import SharedAndRouted
 from octavo.layers.mlp import Mlp
 from octavo.layers.norms import rms_norm
 from octavo.layers.rotary import angle_table
 from octavo.loading.config import Fields, Positive, Rope, Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
-from octavo.models.deepseek import DeepSeek, SharedAndRouted
+from octavo.models.deepseek import DeepSeek
 from octavo_kernels import (
     HyperConnection,
     Norm,
@@ -104,7 +105,6 @@ class DeepSeekV4(DeepSeek, kw_only=True):
         }
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if min(len(self.layer_types), len(self.mlp_layer_types)) < self.num_hidden_layers:
             raise ValueError("each layer needs a type of attention and of feed-forward")
         if self.num_attention_heads * self.head_dim % self.o_groups:
@@ -119,7 +119,6 @@ class DeepSeekV4(DeepSeek, kw_only=True):
     def build(self, weights: Weights, cache: KVCache) -> CausalModel:
         for pattern, replacement in _RENAMES.items():
             weights.rename(pattern, replacement)
-        weights.skip("mtp.")
         embedding, head = self.vocabulary(weights, "embed", "head")
         sliding, compressing = (
             angle_table(rope, int(self.head_dim * rope.partial_rotary_factor), cache)

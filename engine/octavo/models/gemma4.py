@@ -19,7 +19,8 @@ from octavo.layers.experts import Experts, ExpertSizes
 from octavo.layers.kv_cache import KVCache
 from octavo.layers.layer_inputs import InputGate, LayerInputs
 from octavo.layers.linear import Linear, activation_named
-from octavo.layers.mlp import FeedForward, Mixture, Mlp
+from octavo.layers.mixture import Mixture
+from octavo.layers.mlp import FeedForward, Mlp
 from octavo.layers.rotary import angle_table
 from octavo.loading.config import Count, Fields, Rope, Size
 from octavo.loading.weights import Weights

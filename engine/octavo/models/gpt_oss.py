@@ -6,7 +6,8 @@ import torch
 
 from octavo.layers.experts import Experts, ExpertSizes
 from octavo.layers.linear import Linear
-from octavo.layers.mlp import FeedForward, Mixture
+from octavo.layers.mixture import Mixture
+from octavo.layers.mlp import FeedForward
 from octavo.loading.config import Fields, Positive, Size
 from octavo.loading.weights import Weights
 from octavo.models.llama import Windowed

@@ -5,7 +5,8 @@ from typing import ClassVar
 from octavo.layers.experts import Experts, ExpertSizes
 from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear, activation_named
-from octavo.layers.mlp import FeedForward, Mixture
+from octavo.layers.mixture import Mixture
+from octavo.layers.mlp import FeedForward
 from octavo.loading.config import Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel

@@ -6,7 +6,6 @@ For text, the three axes of its multimodal RoPE hold one position, which makes i
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-import torch
 from torch import Tensor
 
 from octavo.layers.attention import Rotary
@@ -16,12 +15,13 @@ from octavo.layers.delta_net import DeltaSizes, GatedDeltaNet
 from octavo.layers.experts import Experts, ExpertSizes
 from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear, by_part
+from octavo.layers.mixture import SharedAndRouted
 from octavo.layers.mlp import FeedForward, Mlp
 from octavo.layers.norms import offset_rms_norm
 from octavo.loading.config import Size
 from octavo.loading.weights import Weights
 from octavo.models.llama import Llama
-from octavo_kernels import Norm, Routing, normalize, route, sigmoid_gate
+from octavo_kernels import Norm, Routing, sigmoid_gate
 
 
 class Qwen35(Llama, kw_only=True):
@@ -94,16 +94,13 @@ class Qwen35Moe(Qwen35, kw_only=True):
         outputs = {f"{name}.gate": count, f"{name}.shared_expert_gate": 1}
         sizes = ExpertSizes(count, top_k, width, self.moe_intermediate_size)
         shared_inner = self.shared_expert_intermediate_size
-        return MixtureWithSharedExpert(
+        return SharedAndRouted(
             Linear.stacked(weights, width, outputs, bias=False),
             Routing(top_k),
             Experts.named(weights, f"{name}.experts", sizes),
             Mlp.gated(weights, f"{name}.shared_expert", width, shared_inner, self.hidden_act),
+            gates_shared=True,
         )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        Routing(self.num_experts_per_tok).check(self.num_experts)
 
 
 @dataclass
@@ -116,18 +113,3 @@ class GatedAttention:
     ) -> Tensor:
         gate, qkv = self.plain.qkv(x, norm=norm).tensor_split([self.gate_width], 1)
         return self.plain.out(sigmoid_gate(self.plain.attend(qkv, batch), gate), residual=residual)
-
-
-@dataclass
-class MixtureWithSharedExpert:
-    router: Linear  # its last output is the shared expert's gate
-    routing: Routing
-    experts: Experts
-    shared: Mlp
-
-    def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        x = normalize(x, norm)
-        logits, gate = self.router(x, out_dtype=torch.float32).tensor_split([-1], 1)
-        inner = self.shared.up(x, activation=self.shared.activation, gated=True)
-        shared = self.shared.down, sigmoid_gate(inner, gate)
-        return self.experts(x, *route(logits, self.routing), residual, shared=shared)

@@ -4,7 +4,8 @@ from typing import ClassVar
 
 from octavo.layers.experts import Experts, ExpertSizes
 from octavo.layers.linear import Linear, activation_named
-from octavo.layers.mlp import FeedForward, Mixture
+from octavo.layers.mixture import Mixture
+from octavo.layers.mlp import FeedForward
 from octavo.loading.config import Count, Size
 from octavo.loading.weights import Weights
 from octavo.models.llama import Qwen3

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +11,8 @@ from torch import Tensor
 
 from octavo.constraints.bitmask import num_words
 from octavo.loading.shard import Shard
-from octavo.messages import TokenLogprobs
 from octavo.models.base import CausalModel
+from octavo.running.draws import Draws, Scores
 from octavo.running.transfer import download, upload, upload_into
 from octavo.scheduling.request import Admission, Piece
 from octavo_kernels import (
@@ -22,7 +21,6 @@ from octavo_kernels import (
     batch_invariant,
     overlapped_launches,
     sample,
-    top_logprobs,
 )
 
 _NO_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
@@ -41,58 +39,6 @@ class Hidden(NamedTuple):
 class Masks(NamedTuple):
     rows: list[int]
     bits: np.ndarray
-
-
-class StepResult(NamedTuple):
-    tokens: list[tuple[int, int | None]]  # request id and token, None if the draw failed
-    logprobs: dict[int, TokenLogprobs]
-    prompt_logprobs: list[tuple[int, int, list[TokenLogprobs]]]  # request id, first index, entries
-
-
-class _Scores:
-    """Logprobs on their way to the host; `counts` are the alternatives that each row asked for."""
-
-    def __init__(self, logits: Tensor, tokens: Tensor, counts: list[int]) -> None:
-        self._counts = counts
-        most = min(max(counts), logits.size(1))
-        self._tensors = [download(tensor) for tensor in top_logprobs(logits, tokens, most)]
-
-    def read(self) -> list[TokenLogprobs]:
-        columns = (tensor.tolist() for tensor in self._tensors)
-        return [
-            TokenLogprobs(logprobs[0], rank, top_ids[:count], logprobs[1 : count + 1])
-            for count, logprobs, rank, top_ids in zip(self._counts, *columns, strict=True)
-        ]
-
-
-@dataclass
-class Draws:
-    """A step's results on their way to the host."""
-
-    pieces: list[Piece]
-    drawn: Tensor | None = None
-    scores: list[tuple[list[int], _Scores]] = field(default_factory=list)  # by request ids
-    prompt_scores: list[tuple[int, int, _Scores]] = field(default_factory=list)
-    done: torch.cuda.Event | None = None
-
-    def wait(self) -> StepResult:
-        if self.done is not None:
-            self.done.synchronize()
-        rows = [piece.row for piece in self.pieces]
-        drawn = [] if self.drawn is None else self.drawn.numpy()[rows].tolist()
-        return StepResult(
-            [
-                (piece.spec.id, None if failed else token)
-                for piece, (token, failed) in zip(self.pieces, drawn, strict=True)
-            ],
-            dict(
-                pair for ids, scores in self.scores for pair in zip(ids, scores.read(), strict=True)
-            ),
-            [
-                (request_id, start, scores.read())
-                for request_id, start, scores in self.prompt_scores
-            ],
-        )
 
 
 class Sampler:
@@ -183,7 +129,7 @@ class Sampler:
         if scored:
             specs = [pieces[index].spec for index in scored]
             tokens = self._drawn[:, 0].index_select(0, places[1])
-            scores = _Scores(raw_logits, tokens, [spec.logprobs or 0 for spec in specs])
+            scores = Scores(raw_logits, tokens, [spec.logprobs or 0 for spec in specs])
             draws.scores.append(([spec.id for spec in specs], scores))
 
     def _add_biases(self, logits: Tensor, rows: list[int]) -> None:
@@ -206,5 +152,5 @@ class Sampler:
             tokens = np.array(following[offset : offset + _SCORED_ROWS_AT_ONCE], np.int32)
             logits = self.logits(states[offset : offset + len(tokens)])
             counts = [spec.prompt_logprobs or 0] * len(tokens)
-            scores = _Scores(logits, upload(tokens, self._device), counts)
+            scores = Scores(logits, upload(tokens, self._device), counts)
             draws.prompt_scores.append((spec.id, piece.start + offset, scores))
