@@ -57,15 +57,15 @@ def compressed_attention(
     check_tensor("sinks", sinks, (heads,), torch.float32, q.device)
     packed = stored(recent).dtype == torch.uint8
     packing = Packing.of(width, rotated_dim, q.dtype) if packed else None
-    row_format = (packing.row_bytes, torch.uint8) if packing else (width, q.dtype)
-    near, far = Source.of("recent", recent, *row_format, q.device), None
+    row, dtype = (packing.row_bytes, torch.uint8) if packing else (width, q.dtype)
+    near, far = Source.of("recent", recent, row, dtype, q.device), None
     if compressed is None:
         if mask is not None or chosen is not None:
             raise ValueError("mask and chosen select among compressed rows, but there are none")
     elif ratio < 1:
         raise ValueError(f"compressed rows need a ratio of at least 1, not {ratio}")
     else:
-        far = Source.of("compressed", compressed, *row_format, q.device)
+        far = Source.of("compressed", compressed, row, dtype, q.device)
         if mask is not None:
             if chosen is not None:
                 raise ValueError("give mask or chosen, not both")
@@ -136,7 +136,8 @@ def _attend(call: Call) -> Tensor:
 def _twin(call: Call, out: Tensor) -> None:
     sequences = torch.zeros_like(call.positions) if call.sequences is None else call.sequences
     lengths = (call.positions + 1).where(sequences >= 0, 0)[:, None]
-    lists = []  # a source, each token's rows in it, which of them it sees, and their bias
+    # A source, each token's rows in it, which of them it sees, and their bias.
+    lists: list[tuple[Source, Tensor, Tensor, Tensor | None]] = []
     if near := call.near:
         indexes = lengths - 1 - torch.arange(min(call.window, int(lengths.max())))
         lists.append((near, indexes, (indexes >= near.first) & (indexes < near.end), None))

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from octavo_kernels import launching
-from octavo_kernels.attention.softmax import NO_LOGIT, weigh
+from octavo_kernels.attention.softmax import LOG2_E, NO_LOGIT, weigh
 from octavo_kernels.checks import check_activations, check_tensor
-from octavo_kernels.compressed.gathered import LOG2_E
 from octavo_kernels.dense.norm import Norm, normalize_twin, standardized
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.positions.rotation import check_angles, rotate_twin, turn

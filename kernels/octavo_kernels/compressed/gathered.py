@@ -6,7 +6,6 @@ through a share of that list, so few tokens still fill the GPU; a second kernel 
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,14 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.attention.geometry import padded_width
-from octavo_kernels.attention.softmax import NO_LOGIT, empty_state, store_output, store_part, weigh
+from octavo_kernels.attention.softmax import (
+    LOG2_E,
+    NO_LOGIT,
+    empty_state,
+    store_output,
+    store_part,
+    weigh,
+)
 from octavo_kernels.compressed.rounding import Packing, load_packed
 from octavo_kernels.compressed.rows import Source, load_place, locate
 from octavo_kernels.fp8 import from_fp8
@@ -22,7 +28,6 @@ from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_
 
 HIDDEN = -1e20
 _HIDDEN = tl.constexpr(HIDDEN)
-LOG2_E = tl.constexpr(math.log2(math.e))
 _MAX_SHARES = 32
 _NO_SOURCE = (None, None, 0, 0, 0, 0)
 
@@ -73,8 +78,7 @@ def choose_tile(call: Call, gpu: launching.Gpu) -> Tile:
     num_tokens, heads, _ = call.q.shape
     if call.q.dtype == torch.float32:
         return Tile(16, 16, 8, 1, 1)
-    few = num_tokens <= 16 and not launching.is_batch_invariant()
-    if few or heads <= 16 or gpu.architecture != 90:
+    if num_tokens <= 16 or heads <= 16 or gpu.architecture != 90:
         return Tile(16, 32, 4, 2, 2)
     return Tile(64, 32, 8, 3, 1)
 
@@ -92,8 +96,6 @@ def attend(call: Call, out: Tensor, gpu: launching.Gpu) -> None:
     most_rows = call.window + (min(num_chosen or far.end, far.end) if far else 0)
     room = min(tile.programs_per_sm * gpu.num_sms // programs, _MAX_SHARES)
     shares = max(min(room, launching.ceil_div(most_rows, tile.keys)), 1)
-    if launching.is_batch_invariant():
-        shares = 1
     num_parts = num_tokens * heads * shares if shares > 1 else 1
     parts = q.new_empty(num_parts, value_dim, dtype=torch.float32)
     part_lse = parts.new_empty(num_parts)

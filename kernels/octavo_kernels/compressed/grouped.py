@@ -52,16 +52,16 @@ def grouped_linear(x: Tensor, weight: Tensor, *, out_dtype: torch.dtype | None =
         raise ValueError(f"out_dtype must be x's or float32, not {out_dtype}")
 
     rank, out = len(weight) // groups, x.new_empty(num_tokens, len(weight), dtype=out_dtype)
-    gpu, invariant = launching.describe(x.device), launching.is_batch_invariant()
-    suits_cublas = not (quantized or invariant) and out.dtype == x.dtype
+    gpu = launching.describe(x.device)
+    suits_cublas = not quantized and out.dtype == x.dtype
     if gpu is None or not num_tokens or (suits_cublas and num_tokens > _MAX_KERNEL_TOKENS):
         return _with_torch(x, weight, out)
     sizes = {"RANK": rank, "INPUTS": inputs, "ROW": row // 2 if quantized else row}
     weight = weight.view(torch.int16) if quantized else weight
-    if num_tokens == 1 and not invariant:
+    if num_tokens == 1:
         _project_one(x, weight, out, sizes, gpu)
         return out
-    few = num_tokens <= _MAX_KERNEL_TOKENS and not invariant
+    few = num_tokens <= _MAX_KERNEL_TOKENS
     tokens, rows, depth = (16, 32, 256) if few else (64, 64, 64)
     depth = min(depth * 2 // x.element_size(), max(launching.power_of_two(inputs), _CODES))
     grid = launching.ceil_div(num_tokens, tokens), launching.ceil_div(rank, rows), groups

@@ -61,7 +61,7 @@ def _down_kernel(
     """A program holds the same few rows of every chosen expert, and so finishes their sum."""
     let_next_kernel_start(OVERLAP)
     columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    rows, held, row_terms = (), (), ()
+    rows, held, row_terms = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
     for place in tl.static_range(TOP_K):
         rows += (load_expert(chosen + place, NUM_EXPERTS) * OUT + tl.minimum(columns, OUT - 1),)
     for place in tl.static_range(TOP_K):

@@ -60,10 +60,10 @@ def _computed_rope() -> Call:
 
 
 def _quantize() -> Call:
-    q = [randn(_TOKENS, _MLA_HEADS, width) for width in (_LATENT, _ROTATED)]
-    rows = [randn(_TOKENS, width) for width in (_LATENT, _ROTATED)]
-    angles = ops.Frequencies.plain(_ROTATED).table(_TOKENS, q[0].device)
-    return partial(ops.rotate_and_quantize, *q, *rows, ints(range(_TOKENS)), angles, adjacent=True)
+    q_latent, q_rope = (randn(_TOKENS, _MLA_HEADS, width) for width in (_LATENT, _ROTATED))
+    parts = q_latent, q_rope, randn(_TOKENS, _LATENT), randn(_TOKENS, _ROTATED)
+    angles = ops.Frequencies.plain(_ROTATED).table(_TOKENS, q_rope.device)
+    return partial(ops.rotate_and_quantize, *parts, ints(range(_TOKENS)), angles, adjacent=True)
 
 
 def _split(head_major: bool) -> Call:
