@@ -64,8 +64,14 @@ class Walker:
     def advance(self, constraint: Constraint, token: int) -> None:
         self.factory.advance([(constraint, token)])
 
+    def masks(self, constraints: list[Constraint]) -> np.ndarray:
+        """Filled over rubbish, as a reused buffer holds."""
+        bits = np.full((len(constraints), -(-self.vocab_size // 32)), 0x55555555, np.int32)
+        self.factory.fill_masks(constraints, bits)
+        return bits
+
     def allowed(self, constraint: Constraint) -> set[int]:
-        return tokens_of(self.factory.masks([constraint])[0])
+        return tokens_of(self.masks([constraint])[0])
 
     def accepts(self, grammar: str, text: str) -> bool:
         constraint = self.start(TokenRules(grammar=grammar))

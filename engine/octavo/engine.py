@@ -125,7 +125,9 @@ class Engine:
         }
         if not constraints:
             return None
-        return Masks(list(constraints), self._constraints.masks(list(constraints.values())))
+        masks = self._runner.sampler.blank_masks(list(constraints))
+        self._constraints.fill_masks(list(constraints.values()), masks.bits.numpy())
+        return masks
 
     def _commit(self) -> list[Update]:
         if self._in_flight is None:

@@ -38,7 +38,8 @@ def test_only_a_grammar_needs_the_vocabulary():
     factory = ConstraintFactory(64)
     plain = factory.prepare(EngineRequest(0, [0], 9, rules=TokenRules(allowed_token_ids=[31, 63])))
     assert plain.done()
-    assert factory.masks([plain.result()]).tolist() == [[-(2**31), -(2**31)]]
+    factory.fill_masks([plain.result()], bits := np.zeros((1, 2), np.int32))
+    assert bits.tolist() == [[-(2**31), -(2**31)]]
 
 
 def test_min_tokens_bans_the_stop_tokens_for_a_while(walker, everything):
@@ -128,8 +129,7 @@ def test_a_grammar_allows_no_token_that_has_no_text(walker):
 
 def test_a_tokenizer_may_be_larger_than_the_model():
     walker = Walker(make_tokenizer(), vocab_size=270)
-    masks = walker.factory.masks([walker.start(TokenRules(grammar="start: /(?s:.+)/"))])
-    assert masks.shape == (1, 9)
+    masks = walker.masks([walker.start(TokenRules(grammar="start: /(?s:.+)/"))])
     assert max(tokens_of(masks[0])) == 269
 
 
@@ -139,18 +139,16 @@ def test_a_batch_gets_each_requests_own_mask(walker):
     for index, constraint in enumerate(constraints):
         for character in "1x"[: index % 3]:
             walker.advance(constraint, walker.token(character))
-    masks = walker.factory.masks(constraints)
-    assert masks.dtype == np.int32 and masks.shape == (80, -(-walker.vocab_size // 32))
+    masks = walker.masks(constraints)
     assert [tokens_of(mask) for mask in masks] == list(map(walker.allowed, constraints))
     assert len({mask.tobytes() for mask in masks}) == 4
-    assert walker.factory.masks([]).shape == (0, masks.shape[1])
 
 
 def test_a_failure_belongs_to_one_request(walker):
     healthy, strayed = (walker.start(TokenRules(grammar=DIGITS)) for _ in range(2))
     impossible = walker.start(TokenRules(allowed_token_ids=[walker.token("a")], grammar=DIGITS))
     walker.advance(strayed, walker.token("a"))
-    masks = walker.factory.masks([healthy, strayed, impossible])
+    masks = walker.masks([healthy, strayed, impossible])
     assert healthy.error is None
     assert "grammar failed" in strayed.error
     assert "no next token" in impossible.error
@@ -165,7 +163,7 @@ def test_a_grammar_that_explodes_fails_without_poisoning_the_cache(walker, monke
     rng = random.Random(0)
     walker.advance(exploding, walker.token("a"))
     while exploding.error is None:
-        walker.factory.masks([exploding])
+        walker.masks([exploding])
         walker.advance(exploding, walker.token(rng.choice("ab")))
     assert "grammar failed" in exploding.error
     later = walker.start(rules)
@@ -175,12 +173,12 @@ def test_a_grammar_that_explodes_fails_without_poisoning_the_cache(walker, monke
 
 def test_a_grammar_that_holds_up_the_batch_fails_alone(walker, monkeypatch):
     constraints = [walker.start(TokenRules(grammar=DIGITS)) for _ in range(3)]
-    expected = walker.factory.masks(constraints)
+    expected = walker.masks(constraints)
     monkeypatch.setattr(walker.factory, "_filler", mask_filler.MaskFiller())
     monkeypatch.setattr(mask_filler, "perf_counter", iter([0, 1]).__next__)
     monkeypatch.setattr(mask_filler, "thread_time", iter([0, 0, 0, 1, 1, 1]).__next__)
     for _ in range(2):
-        assert (walker.factory.masks(constraints) == expected).all()
+        assert (walker.masks(constraints) == expected).all()
     assert [constraint.error is None for constraint in constraints] == [True, False, True]
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.constraints.bitmask import Mask, allows_any, num_words
+from octavo.constraints.bitmask import allows_any, num_words
 from octavo.constraints.compiler import CompiledGrammar, GrammarCompiler
 from octavo.constraints.constraint import Constraint
 from octavo.messages import EngineRequest, Vocabulary
@@ -43,12 +43,13 @@ class ConstraintFactory:
 
         return self._compiler.compile(rules.grammar, constrain)
 
-    def masks(self, constraints: list[Constraint]) -> NDArray[np.int32]:
-        """[constraints, ceil(vocab_size / 32)]; bit t % 32 of word t // 32 allows token t.
+    def fill_masks(self, constraints: list[Constraint], bits: NDArray[np.int32]) -> None:
+        """`bits` has a `bitmask` of the allowed tokens for each constraint.
 
         No row is empty, not even that of a constraint whose `error` this call sets.
         """
-        masks = self._grammar_masks(constraints)
+        self._fill_from_grammars(constraints, bits)
+        masks = bits.view(np.uint32)
         if num_spare_bits := -self._vocab_size % 32:
             masks[:, -1] &= 0xFFFFFFFF >> num_spare_bits
         ends = {each.end_tokens for each in constraints if each.is_plain}
@@ -58,7 +59,6 @@ class ConstraintFactory:
                 constraint.narrow(mask := masks[row])
                 if not mask.max():
                     constraint.leave_dead_end(mask)
-        return masks.view(np.int32)
 
     def advance(self, drawn: list[tuple[Constraint, int]]) -> None:
         """Commits a token to each constraint, whether or not it was drawn under a mask."""
@@ -68,16 +68,18 @@ class ConstraintFactory:
             for constraint in work:
                 constraint.note_grammar_state()
 
-    def _grammar_masks(self, constraints: list[Constraint]) -> Mask:
-        width = num_words(self._vocab_size)
+    def _fill_from_grammars(self, constraints: list[Constraint], bits: NDArray[np.int32]) -> None:
         matchers = [constraint.matcher for constraint in constraints]
         # A tokenizer may have more tokens than the model, which are cut off again below.
-        masks = np.empty((len(matchers), max(width, self._grammar_words)), np.int32)
-        masks[[row for row, matcher in enumerate(matchers) if matcher is None]] = -1
-        if work := [(matcher, row) for row, matcher in enumerate(matchers) if matcher]:
-            for row in self._filler.fill(work, masks):
-                constraints[row].error = "The grammar is too slow to follow: make it unambiguous."
-        return np.ascontiguousarray(masks[:, :width]).view(np.uint32)
+        is_wider = self._grammar_words > bits.shape[1]
+        masks = np.empty((len(bits), self._grammar_words), np.int32) if is_wider else bits
+        work = [(matcher, row) for row, matcher in enumerate(matchers) if matcher]
+        if len(work) < len(matchers):
+            masks[[row for row, matcher in enumerate(matchers) if matcher is None]] = -1
+        for row in self._filler.fill(work, masks) if work else ():
+            constraints[row].error = "The grammar is too slow to follow: make it unambiguous."
+        if is_wider:
+            bits[:] = masks[:, : bits.shape[1]]
 
     @cached_property
     def _filler(self) -> "MaskFiller":

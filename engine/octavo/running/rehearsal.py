@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-import numpy as np
 import torch
 
-from octavo.constraints.bitmask import num_words
 from octavo.messages import MAX_LOGPROBS, EngineRequest, Sampling
 from octavo.models.base import CausalModel
 from octavo.running.runner import Runner
@@ -64,8 +62,9 @@ class Rehearsal:
         return step
 
     def _masks(self, step: Step) -> Masks:
-        rows = [piece.row for piece in step.pieces]
-        return Masks(rows, np.full((len(rows), num_words(self._model.vocab_size)), -1, np.int32))
+        masks = self._runner.sampler.blank_masks([piece.row for piece in step.pieces])
+        masks.bits.numpy().fill(-1)
+        return masks
 
 
 def _measured(work: Callable[[], T]) -> tuple[T, int]:

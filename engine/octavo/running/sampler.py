@@ -38,7 +38,7 @@ class Hidden(NamedTuple):
 
 class Masks(NamedTuple):
     rows: list[int]
-    bits: np.ndarray
+    bits: Tensor  # on the host
 
 
 class Sampler:
@@ -70,6 +70,11 @@ class Sampler:
             tokens, counts = np.unique(np.array(outputs, np.int64), return_counts=True)
             seen[tokens] += np.minimum(2 * counts, MAX_SEEN).astype(np.int16)
             upload_into(self._seen[row], seen)
+
+    def blank_masks(self, rows: list[int]) -> Masks:
+        """To be filled where the device can read them: a full batch's masks are megabytes."""
+        shape, is_pinned = (len(rows), self._no_masks.size(1)), self._device.type == "cuda"
+        return Masks(rows, torch.empty(shape, dtype=torch.int32, pin_memory=is_pinned))
 
     @torch.inference_mode()
     def draw(self, hidden: Hidden, masks: Masks | None) -> Draws:
@@ -104,7 +109,7 @@ class Sampler:
         self._settings["mask_row"] = -1
         if masks is not None:
             self._settings["mask_row"][masks.rows] = range(len(masks.rows))
-            bits = upload(masks.bits, self._device)
+            bits = masks.bits.to(self._device, non_blocking=True)
         is_scored = any(piece.spec.logprobs is not None for piece in pieces)
         at_once = _SCORED_ROWS_AT_ONCE if is_scored else _ROWS_AT_ONCE
         for start in range(0, len(pieces), at_once):
