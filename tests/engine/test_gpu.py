@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 NEW_TOKENS = 24
 # Lengths of prompts after a common prefix. Each reaches other kernels or graphs.
 BATCHES = {
-    "one row": (0, [300]),
+    "one row": (0, [300, 20, 45, 90, 130, 200]),  # each alone
     "few rows": (0, [1, 17, 700, 64, 65]),
     "more rows": (0, range(1, 25)),
     "many rows": (0, [*range(1, 50), *range(1, 41)]),
@@ -94,7 +94,8 @@ def test_as_close_to_float32_as_transformers_is(case, engine, oracles, name, mon
         EngineRequest(i, prompt, NEW_TOKENS, Sampling(seed=i), logprobs=5)
         for i, prompt in enumerate(prompts(name))
     ]
-    answers = run(engine, specs)
+    batches = [[spec] for spec in specs] if name == "one row" else [specs]
+    answers = {key: answer for batch in batches for key, answer in run(engine, batch).items()}
     if case.model_type in ("llama", "qwen3"):
         assert any(groups) == (name == "shared prefix")
 
