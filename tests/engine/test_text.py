@@ -7,9 +7,10 @@ import pytest
 from octavo import InvalidRequest, SamplingParams, StartupError
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineRequest, Update
-from octavo.text.answer import Answer, StopStrings
+from octavo.text.answer import Answer
 from octavo.text.chat import Conversation, render_chat
 from octavo.text.detokenizer import Detokenizer
+from octavo.text.stop_strings import StopStrings
 from octavo.text.tokenizer import Tokenizer
 from tiny_chat import END, byte_level_tokenizer, save_tokenizer, sentencepiece_tokenizer
 

@@ -116,7 +116,7 @@ def test_a_flag_without_meaning_gets_one_line(parse, notices, flags):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--pipeline-parallel-size 2", "--kv-cache-dtype fp8", "--quantization awq", "--enable-lora"],
+    ["--pipeline-parallel-size 2", "--cpu-offload-gb 4", "--enable-lora"],
 )
 def test_a_flag_that_would_change_results_is_refused_by_name(parse, flags):
     with pytest.raises(StartupError, match=f"^{flags} is not supported"):

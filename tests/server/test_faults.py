@@ -17,6 +17,8 @@ COMPLETIONS = "/v1/completions"
 POISON = 505  # a token whose embedding is NaN
 POOL_TOKENS = 640
 HEALTHY = {"prompt": [9] * 70, "logit_bias": {POISON: -100}, "ignore_eos": True, "logprobs": 0}
+PATHS = [str(Path(__file__).with_name("faults")), os.environ.get("PYTHONPATH")]
+FAULTS = {"PYTHONPATH": os.pathsep.join(filter(None, PATHS))}
 
 
 @pytest.fixture(scope="module")
@@ -26,9 +28,7 @@ def troubled(model_folder, tmp_path_factory):
     weights["model.embed_tokens.weight"][POISON] = float("nan")
     save_file(weights, folder / "model.safetensors")
     flags = [f"--num-gpu-blocks-override={POOL_TOKENS // 64}", "--max-num-queued-reqs=8"]
-    paths = [str(Path(__file__).with_name("faults")), os.environ.get("PYTHONPATH")]
-    env = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    with Server(folder, *SMALL, *flags, "--engine-timeout=2", env=env) as server:
+    with Server(folder, *SMALL, *flags, "--engine-timeout=2", env=FAULTS) as server:
         yield server.ready()
         assert "Traceback" not in server.log
 
@@ -99,6 +99,16 @@ def test_at_last_the_engine_wedges_and_the_server_exits(troubled):
     assert troubled.process.wait(PATIENCE_S) == 1
     assert has_ended(engine)
     assert "--engine-timeout" in troubled.log.splitlines()[-1]
+
+
+def test_an_engine_that_listens_but_makes_no_progress_is_ended_too(model_folder):
+    flags = ["--skip-tokenizer-init", "--engine-timeout=2"]
+    with Server(model_folder, *SMALL, *flags, env=FAULTS) as server:
+        server.ready().engine.send_signal(signal.SIGALRM)
+        wait_for(lambda: "lost" in server.log)
+        status, answer = server.call(COMPLETIONS, {"prompt": [9]})
+        assert status == 503 and "made no step" in answer["error"]["message"]
+        assert server.process.wait(PATIENCE_S) == 1
 
 
 @pytest.mark.parametrize(

@@ -51,12 +51,12 @@ def test_a_guarded_server_under_overload_drains_on_sigterm(model_folder):
         assert not any(word in server.log for word in ("k3y", "s3cret", "Traceback"))
 
 
-def test_the_shutdown_timeout_ends_what_is_still_open(model_folder):
+def test_after_one_ctrl_c_the_shutdown_timeout_ends_what_is_still_open(model_folder):
     with Server(model_folder, *SMALL, "--skip-tokenizer-init", "--shutdown-timeout=0.2") as server:
         engine = server.ready().engine
         engine.suspend()
         stream = server.send("/v1/completions", ENDLESS | {"stream": True}).getresponse()
-        server.process.terminate()
+        server.process.send_signal(signal.SIGINT)
         assert b"shutting down" in stream.read()
         assert server.process.wait(PATIENCE_S) == 0
         assert has_ended(engine)

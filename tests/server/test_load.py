@@ -8,6 +8,7 @@ import pytest
 from octavo.constraints.lark import MAX_GRAMMAR_CHARS
 from octavo.text.validation import MAX_CHOICES, MAX_STOP_STRINGS, MAX_STRING_CHARS
 from octavo_server.api import body_limits, tokens
+from octavo_server.generation.model import MAX_PROMPT_ENTRIES
 from server.serving import PATIENCE_S, bulky, is_readable, wait_for
 from tiny_chat import CONTEXT
 
@@ -27,8 +28,9 @@ ENDLESS = {"prompt": [7], "max_tokens": CONTEXT - 1, "ignore_eos": True}
         (lambda: {"stop": ["a"] * (MAX_STOP_STRINGS + 1)}, 400, MAX_STOP_STRINGS),
         (lambda: {"stop": "a" * (MAX_STRING_CHARS + 1)}, 400, MAX_STRING_CHARS),
         (lambda: {"guided_json": {"title": "a" * MAX_GRAMMAR_CHARS}}, 400, MAX_GRAMMAR_CHARS),
+        (lambda: bulky(n=MAX_CHOICES), 400, MAX_PROMPT_ENTRIES),
     ],
-    ids=["values", "objects", "ids", "text", "choices", "stops", "stop", "schema"],
+    ids=["values", "objects", "ids", "text", "choices", "stops", "stop", "schema", "answer"],
 )
 def test_a_refusal_states_the_limit(server, change, status, limit):
     error = server.call(COMPLETIONS, BRIEF | change())[1]["error"]

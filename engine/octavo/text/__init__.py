@@ -2,13 +2,14 @@
 
 `LLM` and the server both go through here. Nothing in this package imports torch.
 
-    chat        messages -> prompt text
-    dialects    messages -> the shape that a template expects
-    deepseek    templates for the models that are published without one
-    tokenizer   text <-> token ids
-    defaults    the model's own sampling settings
-    validation  the ranges of `SamplingParams`
-    prompts     prompt + `SamplingParams` -> `EngineRequest`s
-    detokenizer token ids -> text, as they arrive
-    answer      updates -> text that ends at the right place
+    chat          messages -> prompt text
+    dialects      messages -> the shape that a template expects
+    deepseek      templates for the models that are published without one
+    tokenizer     text <-> token ids
+    defaults      the model's own sampling settings
+    validation    the ranges of `SamplingParams`
+    prompts       prompt + `SamplingParams` -> `EngineRequest`s
+    detokenizer   token ids -> text, as they arrive
+    stop_strings  text -> text that is safe to show
+    answer        updates -> text that ends at the right place
 """

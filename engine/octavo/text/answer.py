@@ -1,55 +1,10 @@
 """Follows one sequence's updates and decides where its text ends."""
 
-from collections.abc import Sequence
-
 from octavo.messages import EngineRequest, FinishReason, Update
 from octavo.sampling_params import SamplingParams
 from octavo.text.detokenizer import Detokenizer
+from octavo.text.stop_strings import StopStrings, stop_strings
 from octavo.text.tokenizer import Tokenizer
-
-
-def stop_strings(params: SamplingParams) -> list[str]:
-    return [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
-
-
-class StopStrings:
-    """Finds the first stop string in a text that arrives in pieces.
-
-    Only text that could still become a stop string is held back.
-    """
-
-    def __init__(self, stops: Sequence[str], keep_match: bool) -> None:
-        self._stops = stops
-        self._keep_match = keep_match
-        self._first_chars = frozenset(stop[0] for stop in stops)
-        self.held = ""
-        self.match: str | None = None
-
-    def push(self, piece: str, may_stop: bool = True) -> str:
-        """The text that is now safe to show. Once `match` is set, it was the last."""
-        if not self.held and self._first_chars.isdisjoint(piece):
-            return piece
-        text, num_seen = self.held + piece, len(self.held)
-        if may_stop:
-            # The one that ends first wins, so the result does not depend on the pieces.
-            matches = [
-                (start + len(stop), start, stop)
-                for stop in self._stops
-                if (start := text.find(stop, max(0, num_seen - len(stop) + 1))) >= 0
-            ]
-            if matches:
-                end, start, self.match = min(matches)
-                self.held = ""
-                return text[: end if self._keep_match else start]
-        cut = next((at for at in range(len(text)) if self._opens_stop(text, at)), len(text))
-        self.held = text[cut:]
-        return text[:cut]
-
-    def _opens_stop(self, text: str, at: int) -> bool:
-        if text[at] not in self._first_chars:
-            return False
-        rest = text[at:]
-        return any(stop.startswith(rest) for stop in self._stops)
 
 
 class Answer:

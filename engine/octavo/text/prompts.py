@@ -10,7 +10,7 @@ from octavo.errors import InvalidRequest
 from octavo.messages import EngineInfo, EngineRequest, Sampling, TokenRules
 from octavo.sampling_params import SamplingParams
 from octavo.text import validation
-from octavo.text.answer import stop_strings
+from octavo.text.stop_strings import stop_strings
 from octavo.text.tokenizer import Tokenizer
 
 # Below these, sampling is greedy in all but name, and float32 would underflow.

@@ -9,7 +9,7 @@ import numpy as np
 from octavo.errors import InvalidRequest
 from octavo.messages import MAX_LOGPROBS, token_array
 from octavo.sampling_params import SamplingParams
-from octavo.text.answer import stop_strings
+from octavo.text.stop_strings import stop_strings
 
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 64

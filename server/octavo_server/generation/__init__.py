@@ -5,6 +5,7 @@ gives lists of `Delta`s, one delta for each token. A whole answer is those delta
 
     job         what a protocol asks for
     model       the served model's text side: job -> the engine's requests
+    template    the chat template, read and tried at start-up
     service     admission, and the routing of each step's updates
     threads     slow work, kept off the event loop
     generation  one job in flight

@@ -19,6 +19,7 @@ class Job:
     default_max_tokens: int | None = None  # None leaves it to the model, or fills the context
     shorten_to_fit: bool = False  # cut a `max_tokens` that has no room, instead of refusing it
     add_special_tokens: bool | None = None  # None is true for prompts, false for a conversation
+    repeats_prompt: bool = False  # each choice's answer does, as text, token ids or logprobs
     priority: int = 0
     cache_salt: str | None = None
 

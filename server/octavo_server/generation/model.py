@@ -4,13 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
 from msgspec.structs import replace
 
-from octavo.errors import InvalidRequest, StartupError
+from octavo.errors import InvalidRequest
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineInfo, EngineRequest, TokenRules
 from octavo.options import EngineOptions
@@ -22,8 +20,11 @@ from octavo.text.tokenizer import Tokenizer
 from octavo.text.validation import INT64_MAX, check_integer
 from octavo_server.errors import ApiError
 from octavo_server.generation.job import Job
+from octavo_server.generation.template import read_template, try_template
 from octavo_server.parsing import AnswerParser, ChatFormat, Tool
 from octavo_server.settings import Settings
+
+MAX_PROMPT_ENTRIES = 2**23  # in one answer: enough for 20 logprobs on each of 390,000 tokens
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class ServedModel:
         """`get_info` waits for the engine, so it is called when all else has loaded."""
         self.root = options.model
         self.names = list(settings.served_model_name) or [options.model]
-        self._template = _read_template(settings.chat_template)
+        self._template = read_template(settings.chat_template)
         self._template_kwargs = settings.default_chat_template_kwargs
         checkpoint = Checkpoint.open(options.model, options.revision)
         self._defaults = sampling_defaults(
@@ -54,7 +55,7 @@ class ServedModel:
         self.tokenizer: Tokenizer | None = None
         if not options.skip_tokenizer_init:
             self.tokenizer = Tokenizer.load(checkpoint, options.tokenizer)
-            self._try_template(self.tokenizer)
+            try_template(self.tokenizer, self._template, self._template_kwargs)
             self._chat_format = ChatFormat.recognize(
                 self._template or find_template(self.tokenizer, has_tools=True),
                 self.tokenizer.pretrained,
@@ -86,6 +87,12 @@ class ServedModel:
         return render_chat(tokenizer, conversation, self._template)
 
     def plan(self, job: Job) -> Plan:
+        plan = self._build(job)
+        if job.repeats_prompt:
+            _check_repetitions(plan)
+        return plan
+
+    def _build(self, job: Job) -> Plan:
         given = {name: value for name, value in job.sampling.items() if value is not None}
         values: dict[str, Any] = {"max_tokens": None, **self._defaults}
         if job.default_max_tokens is not None:
@@ -128,37 +135,16 @@ class ServedModel:
             check_integer("thinking_token_budget", job.thinking_token_budget, 0, INT64_MAX)
         return self._chat_format.with_thinking(rules, prompt, job.thinking_token_budget)
 
-    def _try_template(self, tokenizer: Tokenizer) -> None:
-        """Finds a broken template now, and spares the first request its compilation."""
-        probe = Conversation(
-            messages=[{"role": "user", "content": "probe"}], template_kwargs=self._template_kwargs
+
+def _check_repetitions(plan: Plan) -> None:
+    """Or a body of some kilobytes could ask for an answer that no memory holds."""
+    per_token = 1 + (plan.params.prompt_logprobs or 0)
+    if (count := per_token * sum(len(each.prompt) for each in plan.requests)) > MAX_PROMPT_ENTRIES:
+        raise InvalidRequest(
+            f"The answer would repeat {count:,} prompt tokens and alternatives, and the limit is "
+            f"{MAX_PROMPT_ENTRIES:,}: ask for fewer choices or prompt logprobs at once.",
+            "prompt",
         )
-        try:
-            prompt = render_chat(tokenizer, probe, self._template)
-        except InvalidRequest as error:
-            if error.param == "chat_template_kwargs":
-                raise StartupError(f"In --default-chat-template-kwargs: {error}") from None
-            if self._template and isinstance(cause := error.__cause__, TemplateSyntaxError):
-                raise StartupError(
-                    f"--chat-template is not valid Jinja at line {cause.lineno}: {cause.message}"
-                ) from None
-            return  # there is no template, or it wants another kind of conversation
-        if self._template and "probe" not in prompt:
-            raise StartupError("--chat-template leaves out the messages: give a Jinja template.")
-
-
-def _read_template(flag: str | None) -> str | None:
-    if flag is None or "{{" in flag or "{%" in flag:
-        return flag
-    try:
-        template = Path(flag).expanduser().read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise StartupError(f"--chat-template {flag} cannot be read: {error.strerror}.") from None
-    except UnicodeError:
-        raise StartupError(f"--chat-template {flag} is not UTF-8: save it as that.") from None
-    if not template:
-        raise StartupError(f"--chat-template {flag} is empty: give a Jinja template.")
-    return template
 
 
 def _callable_tools(job: Job, conversation: Conversation) -> list[Tool]:

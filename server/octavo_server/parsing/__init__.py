@@ -18,14 +18,12 @@ events are the same however the text was split, so a whole answer is one `feed`.
 is `length` if `parser.is_cut_short`, and `tool_calls` if the model stopped after `num_calls` > 0.
 """
 
-from octavo_server.parsing.chat_format import REASONING_PARSERS, TOOL_PARSERS, ChatFormat
+from octavo_server.parsing.chat_format import ChatFormat
 from octavo_server.parsing.events import Arguments, CallStart, Content, Event, Reasoning
 from octavo_server.parsing.parser import AnswerParser
 from octavo_server.parsing.tools import Tool
 
 __all__ = [
-    "REASONING_PARSERS",
-    "TOOL_PARSERS",
     "AnswerParser",
     "Arguments",
     "CallStart",

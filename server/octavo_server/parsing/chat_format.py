@@ -1,71 +1,18 @@
 """How one model writes its thinking and its tool calls."""
 
-# ruff: noqa: RUF001  (DeepSeek's tokens have wide bars)
-
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from octavo.constraints import lark
-from octavo.errors import InvalidRequest, StartupError
+from octavo.errors import InvalidRequest
 from octavo.messages import TokenRules
-from octavo_server.parsing.formats import gemma, harmony
 from octavo_server.parsing.formats.base import ToolFormat
-from octavo_server.parsing.formats.deepseek import DeepSeekV3, DeepSeekV31
-from octavo_server.parsing.formats.dsml import DeepSeekV4, DeepSeekV32
-from octavo_server.parsing.formats.glm import Glm4
-from octavo_server.parsing.formats.hermes import Hermes
-from octavo_server.parsing.formats.llama import LlamaJson
-from octavo_server.parsing.formats.mistral import Mistral
-from octavo_server.parsing.formats.qwen_xml import QwenXml
 from octavo_server.parsing.parser import AnswerParser
+from octavo_server.parsing.recognition import choose_formats
 from octavo_server.parsing.think_tags import ThinkTags
 from octavo_server.parsing.tools import Tool
-
-_THINK = ThinkTags("<think>", "</think>")
-_MISTRAL_THINK = ThinkTags("[THINK]", "[/THINK]")
-
-# By vLLM's names for them.
-TOOL_PARSERS: dict[str, type[ToolFormat]] = {
-    "deepseek_v3": DeepSeekV3,
-    "deepseek_v31": DeepSeekV31,
-    "deepseek_v32": DeepSeekV32,
-    "deepseek_v4": DeepSeekV4,
-    "gemma4": gemma.Gemma4,
-    "glm4": Glm4,
-    "hermes": Hermes,
-    "llama3_json": LlamaJson,
-    "llama4_json": LlamaJson,
-    "mistral": Mistral,
-    "openai": harmony.Harmony,
-    "qwen3_coder": QwenXml,
-    "qwen3_xml": QwenXml,
-}
-REASONING_PARSERS = {
-    "deepseek_r1": _THINK,
-    "deepseek_v3": _THINK,
-    "deepseek_v4": _THINK,
-    "gemma4": gemma.THOUGHT,
-    "mistral": _MISTRAL_THINK,
-    "openai_gptoss": harmony.ANALYSIS,
-    "qwen3": _THINK,
-}
-
-# The first format with all its signs in the template is the model's.
-_TEMPLATE_SIGNS: list[tuple[type[ToolFormat], list[str]]] = [
-    (harmony.Harmony, ["<|channel|>", "<|message|>"]),
-    (gemma.Gemma4, ["<|tool_call>"]),
-    (DeepSeekV32, ["｜DSML｜", "function_calls"]),
-    (DeepSeekV4, ["｜DSML｜"]),
-    (DeepSeekV3, ["<｜tool▁sep｜>", "```json"]),
-    (DeepSeekV31, ["<｜tool▁sep｜>"]),
-    (QwenXml, ["<tool_call>", "<function=", "<parameter="]),
-    (Hermes, ["<tool_call>"]),
-    (Mistral, ["[TOOL_CALLS]"]),
-    (LlamaJson, ["<|start_header_id|>", "ipython"]),
-    (Glm4, ["[gMASK]", "metadata"]),
-]
 
 
 class ChatFormat:
@@ -89,32 +36,8 @@ class ChatFormat:
         tool_parser: str | None = None,
         reasoning_parser: str | None = None,
     ) -> "ChatFormat":
-        """From the chat template's source, unless a parser is named. `tokenizer` is transformers'.
-
-        A template that knows no tools gets Hermes, which a grammar can force on any model.
-        """
-        for flag, name, known in (
-            ("--tool-call-parser", tool_parser, TOOL_PARSERS.keys()),
-            ("--reasoning-parser", reasoning_parser, REASONING_PARSERS.keys()),
-        ):
-            if name and name not in known:
-                raise StartupError(
-                    f"{flag} cannot be {name!r}: choose from {', '.join(known)}, or leave it out."
-                )
-        source = template or ""
-        formats = (found for found, signs in _TEMPLATE_SIGNS if all(s in source for s in signs))
-        tool_format = TOOL_PARSERS[tool_parser] if tool_parser else next(formats, Hermes)
-        known_tags = (gemma.THOUGHT, _THINK, _MISTRAL_THINK)
-        tags = next((t for t in known_tags if t.start in source or t.end in source), None)
-        tags = REASONING_PARSERS[reasoning_parser] if reasoning_parser else tags
-        if tool_format is harmony.Harmony or tags is harmony.ANALYSIS:
-            if {tool_parser, reasoning_parser} - {"openai", "openai_gptoss", None, ""}:
-                raise StartupError(
-                    "Harmony's channels carry both calls and reasoning: use --tool-call-parser "
-                    "openai with --reasoning-parser openai_gptoss, or leave both out."
-                )
-            return cls(tokenizer, harmony.Harmony, harmony.ANALYSIS)
-        return cls(tokenizer, tool_format, tags)
+        """`tokenizer` is transformers'."""
+        return cls(tokenizer, *choose_formats(template, tool_parser, reasoning_parser))
 
     def parser(
         self,

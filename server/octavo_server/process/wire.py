@@ -42,7 +42,7 @@ class Abort(Struct, array_like=True, tag=True):
 
 
 class Ping(Struct, array_like=True, tag=True):
-    """Asks for a `Step`, even if there is no news."""
+    """Asks an idle engine for a `Step`, although there is no news."""
 
 
 Command = Add | Abort | Ping | Vocabulary

@@ -58,7 +58,7 @@ def _serve(engine: "Engine", commands: zmq.Socket, reports: zmq.Socket) -> NoRet
                     for request_id in request_ids:
                         engine.abort(request_id)
                     reported = None
-                case Ping():
+                case Ping() if not engine.has_work:  # or else only progress shows that it is well
                     reported = None
                 case Vocabulary() as vocabulary:
                     engine.use_vocabulary(vocabulary)

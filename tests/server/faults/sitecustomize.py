@@ -8,14 +8,27 @@ import time
 SLOW_S = 4.5  # over twice the `--engine-timeout` of these tests
 
 
-def dawdle(*_):
-    """Holds up the engine's loop as a long step would, for a tenth of the processor time."""
-    print("dawdling", file=sys.stderr, flush=True)
+def take_long():
+    """For a tenth of the processor time."""
     for _ in range(int(SLOW_S / 0.1)):
         until = time.process_time() + 0.01
         while time.process_time() < until:
             pass
         time.sleep(0.09)
+
+
+def dawdle(*_):
+    """Holds up the engine's loop as a long step would."""
+    print("dawdling", file=sys.stderr, flush=True)
+    take_long()
+
+
+def lose_the_thread(*_):
+    """The engine's loop goes round and hears commands, but computes nothing."""
+    from octavo.engine import Engine
+
+    Engine.step = lambda _: time.sleep(0.1) or []
+    print("lost", file=sys.stderr, flush=True)
 
 
 def wedge(*_):
@@ -29,12 +42,14 @@ if "octavo_server.process.worker" in sys.orig_argv:
     import llguidance
 
     def compile_slowly(tokenizer, grammar, compile_grammar=llguidance.LLMatcher, **options):
-        time.sleep(SLOW_S * ("slow" in grammar))
+        if "slow" in grammar:
+            take_long()
         return compile_grammar(tokenizer, grammar, **options)
 
     llguidance.LLMatcher = compile_slowly
     signal.signal(signal.SIGUSR1, dawdle)
     signal.signal(signal.SIGUSR2, wedge)
+    signal.signal(signal.SIGALRM, lose_the_thread)
 elif "octavo_server" in sys.orig_argv:
     from octavo_server import connection
 

@@ -73,7 +73,6 @@ async def create_chat_completion(request: Request) -> Response:
 
 
 def _job(body: ChatRequest) -> Job:
-    body.refuse_best_of()
     body.refuse("audio", "functions", "chat_template")
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")

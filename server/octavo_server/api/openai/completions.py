@@ -57,7 +57,6 @@ async def create_completion(request: Request) -> Response:
 
 
 def _job(body: CompletionRequest, prompts: Prompts) -> Job:
-    body.refuse_best_of()
     body.refuse("suffix", "prompt_embeds")
     if body.thinking_token_budget is not None:
         raise InvalidRequest("thinking_token_budget is for chat.", "thinking_token_budget")

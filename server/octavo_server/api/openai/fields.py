@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 
 from octavo.errors import InvalidRequest
 from octavo_server.api.fields import Constraints, GenerationFields
+from octavo_server.generation.job import Job
 
 
 class StreamOptions(Struct):
@@ -37,9 +38,14 @@ class ChoiceFields(GenerationFields, kw_only=True):
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
 
-    def refuse_best_of(self) -> None:
+    @property
+    def repeats_prompt(self) -> bool:
+        return bool(self.echo or self.return_token_ids) or self.prompt_logprobs is not None
+
+    def job(self, sampling: dict[str, Any], field_names: dict[str, str], **fields: Any) -> Job:
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequest("best_of is not supported: use n and logprobs.", "best_of")
+        return super().job(sampling, field_names, repeats_prompt=self.repeats_prompt, **fields)
 
     def constraints(self) -> Constraints:
         asked = super().constraints()

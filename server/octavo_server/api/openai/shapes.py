@@ -34,7 +34,7 @@ class ChoicesWriter(Writer):
         self, generation: Generation, body: ChoiceFields, answer_id: str, kind: str
     ) -> None:
         super().__init__(generation)
-        self.repeats_prompt = bool(body.echo) or body.prompt_logprobs is not None
+        self.repeats_prompt = body.repeats_prompt
         self._head = {
             "id": answer_id,
             "object": kind,
