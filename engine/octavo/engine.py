@@ -6,6 +6,9 @@ import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
+from secrets import token_hex
+
+from msgspec.structs import replace
 
 from octavo.constraints import Constraint, ConstraintFactory
 from octavo.messages import EngineRequest, EngineStats, Start, TokenLogprobs, Update, Vocabulary
@@ -84,7 +87,7 @@ class Engine:
         members = {
             piece.spec.id: entry
             for piece in step.pieces
-            if (entry := self._open.get(piece.spec.id))
+            if (entry := self._open.get(piece.spec.id)) and entry.request.spec is piece.spec
         }
         self._in_flight = self._runner.sampler.draw(hidden, self._masks(step, members)), members
         if not self._runner.runs_ahead:
@@ -152,7 +155,21 @@ class Engine:
         return [
             self._advance(entry, token, result.logprobs.get(entry.request.spec.id))
             for entry, token in drawn
+            if token is not None or not self._retry_alone(entry)
         ]
+
+    def _retry_alone(self, entry: _Open) -> bool:
+        """Whether a failed request starts again, because the NaN may have come with its prefix.
+
+        A NaN spreads to the earlier tokens of its chunk, whose blocks others may already share.
+        """
+        request = entry.request
+        if not request.num_cached or request.num_outputs:
+            return False
+        self._close(request.spec.id, failed=True)
+        again = self._scheduler.add(replace(request.spec, cache_salt=token_hex()))
+        self._open[request.spec.id] = _Open(again, entry.added_at, entry.constraint)
+        return True
 
     def _advance(self, entry: _Open, token: int | None, logprobs: TokenLogprobs | None) -> Update:
         request, spec, constraint = entry.request, entry.request.spec, entry.constraint

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
 from transformers import AutoModelForCausalLM
 
 from driving import run, start_engine
@@ -67,9 +68,10 @@ def test_the_engines_seed_serves_requests_without_one(model):
 def test_nan_ends_only_its_own_request(model):
     engine = start_engine(model, block_size=16, num_gpu_blocks_override=6)
     healthy = EngineRequest(0, [3] * 20, 30, Sampling(temperature=0, logit_bias={500: -100.0}))
-    expected = run(engine, [healthy])[0].tokens
+    expected = run(engine, [replace(healthy, cache_salt="apart")])[0].tokens
     engine._runner._model.embedding[500] = torch.nan
-    answers = run(engine, [EngineRequest(1, [500] * 40, 5), healthy])
+    # The healthy one shares the first block, which is computed in one chunk with the NaN.
+    answers = run(engine, [EngineRequest(1, [3] * 16 + [500] * 24, 5), healthy])
     assert (answers[1].finish_reason, answers[1].tokens) == ("error", [])
     assert answers[0].tokens == expected
 

@@ -228,6 +228,14 @@ def test_a_failed_request_leaves_nothing_in_the_cache():
     assert engine.stats().prefix_hit_tokens == 0
 
 
+def test_a_request_that_fails_on_a_shared_prefix_is_tried_once_more_alone():
+    engine, _ = start()
+    answers = run(engine, [EngineRequest(index, [POISON] * 17, 5) for index in range(2)])
+    assert [(each.finish_reason, each.tokens) for each in answers.values()] == [("error", [])] * 2
+    stats = engine.stats()
+    assert (stats.prefix_query_tokens, stats.prefix_hit_tokens, stats.kv_usage) == (3 * 17, 16, 0)
+
+
 def test_a_long_prompt_stalls_no_stream_and_priority_goes_first():
     engine, device = start(max_num_tokens=20)
     engine.add(EngineRequest(0, [1], 9, priority=1))

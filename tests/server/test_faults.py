@@ -51,7 +51,11 @@ def test_nan_and_a_grammars_dead_end_fail_only_their_own_requests(troubled):
     (a,) = troubled.call("/tokenize", {"prompt": "a", "add_special_tokens": False})[1]["tokens"]
     poisoned = {"prompt": [9] * 64 + [POISON] * 70}
     dead_end = {"prompt": [9], "guided_regex": "aab", "allowed_token_ids": [a]}
+    # They meet in one step, where the healthy one shares a block that the NaN has reached.
+    troubled.engine.suspend()
     connections = [troubled.send(COMPLETIONS, each) for each in (poisoned, body, dead_end)]
+    troubled.call("/health")
+    troubled.engine.resume()
     failed, beside, stuck = (connection.getresponse() for connection in connections)
     assert (failed.status, stuck.status) == (500, 400)
     assert "NaN" in troubled.read(failed)["error"]["message"]
