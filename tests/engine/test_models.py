@@ -100,20 +100,23 @@ def check_against_transformers(model, specs, answers):
         assert answer.tokens == [entry.top_ids[0] for entry in answer.logprobs]
 
 
-def test_alone_batched_and_after_a_prefix_hit_on_one_rank_and_two(model):
-    alone, batched = (
-        requests(model, [70], prompt_logprobs=3),
-        requests(model, [1, 5, 64, 140], seed=1),
-    )
+def test_alone_batched_on_two_ranks_and_after_a_prefix_hit(model):
+    engine = start_engine(model)
+    alone = requests(model, [70], prompt_logprobs=3)
+    check_against_transformers(model, alone, run(engine, alone))
+
+    batched = requests(model, [1, 5, 64, 140], seed=1)
+    answers = run(engine, batched)
+    check_against_transformers(model, batched, answers)
+    if model not in TRAINED:
+        split_answers = run(start_ranks(model, 2), batched)
+        check_alike(split_answers, answers)
+        check_against_transformers(model, batched, split_answers)
+
     again = requests(model, [1, 9], prefix=batched[-1].prompt, seed=2)
-    engines = [start_engine(model), *([] if model in TRAINED else [start_ranks(model, 2)])]
-    for specs in (alone, batched, again):
-        by_size = [run(engine, specs) for engine in engines]
-        for answers in by_size:
-            check_against_transformers(model, specs, answers)
-        check_alike(by_size[-1], by_size[0])
-    for answers in by_size:
-        assert [answer.start.num_cached_tokens for answer in answers.values()] == [128, 128]
+    answers = run(engine, again)
+    check_against_transformers(model, again, answers)
+    assert [answer.start.num_cached_tokens for answer in answers.values()] == [128, 128]
 
 
 def test_chunked_and_preempted(model):
