@@ -125,6 +125,20 @@ def test_what_cannot_be_honoured_is_refused_by_name(model_type, fields, message,
         read_family(write(tmp_path, model_type, SIZES | fields)).sketch(torch.float32)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "scaling", "limit"),
+    [
+        ("llama", {"type": "linear", "factor": 4.0}, 4000),
+        ("llama", YARN, 2048),
+        ("llama", YARN | {"type": "llama3"}, 1000),
+        ("gemma3_text", {"rope_type": "linear", "factor": 8.0}, 1000),
+    ],
+)
+def test_scaled_rope_lengthens_the_context_as_in_vllm(model_type, scaling, limit, tmp_path):
+    fields = SIZES | {"max_position_embeddings": 1000, "rope_scaling": scaling}
+    assert read_family(write(tmp_path, model_type, fields)).context_limit(None) == limit
+
+
 def test_a_family_that_overflows_float16_never_gets_it(tmp_path):
     family = read_family(write(tmp_path, "gemma2", SIZES | {"dtype": "float16"}))
     assert family.dtype == "bfloat16"

@@ -56,6 +56,7 @@ class Config(Struct, kw_only=True):
     rope_defaults: ClassVar[Fields] = {}
     only: ClassVar[Fields] = {}  # a field that is not honoured: the values it may have, beside null
     fits_float16: ClassVar[bool] = True
+    lengthening_ropes: ClassVar[tuple[str, ...]] = ("linear", "yarn")  # the context, by `factor`
 
     model_type: str
     vocab_size: Size
@@ -102,7 +103,7 @@ class Config(Struct, kw_only=True):
     def context_limit(self, asked: int | None) -> int:
         """The longest sequence to prepare for."""
         limit, rope = self.max_position_embeddings, self.rope_parameters
-        if rope.rope_type == "yarn":
+        if rope.rope_type in self.lengthening_ropes:
             limit = max(limit, int(rope.original_max_position_embeddings * rope.factor))
         if asked is not None and asked > limit:
             raise StartupError(
