@@ -1,6 +1,10 @@
 """What the user may choose about an engine. The names are vLLM's."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import Field, dataclass, fields
+from typing import Any
+
+import msgspec
 
 from octavo.errors import StartupError
 
@@ -48,6 +52,8 @@ class EngineOptions:
     seed: int | None = None
 
     def __post_init__(self) -> None:
+        for field in fields(self):
+            object.__setattr__(self, field.name, _plain(field, getattr(self, field.name)))
         for name, choices in (
             ("device", DEVICES),
             ("load_format", LOAD_FORMATS),
@@ -84,6 +90,20 @@ class EngineOptions:
                 "--gpu-memory-utilization must be above 0 and at most 1, "
                 f"not {self.gpu_memory_utilization}."
             )
+
+
+def _plain(field: Field[Any], value: Any) -> Any:
+    """In the field's own type, which other processes can be sent. None is the default."""
+    if value is None:
+        value = field.default
+    elif isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif hasattr(value, "tolist"):  # NumPy's and PyTorch's numbers
+        value = value.tolist()
+    try:
+        return msgspec.convert(value, field.type, strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{_flag(field.name)} cannot be {value!r}: {error}.") from None
 
 
 def _flag(name: str) -> str:

@@ -5,14 +5,16 @@ import json
 import logging
 import shutil
 
+import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from driving import run, start_engine
 from octavo.errors import StartupError
 from octavo.messages import EngineRequest, Sampling
+from octavo.options import EngineOptions
 from tiny_models import random_model, save_tiny_model, tiny_config
 
 _SMALL_TOWER = {
@@ -70,12 +72,13 @@ def change_tensors(folder, **changes):
     save_file(kept, folder / "model.safetensors")
 
 
-def test_shards_and_leftover_buffers_load_like_one_clean_file(folder, tmp_path):
+def test_shards_leftover_buffers_and_a_leftover_index_load_like_one_clean_file(folder, tmp_path):
     expected = answer_of(folder)
     sharded = save_tiny_model("llama", tmp_path / "sharded", max_shard_size="100KB")
     assert len(list(sharded.glob("*.safetensors"))) > 2
     assert answer_of(sharded) == expected
     change_tensors(folder, **{"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)})
+    shutil.copy(sharded / "model.safetensors.index.json", folder)
     assert answer_of(folder) == expected
 
 
@@ -122,6 +125,14 @@ def test_the_body_alone_loads_without_its_prefix(model_type, tmp_path):
     model = random_model(tiny_config(model_type))
     model.config.save_pretrained(tmp_path)
     save_as_in_memory(model.transformer, tmp_path)
+    assert_answers_like(model, tmp_path)
+
+
+def test_a_tied_matrix_loads_under_the_heads_name(tmp_path):
+    model = random_model(tiny_config("qwen2"))
+    model.config.save_pretrained(tmp_path)
+    save_model(model, tmp_path / "model.safetensors")
+    assert "model.embed_tokens.weight" not in load_file(tmp_path / "model.safetensors")
     assert_answers_like(model, tmp_path)
 
 
@@ -209,8 +220,15 @@ def test_a_bad_checkpoint_gets_one_line(folder, damage, message):
         ({"max_model_len": 513}, "lower it to 512"),
         ({"max_model_len": 200, "num_gpu_blocks_override": 3}, "needs 4 blocks"),
         ({"num_gpu_blocks_override": 10**9}, "Too little memory: 1000000000 KV blocks"),
+        ({"max_num_seqs": 2.5}, "--max-num-seqs cannot be 2.5"),
     ],
 )
 def test_impossible_options_get_one_line(original, options, message):
     with pytest.raises(StartupError, match=message):
         start_engine(original, **options)
+
+
+def test_options_become_plain_values_that_other_ranks_can_be_sent(tmp_path):
+    loose = {"seed": np.int64(3), "max_model_len": 1e3, "enable_prefix_caching": None}
+    plain = EngineOptions(model="any", tokenizer=str(tmp_path), seed=3, max_model_len=1000)
+    assert repr(EngineOptions(model="any", tokenizer=tmp_path, **loose)) == repr(plain)

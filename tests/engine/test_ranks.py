@@ -14,7 +14,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from driving import run
+from driving import run, start_engine
 from octavo.errors import StartupError
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.cutting import cut, split_channels
@@ -207,6 +207,11 @@ def test_an_impossible_split_names_the_sizes_that_work(
 def test_impossible_options_start_no_process(options, words):
     with pytest.raises(StartupError, match=words):
         EngineOptions(model="any", **options)
+
+
+def test_a_rank_that_cannot_be_started_is_not_waited_for(llama):
+    with pytest.raises(StartupError, match=r"^Rank 1 could not be started"):
+        start_engine(llama, tensor_parallel_size=2, device="cpu", tokenizer="not UTF-8: \udcff")
 
 
 def test_the_rank_with_the_least_memory_decides(llama, monkeypatch):

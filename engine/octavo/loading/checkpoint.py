@@ -53,11 +53,10 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         shards = self.read_json(_INDEX_FILE).get("weight_map") or {}
-        names = sorted(set(shards.values())) or [_SINGLE_FILE]
-        paths = [self.folder / name for name in names]
+        names = sorted(set(shards.values()))
+        paths = _weights_in(self.folder, names)
         if not Path(self.name).expanduser().is_dir() and not all(map(Path.exists, paths)):
-            folder = _download(self.name, self.revision, names)
-            paths = [folder / name for name in names]
+            paths = _weights_in(_download(self.name, self.revision, [_SINGLE_FILE, *names]), names)
         for path in paths:
             if not path.exists():
                 raise StartupError(
@@ -65,6 +64,14 @@ class Checkpoint:
                     "Add the file, or pass --load-format dummy for random weights."
                 )
         return paths
+
+
+def _weights_in(folder: Path, shards: list[str]) -> list[Path]:
+    """As in transformers, the single file wins: an index beside it is often left from before."""
+    single = folder / _SINGLE_FILE
+    if not shards or (single.exists() and _SINGLE_FILE not in shards):
+        return [single]
+    return [folder / name for name in shards]
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -91,15 +91,16 @@ class Family(Config, kw_only=True):
     ) -> tuple[Tensor, Head]:
         """The embedding, which every rank holds whole, and the head. They may be one matrix."""
         shape = self.vocab_size, self.hidden_size
+        embedding_key, head_key = f"{embedding_name}.weight", f"{head_name}.weight"
         # A wrapper is saved with its class's default for tying, whatever its text model does.
-        tied = self.tie_word_embeddings and not (
-            self.wrapped and weights.has(f"{head_name}.weight")
-        )
+        tied = self.tie_word_embeddings and not (self.wrapped and weights.has(head_key))
+        if tied and weights.has(head_key) and not weights.has(embedding_key):
+            embedding_key = head_key  # safetensors keeps just one name of a shared tensor
         shared = weights.matrix(*shape) if tied else None
-        embedding = weights.want(f"{embedding_name}.weight", *shape, into=shared)
+        embedding = weights.want(embedding_key, *shape, into=shared)
         tokens = split_vocabulary(weights.shard, self.vocab_size)
         if tied:
-            weights.allow_unused(f"{head_name}.weight")
+            weights.allow_unused(head_key)
             projection = Linear(tokens.of(embedding))
         else:
             projection = Linear.named(weights, head_name, self.hidden_size, tokens, False)

@@ -132,7 +132,7 @@ class Followers(Peers):
         try:
             with far_end:
                 process = _spawn(rank, options, far_end)
-        except OSError as error:
+        except Exception as error:  # or rank 0 would wait for it without end
             self._lose(f"Rank {rank} could not be started ({error}).")
             return
         self._processes.append(process)
