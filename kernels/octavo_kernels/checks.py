@@ -46,3 +46,12 @@ def check_activations(name: str, x: Tensor) -> None:
         raise ValueError(f"{name} must be bfloat16, float16 or float32, not {x.dtype}")
     if x.ndim != 2 or x.size(1) == 0 or (x.size(1) > 1 and x.stride(1) != 1):
         raise ValueError(f"{name} must be [tokens, width] with dense rows, not {list(x.shape)}")
+
+
+def check_heads(name: str, x: Tensor) -> None:
+    """`x` is [tokens, heads, width] in a supported type; its heads may be apart."""
+    if x.dtype not in FLOAT_TYPES:
+        raise ValueError(f"{name} must be bfloat16, float16 or float32, not {x.dtype}")
+    if x.ndim != 3 or 0 in x.shape[1:]:
+        raise ValueError(f"{name} must be [tokens, heads, width], not {list(x.shape)}")
+    check_tensor(name, x, x.shape, x.dtype, x.device, strided_dims=2)

@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo_kernels import launching
-from octavo_kernels.checks import check_tensor
+from octavo_kernels.checks import check_heads, check_tensor
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
-from octavo_kernels.positions.rotation import check_heads
 
 _CODES, _BLOCK_BYTES = 32, 34
 _MAX_KERNEL_TOKENS = 16  # for float weights; more go to cuBLAS

@@ -36,7 +36,7 @@ def mix(
     one_row.project(x, first[0], norm, first[1], activations, gpu, chosen)
     codes, scales, block = unpack(down)
     depth = one_row.depth_for(inner)
-    num_rows, num_warps = _choose_tile(top_k, depth, codes.element_size())
+    num_rows, num_warps = _choose_tile(top_k, depth)
     launching.launch(
         _down_kernel, gpu, (launching.ceil_div(width, num_rows),),
         activations, chosen, weights, codes, scales, epilogue.bias, out,
@@ -45,7 +45,7 @@ def mix(
     )  # fmt: skip
 
 
-def _choose_tile(top_k: int, depth: int, item_bytes: int) -> tuple[int, int]:
+def _choose_tile(top_k: int, depth: int) -> tuple[int, int]:
     """Output columns and warps for a program."""
     return launching.power_of_two(min(16384 // (top_k * depth), 32)), min(max(depth // 256, 1), 16)
 

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from octavo_kernels import launching
-from octavo_kernels.checks import check_tensor
+from octavo_kernels.checks import check_heads, check_tensor
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.positions.frequencies import Frequencies
 from octavo_kernels.positions.rotation import (
     angles_at,
     check_angles,
-    check_heads,
     load_angles,
     load_channels,
     load_pairs,

@@ -9,18 +9,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from octavo_kernels.checks import FLOAT_TYPES, check_tensor
+from octavo_kernels.checks import check_tensor
 from octavo_kernels.fp8 import to_fp8
 from octavo_kernels.language import tl, triton
-
-
-def check_heads(name: str, x: Tensor) -> None:
-    """`x` is [tokens, heads, width] in a supported type; its heads may be apart."""
-    if x.dtype not in FLOAT_TYPES:
-        raise ValueError(f"{name} must be bfloat16, float16 or float32, not {x.dtype}")
-    if x.ndim != 3 or 0 in x.shape[1:]:
-        raise ValueError(f"{name} must be [tokens, heads, width], not {list(x.shape)}")
-    check_tensor(name, x, x.shape, x.dtype, x.device, strided_dims=2)
 
 
 def check_angles(angles: Tensor, head_dim: int, device: torch.device) -> int:

@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from octavo_kernels import launching
-from octavo_kernels.checks import check_tensor
-from octavo_kernels.positions.rotation import check_heads
+from octavo_kernels.checks import check_heads, check_tensor
 from octavo_kernels.varlen.backward import backward
 from octavo_kernels.varlen.forward import forward
 from octavo_kernels.varlen.offsets import Offsets
