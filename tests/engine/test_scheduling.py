@@ -55,8 +55,11 @@ class Device:
         return [(piece, contexts[piece.row]) for piece in step.pieces]
 
     def draw(self, computed, masks):
-        tokens = []
+        tokens, scored = [], []
         for piece, context in computed:
+            if piece.scores_prompt:  # a token stands for its own logprob
+                following = piece.spec.prompt[piece.start + 1 : len(context) + 1]
+                scored.append((piece.spec.id, piece.start, following))
             if piece.samples:
                 assert bool(self.shifts[piece.row]) == (
                     0 < self.layout.recompute_past < len(context)
@@ -64,7 +67,7 @@ class Device:
                 token = next_token(context)
                 self.drawn[piece.row] = token or 0
                 tokens.append((piece.spec.id, token))
-        return SimpleNamespace(wait=lambda: StepResult(tokens, {}, []))
+        return SimpleNamespace(wait=lambda: StepResult(tokens, {}, scored))
 
     def outputs_before(self, piece):
         tokens = list(piece.spec.prompt)
@@ -135,6 +138,7 @@ ARRIVALS = st.fixed_dictionaries(
         "max_tokens": st.integers(0, 27),
         "stop_token_ids": st.sampled_from([frozenset(), frozenset([3])]),
         "priority": st.integers(0, 1),
+        "prompt_logprobs": st.sampled_from([None, None, None, 0]),
     }
 )
 
@@ -158,7 +162,7 @@ def test_same_outputs_as_one_at_a_time(arrivals, spare_blocks, **limits):
         EngineRequest(
             index,
             each["prefix"] + each["own"],
-            **{name: each[name] for name in ("max_tokens", "stop_token_ids", "priority")},
+            **{name: each[name] for name in each.keys() & EngineRequest.__struct_fields__},
         )
         for index, each in enumerate(arrivals)
     ]
@@ -182,6 +186,8 @@ def test_same_outputs_as_one_at_a_time(arrivals, spare_blocks, **limits):
             assert answer.tokens == tokens[: len(answer.tokens)]
         else:
             assert (answer.tokens, answer.finish_reason) == (tokens, reason)
+            if spec.prompt_logprobs is not None and reason != "error":
+                assert answer.start.prompt_logprobs == spec.prompt[1:]
     stats = engine.stats()
     assert (stats.num_running, stats.num_waiting, stats.kv_usage) == (0, 0, 0)
     assert not device.state_slots or device.state_slots.pool.num_free == limits["num_states"]
