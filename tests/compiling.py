@@ -7,7 +7,7 @@ import pytest
 from octavo_kernels import launching
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227}
-GPUS = [launching.Gpu(80, 108), launching.Gpu(89, 128), launching.Gpu(90, 132)]
+AMPERE, ADA, HOPPER = GPUS = launching.Gpu(80, 108), launching.Gpu(89, 128), launching.Gpu(90, 132)
 
 
 def compile_for(gpu, monkeypatch):

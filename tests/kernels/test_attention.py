@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from compiling import GPUS, SHARED_KIB, compile_for
+from compiling import ADA, AMPERE, HOPPER, SHARED_KIB, compile_for
 from kernel_checks import DEVICE, DTYPES, HALF, assert_near, ints, randn
 from octavo_kernels import Chunk, PagedAttention, PagedBatch, PagedGeometry, SharedPrefix
 
@@ -245,12 +245,12 @@ def test_a_query_gets_the_same_bits_decoded_or_in_any_chunk(shape, names):
 @pytest.mark.parametrize(
     ("gpu", "sizes", "invariant"),
     [
-        (GPUS[0], geometry(SHAPES[0], HALF, pool_dtype=FP8), False),
-        (GPUS[2], geometry(SHAPES[0], HALF, pool_dtype=FP8), False),
-        (GPUS[1], replace(LATENT, num_heads=128), False),
-        (GPUS[2], replace(LATENT, num_heads=16), False),
-        (GPUS[1], geometry((16, 2, 512, 512, 64), HALF), False),
-        (GPUS[1], geometry(SHAPES[0], HALF), True),
+        (AMPERE, geometry(SHAPES[0], HALF, pool_dtype=FP8), False),
+        (HOPPER, geometry(SHAPES[0], HALF, pool_dtype=FP8), False),
+        (ADA, replace(LATENT, num_heads=128), False),
+        (HOPPER, replace(LATENT, num_heads=16), False),
+        (ADA, geometry((16, 2, 512, 512, 64), HALF), False),
+        (ADA, geometry(SHAPES[0], HALF), True),
     ],
 )
 def test_fits_in_shared_memory(gpu, sizes, invariant, monkeypatch):

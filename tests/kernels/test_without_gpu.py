@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from compiling import GPUS, SHARED_KIB, compile_for
+from compiling import ADA, GPUS, HOPPER, SHARED_KIB, compile_for
 from driving import run, start_engine
 from octavo.messages import EngineRequest
 from octavo_kernels import linear
@@ -40,8 +40,12 @@ def test_interpreted(subject):
     assert result.returncode == 0, result.stdout[-4000:]
 
 
-@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("model", "gpu"),
+    # Ada has Ampere's kernels and less shared memory, so the unusual models need only it.
+    [*(("wide", gpu) for gpu in GPUS), ("awkward", ADA), ("awkward", HOPPER), ("float32", ADA)],
+    ids=lambda value: value if value in MODELS else f"sm_{value.architecture}",
+)
 def test_compiles_within_shared_memory(model, gpu, tmp_path, monkeypatch):
     compiled = compile_for(gpu, monkeypatch)
     model_type, dtype, changes = MODELS[model]
@@ -58,7 +62,7 @@ def test_compiles_within_shared_memory(model, gpu, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("num_tokens", FUSED_ROW_COUNTS[1:])
 def test_hoppers_projections_fit_at_real_widths(num_tokens, monkeypatch):
-    compiled = compile_for(GPUS[-1], monkeypatch)
+    compiled = compile_for(HOPPER, monkeypatch)
     for out_width, in_width, activation in [
         (6144, 4096, None),
         (4096, 14336, None),
