@@ -164,7 +164,7 @@ def test_the_engines_refusal_to_start_is_one_line(model_folder, tmp_path):
     folder = shutil.copytree(model_folder, tmp_path / "model")
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
-    with Server(folder, *SMALL) as server:
+    with Server(folder, *SMALL, "--skip-tokenizer-init") as server:
         assert server.process.wait(PATIENCE_S) == 1
         assert "Traceback" not in server.log
         last_line = server.log.splitlines()[-1]
