@@ -153,6 +153,20 @@ def test_a_prompt_can_be_scored_without_generating(complete, reference):
     assert entry["rank"] == (expected >= expected[300]).sum()
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_choices_share_the_scoring_of_their_prompt(complete, server, stream):
+    prompts, fields = [[21] * 1300, [22, 23] * 40], {"echo": True, "logprobs": 0, "max_tokens": 1}
+    alone = [choice.logprobs.token_logprobs for choice in complete(prompts, **fields).choices]
+    hits = server.metric("prefix_cache_hits_total")
+    # The long prompt is cached by now, so its later choices overtake the one that scores it.
+    answer = complete(prompts, n=3, stream=stream, **fields)
+    choices = [choice for chunk in (answer if stream else [answer]) for choice in chunk.choices]
+    assert sorted(choice.index for choice in choices) == list(range(6))
+    for choice in choices:
+        assert choice.logprobs.token_logprobs == pytest.approx(alone[choice.index // 3], abs=1e-3)
+    assert server.metric("prefix_cache_hits_total") - hits == 2 * (1280 + 64)
+
+
 def test_usage_counts_cached_tokens_within_one_salt(complete):
     def cached(salt):
         answer = complete(list(range(200)), max_tokens=1, extra={"cache_salt": salt})

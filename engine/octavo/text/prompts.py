@@ -50,6 +50,7 @@ class RequestBuilder:
     ) -> list[EngineRequest]:
         """`params.n` requests for each prompt in turn, with ids that are never used again.
 
+        Only a prompt's first choice scores it, so that the others can share its prefill.
         With `shorten_to_fit`, a `max_tokens` that the context has no room for is cut, not refused.
         """
         validation.check_params(params, self.info.vocab_size)
@@ -77,7 +78,7 @@ class RequestBuilder:
                     stop_token_ids=stop_token_ids,
                     rules=rules,
                     logprobs=params.logprobs,
-                    prompt_logprobs=params.prompt_logprobs,
+                    prompt_logprobs=None if choice else params.prompt_logprobs,
                     priority=priority,
                     cache_salt=cache_salt,
                 )

@@ -20,7 +20,6 @@ _SWITCH = argparse.BooleanOptionalAction
 _SHORT_FLAGS = {
     "pipeline_parallel_size": ["-pp"],
     "data_parallel_size": ["-dp"],
-    "quantization": ["-q"],
     "compilation_config": ["-cc"],
     "optimization_level": ["-O"],
 }

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from octavo.messages import EngineRequest, Update
+from octavo.messages import EngineRequest, TokenLogprobs, Update
 from octavo.text.answer import Answer
 from octavo.text.tokenizer import Tokenizer
 from octavo_server.errors import ApiError
@@ -29,6 +29,10 @@ class Generation:
         # In both of these each prompt counts once, however many choices share it.
         self.num_prompt_tokens = sum(len(each.prompt) for each in plan.requests[:: plan.params.n])
         self.num_cached_tokens = 0
+        self._prompt_logprobs: dict[int, list[TokenLogprobs]] = {}  # by the prompt's first choice
+        self._early: dict[int, list[Delta]] = {}  # of choices that started before that one
+        if plan.params.prompt_logprobs is not None:
+            self._early = {first: [] for first in range(0, self.num_open, plan.params.n)}
         self._ready: list[Delta] = []
         self._failure: tuple[int, str] | None = None
         self._loop = asyncio.get_running_loop()
@@ -36,6 +40,10 @@ class Generation:
 
     def prompt_of(self, index: int) -> list[int]:
         return list(self.sequences[index].request.prompt)
+
+    def prompt_logprobs_of(self, index: int) -> list[TokenLogprobs]:
+        """Known by the time that any of the choice's deltas is given out."""
+        return self._prompt_logprobs.get(index - index % self.params.n, [])
 
     @property
     def may_be_impossible(self) -> bool:
@@ -63,11 +71,16 @@ class Generation:
         self._wake()
 
     def deliver(self, delta: Delta) -> None:
-        self._ready.append(delta)
-        if delta.start and delta.index % self.params.n == 0:
-            self.num_cached_tokens += delta.start.num_cached_tokens
         if delta.finish_reason:
             self.num_open -= 1
+        if delta.start and delta.index % self.params.n == 0:
+            self.num_cached_tokens += delta.start.num_cached_tokens
+            self._prompt_logprobs[delta.index] = delta.start.prompt_logprobs or []
+            self._ready += self._early.pop(delta.index, ())
+        elif self._early and (first := delta.index - delta.index % self.params.n) in self._early:
+            self._early[first].append(delta)
+            return
+        self._ready.append(delta)
         self._wake()
 
     def _wake(self) -> None:

@@ -32,6 +32,7 @@ class Add(Struct, array_like=True, tag=True):
                 prompt=prompts[index // n],
                 max_tokens=max_tokens,
                 sampling=replace(self.shared.sampling, seed=seed),
+                prompt_logprobs=None if index % n else self.shared.prompt_logprobs,
             )
             for index, (request_id, max_tokens, seed) in enumerate(self.choices)
         ]

@@ -136,7 +136,7 @@ class _Writer(shapes.ChoicesWriter):
     def about_prompt(self, first: Delta) -> Json:
         fields: Json = {}
         if self._body.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = prompt_logprobs(self.generation, first)
+            fields["prompt_logprobs"] = prompt_logprobs(self.generation, first.index)
         if self._body.return_token_ids:
             fields["prompt_token_ids"] = self.generation.prompt_of(first.index)
         return fields

@@ -101,7 +101,7 @@ class _Writer(shapes.ChoicesWriter):
                 choice["text"] = echoed + text
                 self._echo_lengths[first.index] = len(echoed)
             if body.prompt_logprobs is not None:
-                choice["prompt_logprobs"] = prompt_logprobs(self.generation, first)
+                choice["prompt_logprobs"] = prompt_logprobs(self.generation, first.index)
             if body.return_token_ids:
                 choice["prompt_token_ids"] = self.generation.prompt_of(first.index)
         if self._logprobs:
@@ -131,6 +131,6 @@ class _Writer(shapes.ChoicesWriter):
             text = sent
         num_added = max(decoded.find(text), 0)  # the tokenizer may have put a token in front
         starts = accumulate(map(len, pieces[:-1]), initial=-num_added)
-        found = (first.start and first.start.prompt_logprobs) or []
+        found = generation.prompt_logprobs_of(first.index)
         offsets = (max(start, 0) for start in starts)
         return text, list(zip(tokens, [None, *found], offsets, strict=False))

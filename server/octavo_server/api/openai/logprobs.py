@@ -59,11 +59,10 @@ def _top(found: TokenLogprobs) -> Iterable[tuple[int, float]]:
     return zip(found.top_ids, found.top_logprobs, strict=True)
 
 
-def prompt_logprobs(generation: Generation, first: Delta) -> list[Any]:
-    """vLLM's `prompt_logprobs`, for the choice that `first` opens."""
-    found = (first.start and first.start.prompt_logprobs) or []
+def prompt_logprobs(generation: Generation, index: int) -> list[Any]:
+    """vLLM's `prompt_logprobs`, for one choice."""
     positions = prompt_logprobs_by_id(
-        generation.prompt_of(first.index), found, generation.tokenizer
+        generation.prompt_of(index), generation.prompt_logprobs_of(index), generation.tokenizer
     )
     for entry in (entry for position in positions if position for entry in position.values()):
         entry.logprob = max(entry.logprob, _LOWEST)
