@@ -112,6 +112,19 @@ def test_calls_are_found_among_content_unless_tool_choice_is_none(chat):
     assert (choice.message.content, choice.finish_reason) == (TEXT_AND_CALLS, "stop")
 
 
+def test_with_tools_and_a_json_format_the_model_chooses(chat, reference):
+    def answer(opening):
+        bias = {reference.tokenizer.vocab[opening]: 100}
+        wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": [1]}}}
+        fields = {"tools": TOOLS, "parallel_tool_calls": False, "logit_bias": bias}
+        return chat(response_format=wanted, **fields).message
+
+    (call,) = answer("<").tool_calls
+    assert json.loads(call.function.arguments)["city"] in ("Oslo", "Zürich")
+    message = answer("[")
+    assert (message.content, message.tool_calls) == ("[1]", None)
+
+
 def test_a_call_cut_short_reports_length(chat):
     assert chat(tools=TOOLS, tool_choice="required", max_tokens=30).finish_reason == "length"
 

@@ -9,6 +9,7 @@ import jsonschema
 import pytest
 
 from grammar_walks import ADDED, SPECIAL, Walker, make_tokenizer
+from octavo.constraints import lark
 from octavo.errors import InvalidRequest, StartupError
 from octavo.messages import TokenRules
 from octavo_server.parsing import Arguments, CallStart, ChatFormat, Content, Reasoning, Tool
@@ -113,7 +114,7 @@ def test_special_tokens_are_kept_only_when_a_marker_is_one():
     assert not qwen.parser("", TOOLS).special_token_ids
 
 
-@pytest.mark.parametrize(
+each_format = pytest.mark.parametrize(
     ("name", "vocabulary"),
     [
         ("hermes", "with markers"),
@@ -133,6 +134,9 @@ def test_special_tokens_are_kept_only_when_a_marker_is_one():
         ("glm4", "special"),
     ],
 )
+
+
+@each_format
 def test_forced_calls_fit_their_tools(name, vocabulary):
     walker = Walker(TOKENIZERS[vocabulary])
     chat_format = ChatFormat.recognize(None, walker.tokenizer, name)
@@ -156,6 +160,22 @@ def test_forced_calls_fit_their_tools(name, vocabulary):
     rules = TokenRules(grammar=chat_format.tool_grammar(TOOLS[:1], parallel=False))
     for seed in range(4):
         assert calls_in(chat_format.parser("", TOOLS), walker.walk(rules, seed)) == NOW
+
+
+@each_format
+def test_beside_a_json_format_the_model_may_still_call(name, vocabulary):
+    walker = Walker(TOKENIZERS[vocabulary])
+    chat_format = ChatFormat.recognize(None, walker.tokenizer, name)
+    # It opens as Llama's calls do.
+    schema = {"properties": {"name": {"const": "Oslo"}}, "required": ["name"], "type": "object"}
+    own = f"start: {lark.json_value(schema | {'additionalProperties': False})}"
+    prompt, lead = ("<|end|>", markup.ASSISTANT + markup.FINAL) if name == "openai" else ("", "")
+    grammar = chat_format.content_grammar(own, prompt, TOOLS)
+    assert walker.accepts(grammar, lead + '{"name": "Oslo"}')
+    assert not walker.accepts(grammar, lead + '{"name": "Rome"}')
+    texts = (walker.walk(TokenRules(grammar=grammar), seed, FAVORITES) for seed in range(20))
+    text = next(text for text in texts if not text.endswith('"Oslo"}'))
+    assert calls_in(chat_format.parser("", TOOLS), text)
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_gemma(prompt, text, expected):
 
 def test_only_the_end_tag_ends_a_thought_that_a_grammar_waits_for():
     text = "<|channel>thought\n<|tool_call>call:a{}<channel|><|tool_call>call:now{}"
-    check("gemma4", text, Parsed("", [NOW], "call:a{}"), is_forced=True, tokenizer=MARKED)
+    check("gemma4", text, Parsed("", [NOW], "call:a{}"), has_grammar=True, tokenizer=MARKED)
 
 
 def test_arguments_may_be_nested_to_any_depth():

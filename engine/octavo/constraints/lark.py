@@ -22,6 +22,11 @@ def json_value(schema: Mapping[str, Any]) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
 
 
+def nested(grammar: str) -> str:
+    """An expression for a whole `grammar`, whose rules keep their names to themselves."""
+    return f"%lark {{\n{grammar}\n}}"
+
+
 def literal(text: str, added_tokens: Mapping[str, int] | None = None) -> str:
     """An expression for `text`, in which any of `added_tokens` stands as that one token."""
     present = sorted((token for token in added_tokens or () if token in text), key=len)

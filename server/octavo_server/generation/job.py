@@ -36,6 +36,11 @@ class Job:
         return self.tool_choice == "required" or bool(self.sampling.get("structured_outputs"))
 
     @property
+    def wants_json(self) -> bool:
+        wanted = self.sampling.get("structured_outputs")
+        return bool(wanted and (wanted.json is not None or wanted.json_object))
+
+    @property
     def has_text(self) -> bool:
         """Whether there is anything to render or tokenize."""
         if isinstance(self.source, Conversation) or self.sampling.get("bad_words"):

@@ -111,15 +111,13 @@ class ServedModel:
         prompt = self.render(job.source)
         if job.has_grammar or job.thinking_token_budget is not None:
             prompt = self._chat_format.before_rules(prompt)
-        tools, is_forced = _callable_tools(job, job.source), job.tool_choice == "required"
-        if is_forced:
+        tools = _callable_tools(job, job.source)
+        if job.tool_choice == "required":
             params.structured_outputs = None  # it describes content, and there will be none
-        elif (wanted := params.structured_outputs) and (wanted.json or wanted.json_object):
-            tools = []  # or an answer in JSON could be mistaken for a call
         requests = build([prompt], params, add_special_tokens=bool(job.add_special_tokens))
         rules = self._chat_rules(job, prompt, tools, requests[0].rules)
         parallel = job.parallel_tool_calls
-        make_parser = partial(self._chat_format.parser, prompt, tools, parallel, is_forced)
+        make_parser = partial(self._chat_format.parser, prompt, tools, parallel, job.has_grammar)
         return Plan([replace(each, rules=rules) for each in requests], params, make_parser)
 
     def _chat_rules(
@@ -130,7 +128,12 @@ class ServedModel:
             grammar = self._chat_format.tool_grammar(tools, parallel)
             rules = replace(rules or TokenRules(), grammar=grammar)
         elif rules and rules.grammar:
-            rules = replace(rules, grammar=self._chat_format.content_grammar(rules.grammar, prompt))
+            # No call fits a JSON format, so calls are allowed beside it.
+            beside = tools if job.wants_json else []
+            grammar = self._chat_format.content_grammar(
+                rules.grammar, prompt, beside, job.parallel_tool_calls
+            )
+            rules = replace(rules, grammar=grammar)
         if job.thinking_token_budget is not None:
             check_integer("thinking_token_budget", job.thinking_token_budget, 0, INT64_MAX)
         return self._chat_format.with_thinking(rules, prompt, job.thinking_token_budget)

@@ -44,14 +44,14 @@ class ChatFormat:
         prompt: str,
         tools: Sequence[Tool] = (),
         parallel: bool = True,
-        is_forced: bool = False,
+        has_grammar: bool = False,
     ) -> AnswerParser:
         """Calls are looked for only if there are `tools`; unless `parallel`, the first is kept."""
         tags, is_thinking = self._thinking_after(prompt)
         special = self._special_tokens
         if self._think_tags and self._think_tags.start in special:
             tags = self._think_tags  # a model that was told not to think may still open a block
-        if tags and (is_forced or not tools):
+        if tags and (has_grammar or not tools):
             # A grammar binds only what follows the end tag, so nothing before it may be a call.
             tags = tags._replace(interruptions=())
         tool_format = self._tool_format if tools or self._tool_format.frames_content else None
@@ -72,25 +72,24 @@ class ChatFormat:
         is_due = tags and tags.follows and prompt.endswith(tags.follows)
         return prompt + tags.start if tags and is_due else prompt
 
-    def content_grammar(self, grammar: str, prompt: str) -> str:
-        """`grammar`, within any markup that frames content. Call it from a thread."""
+    def content_grammar(
+        self, grammar: str, prompt: str, tools: Sequence[Tool] = (), parallel: bool = True
+    ) -> str:
+        """`grammar` within any markup that frames content, or else calls of `tools`.
+
+        It may be slow: call it from a thread.
+        """
         framed = self._tool_format.content_grammar(grammar, prompt)
+        if tools:
+            calls = self._calls(tools, parallel)
+            return lark.checked(f"start: {lark.nested(framed)} | {lark.nested(calls)}", "tools")
         return grammar if framed == grammar else lark.checked(framed, "structured_outputs")
 
     def tool_grammar(self, tools: Sequence[Tool], parallel: bool = True) -> str:
         """A grammar that forces a call of one of `tools`. It may be slow: call it from a thread."""
         if not tools:
             raise InvalidRequest("tool_choice asks for a call, but there are no tools.", "tools")
-        for tool in tools:
-            if not tool.name or tool.arguments_schema["type"] != "object":
-                raise InvalidRequest(
-                    "Each tool needs a name, and its parameters must be of type object.", "tools"
-                )
-        try:
-            grammar = self._tool_format.grammar(tools, parallel)
-        except RecursionError:
-            raise InvalidRequest("tools is nested too deeply.", "tools") from None
-        return lark.checked(grammar, "tools")
+        return lark.checked(self._calls(tools, parallel), "tools")
 
     def with_thinking(
         self, rules: TokenRules | None, prompt: str, budget: int | None = None
@@ -115,6 +114,17 @@ class ChatFormat:
             think_gap=[gap[0] for gap in gaps if len(gap) == 1],
             thinking_token_budget=budget,
         )
+
+    def _calls(self, tools: Sequence[Tool], parallel: bool) -> str:
+        for tool in tools:
+            if not tool.name or tool.arguments_schema["type"] != "object":
+                raise InvalidRequest(
+                    "Each tool needs a name, and its parameters must be of type object.", "tools"
+                )
+        try:
+            return self._tool_format.grammar(tools, parallel)
+        except RecursionError:
+            raise InvalidRequest("tools is nested too deeply.", "tools") from None
 
     def _thinking_after(self, prompt: str) -> tuple[ThinkTags | None, bool]:
         """The tags, if the model may think after `prompt`, and whether the block is open."""

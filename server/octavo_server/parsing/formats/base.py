@@ -63,5 +63,7 @@ def bare_name(tool: Tool, characters: re.Pattern[str]) -> str:
 
 def json_call(tool: Tool, arguments_key: str = "arguments") -> str:
     """Lark for a call written as one JSON object."""
-    head = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{arguments_key}": '
-    return f'{lark.literal(head)} {lark.json_value(tool.arguments_schema)} "}}"'
+    # In JSON's own terminals: a longer one would shut out an answer in JSON that opens alike.
+    name = json.dumps(tool.name, ensure_ascii=False)
+    head = ["{", '"name"', ": ", name, ", ", f'"{arguments_key}"', ": "]
+    return " ".join([*map(lark.literal, head), lark.json_value(tool.arguments_schema), '"}"'])

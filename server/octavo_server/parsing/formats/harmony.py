@@ -65,7 +65,7 @@ class Harmony(ToolFormat):
     def content_grammar(self, grammar: str, prompt: str) -> str:
         if not prompt.endswith((ANALYSIS.start, *_ENDS)):
             return grammar  # the prompt has begun the final message
-        return f"start: {self.markup(_FINAL)} %lark {{\n{grammar}\n}}"
+        return f"start: {self.markup(_FINAL)} {lark.nested(grammar)}"
 
 
 def _read_header(reader: CallReader) -> Reading[tuple[str, str]]:
