@@ -133,6 +133,7 @@ def test_flags_that_shape_requests_and_the_log_then_sigkill(model_folder, tmp_pa
         answer = server.call("/v1/chat/completions", body)[1]
         prompt = server.call("/detokenize", {"tokens": answer["prompt_token_ids"]})[1]["prompt"]
         assert (prompt, answer["usage"]["completion_tokens"]) == ("Hail\né two\nlines", 3)
+        assert server.call("/v1/completions", ENDLESS)[1]["usage"]["completion_tokens"] == 3
         assert r"two\nlines" in server.log
         refusal = server.call("/tokenize", body | {"chat_template_kwargs": {"pries": True}})[1]
         assert "unsafe" in refusal["error"]["message"]

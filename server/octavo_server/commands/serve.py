@@ -108,7 +108,7 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
         "--override-generation-config",
         type=_json_object,
         metavar="JSON",
-        help="sampling defaults, such as temperature or max_new_tokens",
+        help="sampling defaults, such as temperature; max_new_tokens is also a limit",
     )
 
 

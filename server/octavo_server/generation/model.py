@@ -51,6 +51,8 @@ class ServedModel:
         self._defaults = sampling_defaults(
             checkpoint, settings.generation_config, settings.override_generation_config
         )
+        # As in vLLM, the operator's value is a limit, and the checkpoint's only a default.
+        self._most_tokens = (settings.override_generation_config or {}).get("max_new_tokens")
         end_token_ids = checkpoint.end_token_ids()
         self.tokenizer: Tokenizer | None = None
         if not options.skip_tokenizer_init:
@@ -98,6 +100,8 @@ class ServedModel:
         if job.default_max_tokens is not None:
             values["max_tokens"] = max(job.default_max_tokens, given.get("min_tokens", 0))
         params = SamplingParams(**values | given)
+        if self._most_tokens is not None and params.max_tokens is not None:
+            params.max_tokens = min(params.max_tokens, self._most_tokens)
         build = partial(
             self.builder.build,
             shorten_to_fit=job.shorten_to_fit or "max_tokens" not in given,
