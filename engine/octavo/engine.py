@@ -30,6 +30,7 @@ class _Open:
     request: Request
     added_at: float
     constraint: Constraint | None = None
+    is_retry: bool = False
     queued_s: float | None = None
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
@@ -164,11 +165,11 @@ class Engine:
         A NaN spreads to the earlier tokens of its chunk, whose blocks others may already share.
         """
         request = entry.request
-        if not request.num_cached or request.num_outputs:
+        if entry.is_retry or not request.num_cached or request.num_outputs:
             return False
         self._close(request.spec.id, failed=True)
         again = self._scheduler.add(replace(request.spec, cache_salt=token_hex()))
-        self._open[request.spec.id] = _Open(again, entry.added_at, entry.constraint)
+        self._open[request.spec.id] = _Open(again, entry.added_at, entry.constraint, is_retry=True)
         return True
 
     def _advance(self, entry: _Open, token: int | None, logprobs: TokenLogprobs | None) -> Update:

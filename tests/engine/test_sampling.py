@@ -93,3 +93,10 @@ def test_a_batch_larger_than_the_logits_made_at_once(model):
         assert answer.tokens == [token, token]
         if i % 7:
             assert abs(answer.logprobs[0].logprob - logits.log_softmax(0)[token]) < 1e-4
+
+
+def test_nan_is_retried_once_even_if_every_start_counts_as_cached(tmp_path):
+    engine = start_engine(save_tiny_model("mistral", tmp_path, sliding_window=1), block_size=16)
+    engine._runner._model.embedding[500] = torch.nan
+    engine.add(EngineRequest(0, [500] * 40, 5))
+    assert [update.finish_reason for _ in range(6) for update in engine.step()] == ["error"]
