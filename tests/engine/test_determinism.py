@@ -49,7 +49,7 @@ def bits(answer):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama", "qwen3", "fp8_cache", "bloom", "gemma2"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "fp8_cache", "bloom", "gemma2", "gemma4_small"])
 def test_every_schedule_gives_the_same_bits(name, tmp_path):
     model, specs = save_wide_model(CASES[name], tmp_path), list(requests())
     options = {"dtype": "bfloat16", "deterministic": True, "max_model_len": 6144}
@@ -76,7 +76,7 @@ def test_every_schedule_gives_the_same_bits(name, tmp_path):
         ("qwen3_5_text", {}, "qwen3_5_text keeps latent, compressed or recurrent state"),
         ("llama", {"quantization": "fp8"}, "these weights are quantized"),
         ("llama", {"dtype": "bfloat16", "device": "cpu"}, "this is bfloat16 on cpu"),
-        ("llama", {"dtype": "float32"}, "this is float32"),
+        ("gemma4_text", {"dtype": "float32"}, "this is float32"),
     ],
 )
 def test_what_cannot_repeat_itself_is_refused(model_type, options, cause, tmp_path):

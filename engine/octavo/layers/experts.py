@@ -48,7 +48,7 @@ class Experts:
     ) -> Experts:
         """Stored as two tensors for all experts, or as three for each."""
         count, top_k, width, _ = sizes
-        with weights.used_by(top_k / count):
+        with weights.of_experts(top_k, count):
             if weights.has(f"{name}.gate_up_proj"):
                 inner = weights.split_inputs(f"{name}.down_proj", sizes.inner)
                 gate_up = _fused(weights, f"{name}.gate_up_proj", count, inner + inner, width)
@@ -67,7 +67,7 @@ class Experts:
         """gpt-oss's: with biases, and gate and up in alternate rows."""
         count, top_k, width, _ = sizes
         inner = weights.split_inputs(f"{name}.down_proj", sizes.inner)
-        with weights.used_by(top_k / count):
+        with weights.of_experts(top_k, count):
             gate_up, gate_up_bias = _biased(
                 weights, f"{name}.gate_up_proj", count, inner * 2, width, by_part(inner.held, 2, 1)
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import torch
@@ -46,7 +46,7 @@ class Weights:
         shard: Shard = ALONE,
     ) -> None:
         self.dtype, self.device, self.quantization = dtype, device, quantization
-        self.shard = shard
+        self.shard, self.has_experts = shard, False
         self._stored = StoredTensors(files)
         self._slots: dict[str, Slot] = {}
         self._kv_scales: dict[str, Tensor] = {}
@@ -87,6 +87,10 @@ class Weights:
         self._share = share
         yield
         self._share = 1.0
+
+    def of_experts(self, top_k: int, count: int) -> AbstractContextManager[None]:
+        self.has_experts = True
+        return self.used_by(top_k / count)
 
     def empty(self, *shape: Width, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty([*map(held, shape)], dtype=dtype or self.dtype, device=self.device)

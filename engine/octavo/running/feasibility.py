@@ -48,7 +48,7 @@ def _working_sizes(sketch: Callable[[Shard], object]) -> list[int]:
 
 
 def _check_can_repeat(name: str, weights: Weights, cache: KVCache, device: torch.device) -> None:
-    if weights.active_bytes < weights.num_bytes:
+    if weights.has_experts:
         obstacle = f"{name} is a mixture of experts"
     elif cache.states or any(
         not isinstance(layer, Pages) or layer.attention.geometry.latent for layer in cache.paged
