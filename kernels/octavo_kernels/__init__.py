@@ -31,14 +31,10 @@ from octavo_kernels.recurrent.delta_rule import gated_delta_rule
 from octavo_kernels.recurrent.gating import sigmoid_gate
 from octavo_kernels.recurrent.heads import DeltaGates
 from octavo_kernels.sampling.logprobs import top_logprobs
-from octavo_kernels.sampling.sample import sample
-from octavo_kernels.sampling.settings import MAX_SEEN, SETTINGS
 from octavo_kernels.varlen.attention import varlen_attention
 from octavo_kernels.varlen.offsets import Offsets
 
 __all__ = [
-    "MAX_SEEN",
-    "SETTINGS",
     "Chunk",
     "DeltaGates",
     "Format",
@@ -82,7 +78,6 @@ __all__ = [
     "rotate_and_store_latent",
     "round_for_indexer",
     "route",
-    "sample",
     "short_convolution",
     "sigmoid_gate",
     "sparse_latent_attention",

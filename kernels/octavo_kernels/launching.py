@@ -114,6 +114,11 @@ def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
+def padded_width(width: int) -> int:
+    """The size of a tile that holds `width` channels."""
+    return max(power_of_two(width), 16)
+
+
 def allocate_rows(
     like: torch.Tensor, *shape: int, dtype: torch.dtype | None = None
 ) -> torch.Tensor:

@@ -7,8 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernel_checks import DEVICE, INTERPRETED, ints, randn
-from octavo_kernels import SETTINGS, sample, top_logprobs
+from octavo_kernels import top_logprobs
 from octavo_kernels.sampling.noise import gumbel_twin
+from octavo_kernels.sampling.sample import sample
+from octavo_kernels.sampling.settings import SETTINGS
 
 DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "repetition_penalty": 1.0, "mask_row": -1}
 VOCAB = 151936 if DEVICE == "cuda" else 9001

@@ -10,7 +10,6 @@ from octavo_kernels.attention.runs import claim_part, find_run, next_segment
 from octavo_kernels.attention.softmax import empty_state, store_output, store_part, with_sinks
 from octavo_kernels.fp8 import FP8
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
-from octavo_kernels.launching import Gpu
 
 _BRIEF_KEYS = tl.constexpr(128)  # so few for each worker that the kernel is all latency
 
@@ -22,7 +21,7 @@ class DecodeTile(NamedTuple):
     programs_per_sm: int
 
 
-def choose_tile(sizes: PagedGeometry, gpu: Gpu) -> DecodeTile:
+def choose_tile(sizes: PagedGeometry) -> DecodeTile:
     """Small tiles leave room on an SM for the next projection's weights."""
     if sizes.padded_row_bytes > 1024:
         return DecodeTile(16, 8, 1, 1)

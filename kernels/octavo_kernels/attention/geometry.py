@@ -7,7 +7,7 @@ import torch
 
 from octavo_kernels.checks import FLOAT_TYPES
 from octavo_kernels.fp8 import FP8
-from octavo_kernels.launching import power_of_two
+from octavo_kernels.launching import padded_width, power_of_two
 
 MAX_WIDTH = 512
 _MAX_TAIL, _MAX_WIDE_GROUP = 128, 16
@@ -78,8 +78,3 @@ class PagedGeometry:
         """One token's key or value in a tile, whichever is wider."""
         width = self.value_dim if self.latent else max(self.head_dim, self.value_dim)
         return padded_width(width) * self.dtype.itemsize
-
-
-def padded_width(width: int) -> int:
-    """The size of a tile that holds `width` channels."""
-    return max(power_of_two(width), 16)

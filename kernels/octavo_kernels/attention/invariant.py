@@ -11,13 +11,13 @@ import torch
 
 from octavo_kernels.attention import decode, prefill
 from octavo_kernels.attention.call import Call
-from octavo_kernels.attention.geometry import PagedGeometry, padded_width
+from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.attention.keys import KernelShape, attend_keys, load_queries, with_value_scale
 from octavo_kernels.attention.plan import Planner
 from octavo_kernels.attention.prefill import load_tile
 from octavo_kernels.attention.softmax import NO_LOGIT, empty_state, store_output, with_sinks
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
-from octavo_kernels.launching import Gpu, ceil_div, launch, power_of_two
+from octavo_kernels.launching import Gpu, ceil_div, launch, padded_width, power_of_two
 
 _LANES, _RUN_KEYS, _MERGED_HEADS = 16, 128, 4
 LANES = tl.constexpr(_LANES)
@@ -27,7 +27,7 @@ class InvariantLauncher:
     def __init__(self, sizes: PagedGeometry, gpu: Gpu, device: torch.device) -> None:
         self._sizes, self._gpu = sizes, gpu
         tile = prefill.choose_tile(sizes, gpu)
-        self._keys = min(tile.keys, decode.choose_tile(sizes, gpu).keys, 64)
+        self._keys = min(tile.keys, decode.choose_tile(sizes).keys, 64)
         self._rows = max(min(tile.rows, 64), padded_width(sizes.group))  # a program has two sums
         self.planner = Planner.whole_tiles(self._rows // sizes.group, sizes.max_batch)
         heads = sizes.max_batch * _LANES, sizes.num_heads
@@ -52,7 +52,7 @@ class InvariantLauncher:
                 ROWS=self._rows, KEYS=self._keys, num_stages=2, **fixed,
             )  # fmt: skip
         if call.lengths is not None and (num_seqs := len(call.lengths)):
-            tile = decode.choose_tile(sizes, gpu)
+            tile = decode.choose_tile(sizes)
             # Twice as many as fit, so that the GPU evens out lanes of different lengths.
             workers = max(2 * tile.programs_per_sm * gpu.num_sms // sizes.num_groups, 1)
             launch(

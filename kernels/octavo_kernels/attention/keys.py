@@ -6,10 +6,11 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from octavo_kernels.attention.geometry import PagedGeometry, padded_width
+from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.attention.softmax import LOG2_E, capped, exact_row_sums, weigh
 from octavo_kernels.fp8 import from_fp8
 from octavo_kernels.language import tl, triton
+from octavo_kernels.launching import padded_width
 
 
 class KernelShape(NamedTuple):

@@ -8,10 +8,10 @@ import torch
 
 from octavo_kernels.attention import decode, merge, prefill
 from octavo_kernels.attention.call import Call
-from octavo_kernels.attention.geometry import PagedGeometry, padded_width
+from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.attention.keys import KernelShape
 from octavo_kernels.attention.plan import Planner
-from octavo_kernels.launching import Gpu, ceil_div, launch, power_of_two
+from octavo_kernels.launching import Gpu, ceil_div, launch, padded_width, power_of_two
 
 _LONE_PARTS = 64
 _MOST_PROGRAMS_PER_SM = 4
@@ -21,7 +21,7 @@ class Launcher:
     def __init__(self, sizes: PagedGeometry, gpu: Gpu, device: torch.device) -> None:
         self._sizes, self._gpu = sizes, gpu
         self._prefill_tile = prefill.choose_tile(sizes, gpu)
-        self._decode_tile = decode.choose_tile(sizes, gpu)
+        self._decode_tile = decode.choose_tile(sizes)
         self._hopper_decodes = self._hopper_prefills = False
         if gpu.architecture == 90:
             from octavo_kernels.hopper.pages import suits_decode, suits_prefill

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from octavo_kernels import launching
-from octavo_kernels.attention.geometry import padded_width
 from octavo_kernels.attention.softmax import (
     LOG2_E,
     NO_LOGIT,
@@ -25,6 +24,7 @@ from octavo_kernels.compressed.rounding import Packing, load_packed
 from octavo_kernels.compressed.rows import Source, load_place, locate
 from octavo_kernels.fp8 import from_fp8
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
+from octavo_kernels.launching import padded_width
 
 HIDDEN = -1e20
 _HIDDEN = tl.constexpr(HIDDEN)

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from octavo_kernels import launching
-from octavo_kernels.attention.geometry import padded_width
 from octavo_kernels.checks import check_activations, check_tensor
 from octavo_kernels.compressed.rows import PagedRows, Source, check_queries, load_place, locate
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
+from octavo_kernels.launching import padded_width
 
 _SCRATCH_SCORES = 1 << 26
 _TWIN_PRODUCTS = 1 << 22

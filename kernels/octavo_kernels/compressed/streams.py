@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo_kernels import launching
-from octavo_kernels.attention.geometry import padded_width
 from octavo_kernels.checks import check_heads, check_tensor
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
+from octavo_kernels.launching import padded_width
 
 MAX_STREAMS = 8
 _PIECE = 512  # of a token's channels, for one program of the projection

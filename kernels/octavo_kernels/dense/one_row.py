@@ -34,7 +34,7 @@ def project(
     if chosen is not None:
         num_rows, num_warps = _choose_expert_tile(depth * codes.element_size())
     elif scales is not None:
-        num_rows, num_warps = _choose_quantized_tile(out_width, x.size(1), depth, block)
+        num_rows, num_warps = _choose_quantized_tile(depth)
     else:
         num_rows, num_warps = _choose_tile(out_width, x.size(1), depth * x.element_size())
     gain, eps, shift, centered = norm or (None, 0.0, None, False)
@@ -62,9 +62,7 @@ def _choose_tile(out_width: int, in_width: int, row_bytes: int) -> tuple[int, in
     return num_rows, 16 if num_rows * row_bytes > 64 << 10 else 8
 
 
-def _choose_quantized_tile(
-    out_width: int, in_width: int, depth: int, block: int
-) -> tuple[int, int]:
+def _choose_quantized_tile(depth: int) -> tuple[int, int]:
     if depth <= 2048:
         return _rows_in(16 << 10, depth, 8), 4
     return max((32 << 10) // depth, 4), 16 if depth > 8192 else 8

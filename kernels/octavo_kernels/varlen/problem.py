@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from octavo_kernels import launching
-from octavo_kernels.attention.geometry import padded_width
 from octavo_kernels.language import tl
+from octavo_kernels.launching import padded_width
 from octavo_kernels.varlen.offsets import Offsets
 from octavo_kernels.varlen.rows import as_sources
 
