@@ -49,6 +49,13 @@ def test_chat_has_reasoning_and_then_a_call(harmony):
     assert cut.finish_reason == "length" and cut.message.tool_calls
 
 
+def test_tools_that_the_template_leaves_out_are_not_offered_beside_json(harmony):
+    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 1}}}
+    (c,) = harmony.call("/tokenize", {"prompt": "c", "add_special_tokens": False})[1]["tokens"]
+    options = {"tools": TOOLS, "extra_body": BUDGET, "logit_bias": {c: 100}}  # for `commentary`
+    assert chat(harmony, response_format=wanted, **options).choices[0].message.content == "1"
+
+
 def test_responses_has_reasoning_and_then_structured_output(harmony):
     response = harmony.client.responses.parse(
         model="tiny", input="Hi", text_format=Trip, max_output_tokens=200, extra_body=BUDGET

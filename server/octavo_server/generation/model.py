@@ -132,8 +132,9 @@ class ServedModel:
             grammar = self._chat_format.tool_grammar(tools, parallel)
             rules = replace(rules or TokenRules(), grammar=grammar)
         elif rules and rules.grammar:
-            # No call fits a JSON format, so calls are allowed beside it.
-            beside = tools if job.wants_json else []
+            # No call fits a JSON format, so calls are allowed beside it: unless the template
+            # has left the tools out, and the model could open one only by accident.
+            beside = tools if job.wants_json and tools and tools[0].name in prompt else []
             grammar = self._chat_format.content_grammar(
                 rules.grammar, prompt, beside, job.parallel_tool_calls
             )
