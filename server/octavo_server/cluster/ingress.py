@@ -1,6 +1,7 @@
 """The cluster's one API. It guards a request, and passes it as it is to a replica's app."""
 
 import asyncio
+import contextlib
 import time
 from typing import Any
 
@@ -9,7 +10,8 @@ from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
-from starlette.types import Receive, Scope, Send
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive, Scope, Send
 
 from octavo_server.api.anthropic import answer as anthropic
 from octavo_server.api.app import add_guards
@@ -24,7 +26,7 @@ from octavo_server.metrics import CONTENT_TYPE
 from octavo_server.settings import Settings
 
 _SCOPE_FIELDS = ("type", "method", "scheme", "path", "root_path", "query_string", "headers")
-_ASKING_TIMEOUT_S = 5
+_ASKING_TIMEOUT_S = 3
 _SHUTTING_DOWN = "The server is shutting down."
 _NO_REPLICA = "No replica is running: try again shortly."
 
@@ -48,34 +50,39 @@ class Ingress:
         return app
 
     async def drain(self) -> None:
-        """Refuses new requests, and returns when the open ones are done or the time is up."""
+        """Refuses new requests, waits for the open ones, and fails those that take too long."""
         self._is_draining = True
         deadline = time.monotonic() + self._settings.shutdown_timeout
         while self._num_open and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
+        with contextlib.suppress(TimeoutError):
+            await self._ask_all("fail_all", _SHUTTING_DOWN)
 
     async def _health(self, _: Request) -> Response:
         if self._is_draining:
             raise ApiError(503, _SHUTTING_DOWN)
-        if not await self._ask_all("check_health"):
-            raise ApiError(503, _NO_REPLICA)
+        # One silent replica must not take the others out of service. Ray will replace it.
+        with contextlib.suppress(TimeoutError):
+            if not await self._ask_all("check_health"):
+                raise ApiError(503, _NO_REPLICA)
         return Response()
 
     async def _metrics(self, _: Request) -> Response:
-        pages = dict(await self._ask_all("metrics"))
+        try:
+            pages = dict(await self._ask_all("metrics"))
+        except TimeoutError:
+            raise ApiError(503, "A replica does not answer.") from None
         return Response(join_metrics(pages), media_type=CONTENT_TYPE)
 
-    async def _ask_all(self, method: str) -> list[Any]:
-        """The answers of the replicas that are alive."""
+    async def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
+        """The answers of the replicas that are alive. Raises `TimeoutError` if one is silent."""
         try:
-            asking = self._replicas.broadcast(method)
+            asking = self._replicas.broadcast(method, *arguments)
             answers = await asking.results_async(
                 timeout_s=_ASKING_TIMEOUT_S, return_exceptions=True
             )
         except DeploymentUnavailableError:
             return []
-        except TimeoutError:
-            raise ApiError(503, "A replica does not answer.") from None
         return [answer for answer in answers if not isinstance(answer, BaseException)]
 
     async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -89,16 +96,17 @@ class Ingress:
             body = await Request(scope, receive).body()
             call = Call({name: scope[name] for name in _SCOPE_FIELDS}, body, prefix_keys(body))
             await self._relay(call, send)
+        except ClientDisconnect:
+            raise ApiError(499, "The client closed the connection.") from None
         finally:
             self._num_open -= 1
 
     async def _relay(self, call: Call, send: Send) -> None:
         """When the client leaves, Ray cancels this."""
         answer: Any = self._answer.remote(call)
-        has_started = False
+        message: Message | None = None
         try:
             async for messages in answer:
-                has_started = True
                 for message in messages:
                     await send(message)
         except asyncio.CancelledError:
@@ -110,10 +118,12 @@ class Ingress:
             raise ApiError(503, _NO_REPLICA) from None
         except RayActorError:
             error = ApiError(503, "The replica that had this request has stopped.")
-            if not has_started:
+            if message is None:
                 raise error from None
-            # Any other answer comes in one piece.
-            await send({"type": "http.response.body", "body": _ending(error, call.scope["path"])})
+            # Only a stream can be unfinished: any other answer comes in one batch.
+            if message["type"] == "http.response.start" or message.get("more_body"):
+                ending = _ending(error, call.scope["path"])
+                await send({"type": "http.response.body", "body": ending})
 
 
 def _ending(error: ApiError, path: str) -> bytes:

@@ -11,8 +11,9 @@ _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_SERVE_ENABLE_HA_PROXY": "0",  # it would listen on every interface
 }
-# On a busy machine Ray would give up on a proxy that is still starting, and warn of slow replies.
-_PATIENT = {
+# Or Ray would starve the engines, give up on a proxy that is still starting, and warn of delays.
+_FOR_A_BUSY_MACHINE = {
+    "RAY_worker_niceness": "0",
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
 }
@@ -20,7 +21,7 @@ _PATIENT = {
 
 def start_local_ray(num_cpus: int) -> str:
     """Returns its address. Call this before importing Ray, which reads its settings then."""
-    os.environ.update(_PATIENT | os.environ | _PRIVATE)
+    os.environ.update(_FOR_A_BUSY_MACHINE | os.environ | _PRIVATE)
     import ray
     from ray._private.node import Node
 

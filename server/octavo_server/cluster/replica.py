@@ -78,6 +78,9 @@ class Replica:
     async def metrics(self) -> tuple[int, str]:
         return serve.get_replica_context().rank.rank, self._service.metrics.render()
 
+    async def fail_all(self, reason: str) -> None:
+        self._service.fail_all(reason)
+
     async def check_health(self) -> None:
         """Ray replaces a replica whose loop does not get to this, or whose work has stopped."""
         if self._running.done():
