@@ -4,6 +4,8 @@ import logging
 import os
 from unittest import mock
 
+from octavo.errors import StartupError
+
 _PRIVATE = {
     # Despite its name this works on Linux: the node's address is loopback, and is not found by
     # opening a socket towards a public name server.
@@ -28,14 +30,17 @@ def start_local_ray(num_cpus: int) -> str:
     # Even without dashboard and statistics, Ray starts the dashboard's process, which asks three
     # clouds' metadata services where it runs. No setting prevents that, and nothing here needs it.
     with mock.patch.object(Node, "start_api_server"):
-        context = ray.init(
-            address="local",
-            num_cpus=num_cpus,
-            resources={"TPU": 0},  # looking for one asks a metadata service too
-            include_dashboard=False,
-            object_store_memory=2**30,  # holds only large bodies on their way
-            logging_level=logging.WARNING,
-        )
+        try:
+            context = ray.init(
+                address="local",
+                num_cpus=num_cpus,
+                resources={"TPU": 0},  # looking for one asks a metadata service too
+                include_dashboard=False,
+                object_store_memory=2**30,  # holds only large bodies on their way
+                logging_level=logging.WARNING,
+            )
+        except Exception as error:  # Ray raises that very class
+            raise StartupError(f"Ray did not start (its logs are in /tmp/ray): {error}") from None
     return str(context.address_info["gcs_address"])
 
 
