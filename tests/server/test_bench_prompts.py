@@ -8,7 +8,12 @@ import pytest
 from octavo_server.bench.errors import BenchError
 from octavo_server.bench.load.conversation import Turn
 from octavo_server.bench.load.dataset import read_dataset
-from octavo_server.bench.load.prompts import COMMON_WORDS, DatasetPrompts, RandomPrompts
+from octavo_server.bench.load.prompts import (
+    COMMON_WORDS,
+    DatasetPrompts,
+    RandomPrompts,
+    WithPauses,
+)
 from octavo_server.bench.workloads import make_requests
 
 RANDOM = RandomPrompts(
@@ -53,6 +58,18 @@ def test_workloads_keep_their_sizes(name, num_requests, input_tokens, output_tok
     assert len(requests) == num_requests
     assert sum(len(request.prompt) for request in requests) == input_tokens
     assert sum(request.output_len for request in requests) == output_tokens
+
+
+def test_later_turns_have_varied_pauses_that_the_seed_fixes():
+    def pauses_s(content_seed):
+        source = WithPauses(replace(RANDOM, num_turns=2), think_time_s=2, seed=0)
+        return [[turn.pause_s for turn in each] for each in source.conversations(100, content_seed)]
+
+    first, second = zip(*pauses_s(0), strict=True)
+    assert set(first) == {0}
+    assert 1 <= min(second) < 1.2
+    assert 2.8 < max(second) <= 3
+    assert pauses_s(0) == pauses_s(1)
 
 
 def test_a_prefix_is_shared_within_a_pass_but_not_between_passes():

@@ -175,6 +175,12 @@ def test_later_turns_carry_the_servers_own_replies(server, serve):
     assert (third[:3], len(third)) == (second, 5)
 
 
+def test_a_user_thinks_between_turns(serve):
+    (point,) = serve(f"{SMALL} --num-prompts 1 --num-turns 3 --think-time 0.3").points
+    # The two pauses last 0.15 s or more each, and are no part of the three replies' latencies.
+    assert point.duration_s - 3 * point.e2el_ms.mean / 1000 >= 0.3
+
+
 def test_turns_after_a_failure_are_failures(server, serve):
     server.script = lambda *request: (refuse if len(server.bodies) == 2 else answer)(*request)
     (point,) = serve(f"{SMALL} --num-prompts 1 --num-turns 4").points
@@ -246,6 +252,7 @@ def test_unreachable_server_gets_one_line():
         ("--workload single --input-len 8", "--input-len does not apply to --workload"),
         ("--workload single --endpoint /v1/chat/completions", "sends token ids"),
         ("--num-turns 2 --endpoint /v1/completions", "--num-turns needs"),
+        ("--think-time 1", "needs conversations of several turns"),
         ("--num-prefixes 2", "needs --random-prefix-len"),
         ("--dataset-path missing.jsonl", "cannot read missing.jsonl"),
         ("--result-filename missing/run.json", "cannot write missing/run.json"),

@@ -14,6 +14,7 @@ class Turn(NamedTuple):
     output_len: int
     messages: tuple[Message, ...] = ()
     token_ids: list[int] | None = None  # in place of messages, for completions
+    pause_s: float = 0.0  # after the reply to the turn before
 
 
 Conversation = list[Turn]

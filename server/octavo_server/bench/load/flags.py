@@ -70,6 +70,12 @@ def _add_load_flags(group: argparse._ArgumentGroup) -> None:
         help="conversations at each load (default: 30 s of arrivals, 10 for each client, or 100)",
     )
     add(
+        "--think-time",
+        type=_seconds,
+        metavar="SECONDS",
+        help="pause before a conversation's next turn, give or take half (default: none)",
+    )
+    add(
         "--num-warmups",
         type=_count,
         metavar="N",

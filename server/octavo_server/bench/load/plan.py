@@ -13,13 +13,14 @@ from octavo_server.bench.load.prompts import (
     DatasetPrompts,
     PromptSource,
     RandomPrompts,
+    WithPauses,
     WorkloadPrompts,
 )
 from octavo_server.bench.load.results import Load
 from octavo_server.bench.workloads import WORKLOADS
 
 _RANDOM_FLAGS = ("input_len", "random_range_ratio", "random_prefix_len", "num_prefixes")
-_SIZE_FLAGS = (*_RANDOM_FLAGS, "output_len", "num_turns", "num_prompts")
+_SIZE_FLAGS = (*_RANDOM_FLAGS, "output_len", "num_turns", "think_time", "num_prompts")
 
 _DEFAULT_ARRIVALS_S = 30
 _DEFAULT_PROMPTS_PER_CLIENT = 10
@@ -43,6 +44,9 @@ class Plan:
         if args.dataset_path:
             max_turns = args.num_turns if self.endpoint == CHAT else 1
             self._dataset = read_dataset(args.dataset_path, args.output_len, max_turns)
+        most_turns = max(map(len, self._dataset), default=args.num_turns or 1)
+        if args.think_time and most_turns == 1:
+            raise BenchError("--think-time needs conversations of several turns")
 
     @property
     def sends_text(self) -> bool:
@@ -89,6 +93,10 @@ class Plan:
         return _DEFAULT_NUM_PROMPTS
 
     def prompt_source(self, words: Sequence[str]) -> PromptSource:
+        args, source = self._args, self._unpaused_source(words)
+        return WithPauses(source, args.think_time, args.seed) if args.think_time else source
+
+    def _unpaused_source(self, words: Sequence[str]) -> PromptSource:
         args = self._args
         if args.workload:
             return WorkloadPrompts(args.workload, args.vocab_size)

@@ -109,3 +109,22 @@ def _tagged(conversation: Conversation, tag: str) -> Conversation:
     opening, *others = first_turn.messages
     opening = Message(role=opening["role"], content=f"{tag}\n{opening['content']}")
     return [first_turn._replace(messages=(opening, *others)), *later_turns]
+
+
+@dataclass
+class WithPauses:
+    """Another source's conversations, whose users think before each later turn."""
+
+    source: PromptSource
+    think_time_s: float
+    seed: int
+
+    def conversations(self, count: int, content_seed: int) -> list[Conversation]:
+        rng = random.Random(f"pauses/{self.seed}")
+
+        def paused(turn: Turn) -> Turn:
+            # Varied, or users who began together would stay in step.
+            return turn._replace(pause_s=self.think_time_s * rng.uniform(0.5, 1.5))
+
+        conversations = self.source.conversations(count, content_seed)
+        return [[first, *map(paused, later)] for first, *later in conversations]

@@ -77,10 +77,10 @@ async def _converse(
     planned_at: float,
     record: Callable[[Outcome], None],
 ) -> None:
-    """Send each turn as soon as the one before it is answered."""
     history: list[Message] = []
     turns = iter(conversation)
     for turn in turns:
+        planned_at = await _sleep_until(planned_at + turn.pause_s)
         outcome, reply = await client.send(history, turn, planned_at)
         record(outcome)
         planned_at = outcome.ended_at
