@@ -13,10 +13,11 @@ _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_SERVE_ENABLE_HA_PROXY": "0",  # it would listen on every interface
 }
-# Or Ray would starve the engines, give up on a proxy that is still starting, and warn of delays.
+# Or Ray would starve the engines, kill a slow proxy with all its streams, and warn of delays.
 _FOR_A_BUSY_MACHINE = {
     "RAY_worker_niceness": "0",
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
 }
 
