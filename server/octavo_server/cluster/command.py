@@ -1,6 +1,7 @@
 """`octavo cluster`: replicas on a Ray of its own, or on one that is running."""
 
 import argparse
+import contextlib
 import importlib.util
 import logging
 import os
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ray.serve.handle import DeploymentHandle
 
 _APPLICATION = "octavo"
+_FAILING_S = 5  # for the replicas to fail the requests that outlast the drain
 _FLUSH_S = 0.5  # for the last events to pass Ray's proxy
 
 
@@ -84,7 +86,8 @@ def _run_locally(
 
     from octavo_server.cluster.application import resources_of_replica
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGINT):  # a script's background job ignores the second
+        signal.signal(number, signal.default_int_handler)
     try:
         needed = num_replicas * resources_of_replica(options)["num_gpus"]
         if needed > (present := int(ray.cluster_resources().get("GPU", 0))):
@@ -101,7 +104,9 @@ def _run_locally(
                 signal.pause()
         except KeyboardInterrupt:
             logger.info("Shutting down when open requests finish. Signal again to stop now.")
-            ingress.drain.remote().result()
+            # Neither a silent ingress nor a dead one may keep the command from ending.
+            with contextlib.suppress(TimeoutError, ray.exceptions.RayActorError):
+                ingress.drain.remote().result(timeout_s=settings.shutdown_timeout + _FAILING_S)
             time.sleep(_FLUSH_S)
     except KeyboardInterrupt:
         pass
