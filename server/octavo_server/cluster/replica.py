@@ -17,9 +17,9 @@ from octavo_server.commands.serve import keep_front_end_light
 from octavo_server.process.client import EngineProcess
 from octavo_server.settings import Settings
 
-# Each message costs the ingress far more than a token costs a replica. When the streams of all
-# replicas together would send more than this, they send several tokens at a time.
-_MESSAGES_PER_S = 1000
+# A message costs Ray milliseconds of CPU. When the streams of all replicas together would send more
+# than this, they send several tokens at a time. At 1,000, two cores served 40% fewer tokens.
+_MESSAGES_PER_S = 250
 _LONGEST_PAUSE_S = 1
 
 
@@ -50,6 +50,13 @@ class Replica:
             self._close_engine = stack.pop_all().close
         self._num_calls = 0
         self._running = asyncio.create_task(self._run(settings.engine_timeout))
+
+    async def __del__(self) -> None:
+        """Serve awaits this at an orderly end, in which the engine's death is no failure."""
+        if hasattr(self, "_running"):  # or it failed to start
+            self._running.cancel()
+            await asyncio.wait([self._running])
+            self._close_engine()
 
     async def answer(self, call: Call) -> AsyncIterator[list[Message]]:
         """The app's ASGI messages. Cancelling the call aborts the job."""
