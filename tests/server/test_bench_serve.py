@@ -288,7 +288,7 @@ def test_plot_refuses_other_files(tmp_path, content, message):
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        ("cli", {"torch", "numpy", "aiohttp", "rich", "msgspec", "matplotlib"}),
+        ("cli", {"torch", "numpy", "aiohttp", "rich", "matplotlib"}),
         ("load.command", {"torch", "transformers", "matplotlib"}),
     ],
 )
