@@ -49,11 +49,11 @@ def bits(answer):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama", "qwen3", "fp8_cache", "bloom", "gemma2", "gemma4_small"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "bloom", "gemma2", "gemma4_small"])
 def test_every_schedule_gives_the_same_bits(name, tmp_path):
     model, specs = save_wide_model(CASES[name], tmp_path), list(requests())
     options = {"dtype": "bfloat16", "deterministic": True, "max_model_len": 6144}
-    options |= dict(CASES[name].options) | {"max_num_seqs": 256}
+    options |= {"max_num_seqs": 256}
     roomy = {"num_gpu_blocks_override": 3000, "max_num_batched_tokens": 8192}
     alone = start_engine(model, **options, **roomy, enable_prefix_caching=False)
     expected = {spec.id: bits(run(alone, [spec])[spec.id]) for spec in specs}
@@ -75,6 +75,7 @@ def test_every_schedule_gives_the_same_bits(name, tmp_path):
         ("mixtral", {}, "mixtral is a mixture of experts"),
         ("qwen3_5_text", {}, "qwen3_5_text keeps latent, compressed or recurrent state"),
         ("llama", {"quantization": "fp8"}, "these weights are quantized"),
+        ("llama", {"kv_cache_dtype": "fp8"}, "this KV cache is FP8"),
         ("llama", {"dtype": "bfloat16", "device": "cpu"}, "this is bfloat16 on cpu"),
         ("gemma4_text", {"dtype": "float32"}, "this is float32"),
     ],

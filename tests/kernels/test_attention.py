@@ -215,6 +215,11 @@ def test_batch_invariant_kernels_are_right(names):
     check_mixed(sizes, [1, 257, 4200], [(20, 270)], invariant=True, **extras(names, 4))
 
 
+def test_fp8_pools_are_not_batch_invariant():
+    with pytest.raises(ValueError, match="pool_dtype must not be FP8"):
+        PagedAttention(geometry(SHAPES[0], HALF, pool_dtype=FP8), DEVICE, batch_invariant=True)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "names"),

@@ -34,7 +34,7 @@ def check_feasible(
             f"choose from {', '.join(map(str, _working_sizes(sketch)))}."
         ) from None
     if options.deterministic:
-        _check_can_repeat(family.model_type, weights, cache, device)
+        _check_can_repeat(family.model_type, weights, cache, device, options)
     check_weights_fit(weights, device, options)
 
 
@@ -47,7 +47,9 @@ def _working_sizes(sketch: Callable[[Shard], object]) -> list[int]:
     return sizes
 
 
-def _check_can_repeat(name: str, weights: Weights, cache: KVCache, device: torch.device) -> None:
+def _check_can_repeat(
+    name: str, weights: Weights, cache: KVCache, device: torch.device, options: EngineOptions
+) -> None:
     if weights.has_experts:
         obstacle = f"{name} is a mixture of experts"
     elif cache.states or any(
@@ -56,6 +58,8 @@ def _check_can_repeat(name: str, weights: Weights, cache: KVCache, device: torch
         obstacle = f"{name} keeps latent, compressed or recurrent state"
     elif weights.quantization:
         obstacle = "these weights are quantized"
+    elif options.kv_cache_dtype != "auto":  # decode and prefill give different last bits over it
+        obstacle = "this KV cache is FP8"
     elif device.type != "cuda" or weights.dtype.itemsize != 2:
         obstacle = f"this is {str(weights.dtype).removeprefix('torch.')} on {device.type}"
     else:

@@ -18,6 +18,7 @@ from octavo_kernels.attention.invariant import InvariantLauncher
 from octavo_kernels.attention.launcher import Launcher
 from octavo_kernels.attention.plan import Chunk, Planner, PlanViews, SharedPrefix
 from octavo_kernels.checks import check_tensor
+from octavo_kernels.fp8 import FP8
 
 _TWIN_TILE_TOKENS = 256
 
@@ -53,6 +54,8 @@ class PagedAttention:
         self.geometry = geometry
         self.device = torch.empty(0, device=device).device
         gpu = launching.describe(self.device)
+        if batch_invariant and geometry.stored_dtype == FP8:
+            raise ValueError("pool_dtype must not be FP8 if batch_invariant")
         launcher = InvariantLauncher if batch_invariant else Launcher
         self._launcher = gpu and launcher(geometry, gpu, self.device)
         twin_planner = Planner.whole_tiles(_TWIN_TILE_TOKENS, geometry.max_batch)
