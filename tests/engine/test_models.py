@@ -119,6 +119,25 @@ def test_alone_batched_on_two_ranks_and_after_a_prefix_hit(model):
     assert [answer.start.num_cached_tokens for answer in answers.values()] == [128, 128]
 
 
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen3_5_text"])
+def test_bfloat16_on_a_cpu_is_as_close_to_float32_as_transformers_is(model_type, tmp_path):
+    model = str(save_tiny_model(model_type, tmp_path))
+    specs = requests(model, [60, 9, 33], prompt_logprobs=0)
+    answers = run(start_engine(model, device="cpu", dtype="bfloat16"), specs)
+    rounded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).eval()
+    ours, theirs = [], []
+    for spec, answer in zip(specs, answers.values(), strict=True):
+        tokens = torch.tensor(spec.prompt + answer.tokens)[1:, None]
+        exact, rough = (
+            logprobs_of(each, spec.prompt, answer.tokens).gather(1, tokens)[:, 0]
+            for each in (oracle(model), rounded)
+        )
+        entries = answer.start.prompt_logprobs + answer.logprobs
+        ours.append(torch.tensor([entry.logprob for entry in entries]) - exact)
+        theirs.append(rough - exact)
+    assert torch.cat(ours).abs().mean() < 1.5 * torch.cat(theirs).abs().mean()
+
+
 def test_chunked_and_preempted(model):
     specs = requests(model, [45, 30, 62]) + requests(model, [1, 1, 1, 40], prompt_logprobs=3)[3:]
     for num_blocks in (9, 5, 4, 3):  # windows and larger blocks make a pool go further

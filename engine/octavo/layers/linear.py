@@ -14,6 +14,7 @@ from octavo.loading.shard import Split, Width, held
 from octavo.loading.slot import Convert
 from octavo.loading.weights import Weights
 from octavo_kernels import Norm, linear
+from octavo_kernels.dense.linear import pack_weight
 from octavo_kernels.dense.quantized import Matrix
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Linear:
     weight: Matrix
     bias: Tensor | None = None
     summed_over: Group | None = None
+    packed: Tensor | None = None
 
     @classmethod
     def stacked(
@@ -60,6 +62,7 @@ class Linear:
         total = sum(map(held, out_widths.values()))
         format = weights.format_of((f"{name}.weight" for name in out_widths), transposed)
         layer = cls(weights.projection(format, total, in_width))
+        weights.packers.append(layer.pack)
         if isinstance(in_width, Split):
             layer.summed_over = weights.shard.group
         if bias and weights.shard.adds_bias(in_width):
@@ -97,6 +100,9 @@ class Linear:
         outputs = heads * (3 * width // heads.whole)
         return cls.stacked(weights, width, {name: outputs}, bias, {name: by_part(heads.held, 3)})
 
+    def pack(self) -> None:
+        self.packed = pack_weight(self.weight)
+
     def __call__(
         self,
         x: Tensor,
@@ -109,11 +115,12 @@ class Linear:
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """See `octavo_kernels.linear`."""
+        weight = self.weight if self.packed is None or x.size(0) == 1 else self.packed
         if self.summed_over:
             assert norm is None and activation is None and out_dtype is None
-            return self.summed_over.sum(linear(x, self.weight, self.bias), residual)
+            return self.summed_over.sum(linear(x, weight, self.bias), residual)
         return linear(
-            x, self.weight, self.bias,
+            x, weight, self.bias,
             norm=norm, activation=activation, gated=gated, limit=limit,
             residual=residual, out_dtype=out_dtype,
         )  # fmt: skip

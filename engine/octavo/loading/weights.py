@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
@@ -47,6 +47,7 @@ class Weights:
     ) -> None:
         self.dtype, self.device, self.quantization = dtype, device, quantization
         self.shard, self.has_experts = shard, False
+        self.packers: list[Callable[[], None]] = []  # each makes a quicker copy of a loaded weight
         self._stored = StoredTensors(files)
         self._slots: dict[str, Slot] = {}
         self._kv_scales: dict[str, Tensor] = {}

@@ -102,6 +102,7 @@ class Family(Config, kw_only=True):
         if tied:
             weights.allow_unused(head_key)
             projection = Linear(tokens.of(embedding))
+            weights.packers.append(projection.pack)
         else:
             projection = Linear.named(weights, head_name, self.hidden_size, tokens, False)
         return embedding, Head(projection, weights.shard, self.vocab_size)

@@ -43,6 +43,10 @@ def gpu_room(options: EngineOptions, device: torch.device, step_bytes: int) -> R
     return Room(available, available, "Raise --gpu-memory-utilization")
 
 
+def can_spare_a_copy(options: EngineOptions, weights: Weights) -> bool:
+    return weights.num_bytes < _available_bytes(weights.device, options) // 4
+
+
 def cpu_room(options: EngineOptions, weights: Weights) -> Room:
     """A modest pool, since the machine is not ours alone."""
     available = _available_bytes(torch.device("cpu"), options) - _CPU_STEP_BYTES

@@ -92,6 +92,9 @@ def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Eng
         room = memory.gpu_room(options, device, rehearsal.measure_worst_step())
     else:
         fill_weights()
+        if all(peers.least(int(memory.can_spare_a_copy(options, weights)))):  # to round alike
+            for pack in weights.packers:
+                pack()
         room = memory.cpu_room(options, weights)
     layout = CacheLayout(
         cache.block_size, cache.packing.windows, max_num_tokens, cache.turning_point

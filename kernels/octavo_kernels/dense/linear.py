@@ -33,6 +33,18 @@ def allocate_weight(
     return torch.empty(out_width, in_width, dtype=dtype, device=device)
 
 
+def pack_weight(weight: Matrix) -> Tensor | None:
+    """A copy of a filled weight that `linear` is quicker with for several tokens, if there is one.
+
+    On a CPU, oneDNN would otherwise reorder a bfloat16 weight in every call.
+    """
+    if not (isinstance(weight, Tensor) and weight.dtype == torch.bfloat16 and weight.is_cpu):
+        return None
+    if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return torch.ops.mkldnn._reorder_linear_weight(weight)
+    return None
+
+
 def linear(
     x: Tensor,
     weight: Matrix,
@@ -128,12 +140,20 @@ def _with_torch(
             return residual.addmm_(x, weight.t())
         if out_dtype != x.dtype:
             return torch.mm(x, weight.t(), out_dtype=out_dtype)
-    if x.dtype == torch.bfloat16 and x.is_cpu and len(x) == 1:
-        # oneDNN repacks the weight on every call, which for one token is most of the work.
-        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+    if weight.is_mkldnn:
+        out = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    elif x.dtype == torch.bfloat16 and x.is_cpu and x.size(0) == 1:
+        # One token is quickest without oneDNN. Its `flags` would cost as much as the product.
+        onednn = torch.backends.mkldnn
+        was_enabled, onednn.enabled = onednn.enabled, False  # type: ignore[assignment]
+        try:
             out = F.linear(x, weight, bias)
+        finally:
+            onednn.enabled = was_enabled
     else:
         out = F.linear(x, weight, bias)
     if activation is not None:
         out = activate(out, activation, gated=gated, limit=limit)
-    return out.to(out_dtype) if residual is None else residual.add_(out)
+    if residual is not None:
+        return residual.add_(out)
+    return out if out.dtype == out_dtype else out.to(out_dtype)
