@@ -66,7 +66,7 @@ def draw(series: Sequence[Series]) -> Figure:
         figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True
     ):
         for index, (_, run) in enumerate(series):
-            _draw_run(axes, run.points, metric, f"C{index}")
+            _draw_run(axes, run.points, metric, index)
         _finish_panel(axes, _PANELS[metric])
     models = ", ".join(dict.fromkeys(run.model for _, run in series))
     # Matplotlib's own wrapping reads dollar signs as mathematics, whatever the style says.
@@ -76,7 +76,8 @@ def draw(series: Sequence[Series]) -> Figure:
     return figure
 
 
-def _draw_run(axes: Axes, points: list[Point], metric: str, color: str) -> None:
+def _draw_run(axes: Axes, points: list[Point], metric: str, index: int) -> None:
+    color, names_above = f"C{index}", index % 2  # so that two close curves keep theirs apart
     for curve in _curves([point for point in points if getattr(point, metric)]):
         throughputs = [point.output_tokens_per_s for point in curve]
         medians = [getattr(point, metric).p50 for point in curve]
@@ -89,7 +90,8 @@ def _draw_run(axes: Axes, points: list[Point], metric: str, color: str) -> None:
             axes.annotate(
                 _short_name(point),
                 place,
-                xytext=(4, -11),
+                xytext=(-4, 4) if names_above else (4, -11),
+                ha="right" if names_above else "left",
                 textcoords="offset points",
                 color=color,
                 fontsize=8,
