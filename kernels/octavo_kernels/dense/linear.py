@@ -38,11 +38,12 @@ def pack_weight(weight: Matrix) -> Tensor | None:
 
     On a CPU, oneDNN would otherwise reorder a bfloat16 weight in every call.
     """
-    if not (isinstance(weight, Tensor) and weight.dtype == torch.bfloat16 and weight.is_cpu):
+    if not isinstance(weight, Tensor) or weight.dtype != torch.bfloat16:
         return None
-    if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        return torch.ops.mkldnn._reorder_linear_weight(weight)
-    return None
+    if launching.describe(weight.device) or not torch.backends.mkldnn.is_available():
+        return None
+    onednn = torch.ops.mkldnn
+    return onednn._reorder_linear_weight(weight) if onednn._is_mkldnn_bf16_supported() else None
 
 
 def linear(
