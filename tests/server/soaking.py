@@ -36,6 +36,8 @@ _SAMPLING = [
     {"stop": ["e", "the"], "priority": 1},
 ]
 _EXTRAS = [{"n": 2}, {"logprobs": 3}, {"echo": True, "logprobs": 1}, {"cache_salt": "s"}, {}, {}]
+# Its choices outgrow the pool, so that preemption does not depend on the clients' timing.
+_CROWD = {"prompt": [5], "n": 12, "max_tokens": 60, "ignore_eos": True}
 _BAD = [
     (COMPLETIONS, b'{"prompt": [1, 2', 400),
     (COMPLETIONS, b'{"prompt": "\xff"}', 400),
@@ -67,7 +69,8 @@ class Soak:
 
     def wave(self, num_requests, overloads):
         """Raises at the first answer that is wrong, or that does not come."""
-        cases = iter([self._case() for _ in range(num_requests)])
+        opening = [(COMPLETIONS, _CROWD, 200)] if overloads else []
+        cases = iter(opening + [self._case() for _ in range(num_requests - len(opening))])
 
         async def client(session):
             for case in cases:
