@@ -1,6 +1,7 @@
 """The `octavo` command. Each subcommand imports its libraries only when it runs."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -34,6 +35,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise SystemExit(f"octavo: {error}") from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+    except BrokenPipeError:  # the reader has left, as `head` does; the last flush must not fail
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(141) from None
 
 
 def parse_args(words: Sequence[str]) -> argparse.Namespace:

@@ -152,3 +152,10 @@ def test_the_terminal_client_keeps_the_conversation(server, reference):
     command = [*OCTAVO, "chat", "--url", server.url]
     shown = subprocess.run(command, input=b"Hello there\nMore\n", capture_output=True).stdout
     assert f"> {printable(first['content'])}\n> {printable(second['content'])}\n" in shown.decode()
+
+
+def test_the_chat_command_ends_quietly_if_its_reader_leaves(server):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([*OCTAVO, "chat", "--url", server.url], **pipes) as chat:
+        chat.stdout.close()
+        assert (chat.communicate(b"Hello\n")[1], chat.returncode) == (b"", 141)
