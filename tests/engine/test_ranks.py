@@ -23,6 +23,7 @@ from octavo.loading.shard import Shard
 from octavo.messages import EngineRequest, Sampling, TokenRules
 from octavo.models import read_family
 from octavo.options import EngineOptions
+from octavo.ranks.followers import Followers
 from octavo.running import memory, startup
 from octavo_kernels import Format, Quantized
 from quantized_files import publish, publish_gpt_oss, publish_scaled, publish_v3, publish_v4
@@ -194,6 +195,19 @@ def test_an_impossible_split_names_the_sizes_that_work(
     tiny_config(model_type, **changes).save_pretrained(tmp_path)
     with pytest.raises(StartupError, match=f"^--tensor-parallel-size {num_ranks} .*{words}$"):
         start_ranks(tmp_path, num_ranks)
+
+
+def test_a_refusal_is_rank_0s_own_even_if_a_follower_came_to_it_first(tmp_path, monkeypatch):
+    start = Followers.__init__
+
+    def start_and_lose_them(followers, options):
+        start(followers, options)
+        followers._ending.result(60)
+
+    monkeypatch.setattr(Followers, "__init__", start_and_lose_them)
+    tiny_config("llama").save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match=r"^--tensor-parallel-size 3 cannot split"):
+        start_ranks(tmp_path, 3)
 
 
 @pytest.mark.parametrize(

@@ -86,9 +86,8 @@ class Followers(Peers):
     def watched(self, error_type: type[Exception] = RuntimeError) -> Iterator[None]:
         """Raises if a rank is lost before the block is over: what it computed is then worthless."""
         try:
-            self._check()
             yield
-            self._check()
+            self.check()
         except BaseException as error:
             is_own = isinstance(error, StartupError | KeyboardInterrupt)
             lost = not is_own and wait([self._ending], _NOTICE_S).done
@@ -103,7 +102,7 @@ class Followers(Peers):
             if keeper is not threading.current_thread():
                 keeper.join(EXIT_TIMEOUT_S)
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if self._ending.done():
             raise RuntimeError(self._ending.result())
 
@@ -122,7 +121,7 @@ class Followers(Peers):
         threading.Thread(target=connect, daemon=True).start()
         outcomes: list[Future] = [connected, self._ending]
         wait(outcomes, return_when=FIRST_COMPLETED)
-        self._check()
+        self.check()
         return connected.result()
 
     def _keep(

@@ -24,6 +24,7 @@ class LeadingEngine(Engine):
 
     def step(self) -> list[Update]:
         with self._followers.watched():
+            self._followers.check()
             return super().step()
 
     def _forward(self, step: Step) -> Hidden:
