@@ -18,7 +18,7 @@ except ModuleNotFoundError:
     )
     tl = SimpleNamespace(constexpr=lambda value: value)
 
-__all__ = ["let_next_kernel_start", "tl", "triton", "wait_for_previous_kernel"]
+__all__ = ["let_next_kernel_start", "prefetch", "tl", "triton", "wait_for_previous_kernel"]
 
 
 @triton.jit
@@ -39,3 +39,17 @@ def wait_for_previous_kernel(OVERLAP: tl.constexpr) -> None:
     """
     if OVERLAP:
         gdc_wait()
+
+
+@triton.jit
+def prefetch(starts: tl.tensor, sizes: tl.tensor) -> None:
+    """Have Hopper's L2 fetch `sizes` elements, where positive, from `starts`, in runs of 16 bytes.
+
+    L2 never holds stale bytes, so this may come before the wait, whoever still writes them.
+    """
+    num_bytes = sizes * (starts.dtype.element_ty.primitive_bitwidth // 8)
+    tl.inline_asm_elementwise(
+        """{ .reg .pred live; setp.gt.s32 live, $2, 0;
+        @live cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+        "=r,l,r", [starts, num_bytes], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip

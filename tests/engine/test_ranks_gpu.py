@@ -15,6 +15,7 @@ from octavo.messages import EngineRequest, Sampling
 from octavo.options import EngineOptions
 from octavo.ranks import group
 from octavo.running import startup
+from octavo.running.memory import StepBytes
 from octavo.running.peers import Peers
 from octavo.running.rehearsal import Rehearsal
 from octavo_kernels import launching
@@ -93,7 +94,7 @@ def on_one_gpu(monkeypatch):
     cpu = torch.device("cpu")
     monkeypatch.setattr(group, "_open_backend", lambda *args: open_backend(*args[:-1], cpu))
     monkeypatch.setattr(startup, "choose_device", lambda *_: torch.device("cuda", 0))
-    monkeypatch.setattr(Rehearsal, "measure_worst_step", lambda _: 0)
+    monkeypatch.setattr(Rehearsal, "measure_worst_step", lambda _: StepBytes())
     monkeypatch.setattr(launching, "launch", launch_unless_compiling)
     monkeypatch.setattr(FollowerThread, "run", follow_in_a_stream)
 

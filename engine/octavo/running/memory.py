@@ -27,6 +27,14 @@ class Room(NamedTuple):
     get_more: str
 
 
+class StepBytes(NamedTuple):
+    tensors: int = 0
+    reserved: int = 0  # with the allocator's gaps between them
+
+
+_NO_STEP = StepBytes()
+
+
 def check_weights_fit(weights: Weights, device: torch.device, options: EngineOptions) -> None:
     remedy = "Choose a smaller model"
     if weights.dtype == torch.float32:
@@ -37,9 +45,9 @@ def check_weights_fit(weights: Weights, device: torch.device, options: EngineOpt
     _require(weights.num_bytes, _available_bytes(device, options), what, remedy)
 
 
-def gpu_room(options: EngineOptions, device: torch.device, step_bytes: int) -> Room:
+def gpu_room(options: EngineOptions, device: torch.device, step: StepBytes) -> Room:
     """All that the worst step leaves."""
-    available = _available_bytes(device, options) - step_bytes
+    available = _available_bytes(device, options, step)
     return Room(available, available, "Raise --gpu-memory-utilization")
 
 
@@ -82,7 +90,9 @@ def size_pools(
     return (fewest if asked else max(rest, fewest)), num_states
 
 
-def _available_bytes(device: torch.device, options: EngineOptions) -> int:
+def _available_bytes(
+    device: torch.device, options: EngineOptions, step: StepBytes = _NO_STEP
+) -> int:
     if device.type == "cpu":
         available = psutil.virtual_memory().available
         if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
@@ -90,9 +100,11 @@ def _available_bytes(device: torch.device, options: EngineOptions) -> int:
         return available // options.tensor_parallel_size
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    # The share counts tensors. The context, kernels and graphs live in what it leaves over.
+    # The share counts tensors. The context, kernels, graphs and gaps live in what it leaves over.
     share = int(total * options.gpu_memory_utilization)
-    return min(share - torch.cuda.memory_reserved(device), free - GIB)
+    return min(
+        share - torch.cuda.memory_allocated(device) - step.tensors, free - GIB - step.reserved
+    )
 
 
 def _require(needed: int, available: int, what: str, remedy: str) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from octavo.messages import MAX_LOGPROBS, EngineRequest, Sampling
 from octavo.models.base import CausalModel
+from octavo.running.memory import StepBytes
 from octavo.running.runner import Runner
 from octavo.running.sampler import Masks
 from octavo.scheduling.request import NO_BLOCK, Admission, Piece, StateMove, Step
@@ -29,8 +30,8 @@ class Rehearsal:
     def call_each_kernel(self) -> None:
         """Prefill attention comes first, being the slowest to compile."""
         most = self._runner.max_num_tokens
-        # (2, 2) is decode alone for more than one query.
-        sizes = [(most, self._max_num_seqs), (2, 2), *((count, 1) for count in FUSED_ROW_COUNTS)]
+        decode_only = [(count, count) for count in (2, min(self._max_num_seqs, 128))]
+        sizes = [(most, self._max_num_seqs), *decode_only, *((n, 1) for n in FUSED_ROW_COUNTS)]
         for num_tokens, num_pieces in sizes:
             step = self._step(min(num_tokens, most), num_pieces)
             self._runner.sampler.draw(self._runner.forward(step), self._masks(step))
@@ -38,12 +39,12 @@ class Rehearsal:
         for count in FUSED_ROW_COUNTS:
             self._runner.sampler.logits(embedding.new_zeros(count, embedding.size(1)))
 
-    def measure_worst_step(self) -> int:
+    def measure_worst_step(self) -> StepBytes:
         """The graphs' own pool, and beside it the more that a forward pass or a draw can need."""
         step = self._step(self._runner.max_num_tokens, self._max_num_seqs)
-        hidden, forward_bytes = _measured(lambda: self._runner.forward(step))
-        _, draw_bytes = _measured(lambda: self._runner.sampler.draw(hidden, self._masks(step)))
-        return forward_bytes + max(forward_bytes, draw_bytes)
+        hidden, forward = _measured(lambda: self._runner.forward(step))
+        _, draw = _measured(lambda: self._runner.sampler.draw(hidden, self._masks(step)))
+        return StepBytes(*(one + max(one, other) for one, other in zip(forward, draw, strict=True)))
 
     def _step(self, num_tokens: int, num_pieces: int) -> Step:
         fewest = -(-num_tokens // self._max_length)
@@ -67,10 +68,13 @@ class Rehearsal:
         return masks
 
 
-def _measured(work: Callable[[], T]) -> tuple[T, int]:
+def _measured(work: Callable[[], T]) -> tuple[T, StepBytes]:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     result = work()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
-    return result, torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+    return result, StepBytes(
+        torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated(),
+        torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved(),
+    )

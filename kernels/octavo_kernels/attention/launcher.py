@@ -59,23 +59,11 @@ class Launcher:
             self._prefill((*plain, counts, tiles, *scratch), shape, num_tokens, num_tiles)
         work = call.rows, call.lengths, num_seqs, merges, *scratch, self._split_seqs
         if num_seqs and on_hopper:
-            self._hopper_decode((*on_hopper, *work), shape, hopper_prefills)
+            pools = call.k_pool, call.v_pool
+            self._hopper_decode((*on_hopper, *work, *pools), shape, hopper_prefills)
         elif num_seqs:
             self._decode((*plain, *work), shape, lone)
-        # A lone sequence has a part in every worker; otherwise sequences have a few each.
-        heads, parts_at_once = (1, _LONE_PARTS) if lone else (4, 8)
-        channels = min(padded_width(sizes.value_dim), 128)
-        grid = (
-            min(num_tokens, merge.MAX_TOKEN_PROGRAMS),
-            ceil_div(sizes.num_heads, heads),
-            ceil_div(sizes.value_dim, channels),
-        )
-        launch(
-            merge.merge_kernel, self._gpu, grid,
-            call.out, call.sinks, *scratch,
-            call.lengths, self._split_seqs, num_seqs, counts, merges,
-            SHAPE=shape, HEADS=heads, PARTS=parts_at_once, CHANNELS=channels, num_stages=1,
-        )  # fmt: skip
+        self._merge(call, shape, num_seqs, lone)
 
     def _workers(self, programs_per_sm: int) -> int:
         return max(programs_per_sm * self._gpu.num_sms // self._sizes.num_groups, 1)
@@ -111,6 +99,25 @@ class Launcher:
             num_warps=tile.num_warps, num_stages=tile.num_stages,
         )  # fmt: skip
 
+    def _merge(self, call: Call, shape: KernelShape, num_seqs: int, lone: bool) -> None:
+        """A lone sequence has a part in every worker; otherwise sequences have a few each."""
+        sizes, num_tokens = self._sizes, len(call.q)
+        counts, merges, _ = call.plan or (None, None, None)
+        heads = 1 if num_tokens <= 64 else 4  # few tokens are quickest in many small programs
+        channels = min(padded_width(sizes.value_dim), 128)
+        grid = (
+            min(num_tokens, merge.MAX_TOKEN_PROGRAMS),
+            ceil_div(sizes.num_heads, heads),
+            ceil_div(sizes.value_dim, channels),
+        )
+        launch(
+            merge.merge_kernel, self._gpu, grid,
+            call.out, call.sinks, self._parts, self._part_lse,
+            call.lengths, self._split_seqs, num_seqs, counts, merges,
+            SHAPE=shape, HEADS=heads, PARTS=_LONE_PARTS if lone else 4, CHANNELS=channels,
+            num_warps=4 if lone else heads, num_stages=1,
+        )  # fmt: skip
+
     def _hopper_prefill(self, args: tuple[Any, ...], shape: KernelShape, max_tiles: int) -> None:
         from octavo_kernels.hopper.prefill import hopper_prefill_kernel
 
@@ -125,6 +132,6 @@ class Launcher:
         launch(
             hopper_decode_kernel, self._gpu, (sizes.num_groups, self._workers(programs_per_sm)),
             *args, SHAPE=shape, SEQS=power_of_two(sizes.max_batch),
-            COLUMNS=padded_width(sizes.group), STAGES=stages, BESIDE_PREFILL=beside,
+            COLUMNS=max(power_of_two(sizes.group), 8), STAGES=stages, BESIDE_PREFILL=beside,
             maxnreg=registers,
         )  # fmt: skip

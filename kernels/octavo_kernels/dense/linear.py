@@ -18,9 +18,9 @@ from octavo_kernels.dense.epilogue import GATED_RUN, Epilogue
 from octavo_kernels.dense.norm import Norm, normalize
 from octavo_kernels.dense.quantized import MXFP4_BLOCK, Matrix, check_matrix, plain
 
-# Calling `linear` with each of these token counts, and a larger one, compiles all it can need.
-FUSED_ROW_COUNTS = (1, 16, 32, 64, 128, 256, 512)
-_MANY_ROWS = 4096
+# Calling `linear` with each of these token counts compiles all it can need.
+FUSED_ROW_COUNTS = (1, 16, 32, 64, 128, 256, 384, 512, 640, 768)
+_ROW_CLASSES, _MANY_ROWS = (16, 32, 64, 128, 256, 512), 4096
 
 
 def allocate_weight(
@@ -102,7 +102,7 @@ def linear(
 
 def row_class(num_tokens: int) -> int:
     """The token count that tiles are chosen for. There are few, so few kernels are compiled."""
-    return next((count for count in FUSED_ROW_COUNTS[1:] if num_tokens <= count), _MANY_ROWS)
+    return next((count for count in _ROW_CLASSES if num_tokens <= count), _MANY_ROWS)
 
 
 def _choose_kernel(
@@ -110,14 +110,17 @@ def _choose_kernel(
 ) -> Callable[..., None] | None:
     """None where cuBLAS may be used and is as quick."""
     codes, scales, block = unpack(weight)
-    needs_tiles = scales is not None or launching.is_batch_invariant()
-    (num_rows, in_width), most_tokens = weight.shape, row_class(len(x))
-    if gpu.architecture == 90 and block != MXFP4_BLOCK and _suit_tma(x, codes):
+    is_invariant = launching.is_batch_invariant()
+    needs_tiles, (num_rows, in_width) = scales is not None or is_invariant, weight.shape
+    on_hopper = gpu.architecture == 90 and block != MXFP4_BLOCK and _suit_tma(x, codes)
+    if on_hopper and not (gated and num_rows % (2 * GATED_RUN)):
         from octavo_kernels.hopper import projection
 
-        wanted = needs_tiles or projection.beats_cublas(most_tokens, num_rows, in_width, gated)
-        if wanted and not (gated and num_rows % (2 * GATED_RUN)):
-            tile = projection.choose_tile(most_tokens, num_rows, codes.element_size(), gpu.num_sms)
+        may_split = not (gated or is_invariant)
+        tile = projection.choose_tile(
+            row_class(len(x)), (num_rows, in_width), codes.element_size(), may_split, gpu.num_sms
+        )
+        if needs_tiles or projection.beats_cublas(len(x), tile, num_rows, in_width, gated):
             return partial(projection.project, tile=tile)
     return tiled.project if needs_tiles else None
 

@@ -1,4 +1,8 @@
-"""TMA copies into shared memory, and the barriers that guard them."""
+"""TMA copies into shared memory, and the barriers that guard them.
+
+Copies go round a ring of stages. A producer claims a stage and fills it, and each consumer takes it
+and gives it back. A ring is (buffers, barriers that say filled, barriers that say emptied).
+"""
 
 from __future__ import annotations
 
@@ -35,8 +39,40 @@ def describe(
 
 
 @gluon.jit
-def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
+def _new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
         mbarrier.init(barriers.index(index), count=ARRIVALS)
     return barriers
+
+
+@gluon.jit
+def new_ring(
+    buffers: gl.tuple, STAGES: gl.constexpr, PRODUCERS: gl.constexpr, CONSUMERS: gl.constexpr
+) -> gl.tuple:
+    return buffers, _new_barriers(STAGES, PRODUCERS), _new_barriers(STAGES, CONSUMERS)
+
+
+@gluon.jit
+def claim(ring: gl.tuple, step: gl.tensor, NUM_BYTES: gl.constexpr) -> gl.tuple:
+    """Wait until a step's stage is empty. Returns it, and the barrier for the copies into it."""
+    _, filled, emptied = ring
+    stage, lap = step % filled.shape[0], step // filled.shape[0]
+    mbarrier.wait(emptied.index(stage), (lap & 1) ^ 1)  # the first lap finds it empty
+    mbarrier.expect(filled.index(stage), NUM_BYTES)
+    return stage, filled.index(stage)
+
+
+@gluon.jit
+def take(ring: gl.tuple, step: gl.tensor) -> gl.tensor:
+    """Wait until a step's stage is filled, and return it."""
+    filled = ring[1]
+    stage = step % filled.shape[0]
+    mbarrier.wait(filled.index(stage), step // filled.shape[0] & 1)
+    return stage
+
+
+@gluon.jit
+def give_back(ring: gl.tuple, step: gl.tensor, wanted: gl.tensor = True) -> None:
+    emptied = ring[2]
+    mbarrier.arrive(emptied.index(step % emptied.shape[0]), pred=wanted)

@@ -14,17 +14,16 @@ from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.attention.runs import claim_part, find_run, next_segment
 from octavo_kernels.attention.softmax import LOG2_E, NO_LOGIT
 from octavo_kernels.fp8 import FP8
-from octavo_kernels.hopper.copies import MATRIX_LAYOUT
-from octavo_kernels.hopper.pages import (
-    SLOTS,
-    fill,
+from octavo_kernels.hopper.copies import (
+    MATRIX_LAYOUT,
+    claim,
+    copy_to_shared,
     give_back,
-    locate,
     new_ring,
-    num_zero_rows,
     take,
 )
-from octavo_kernels.language import let_next_kernel_start, wait_for_previous_kernel
+from octavo_kernels.hopper.pages import SLOTS, locate, num_zero_rows
+from octavo_kernels.language import let_next_kernel_start, prefetch, wait_for_previous_kernel
 
 
 def choose_occupancy(sizes: PagedGeometry, beside_prefill: bool) -> tuple[int, int, int]:
@@ -42,6 +41,40 @@ def choose_occupancy(sizes: PagedGeometry, beside_prefill: bool) -> tuple[int, i
 
 
 @gluon.jit
+def _warm_l2(
+    pools: gl.tuple, num_runs: gl.tensor, table: gl.tensor, table_stride: gl.tensor,
+    rows: gl.tensor, work: gl.tuple, SHAPE: gl.constexpr, merges: gl.tensor,
+) -> None:  # fmt: skip
+    """Asks for the first tiles while the previous kernel runs."""
+    ring, cursor, run, lengths = work
+    keys = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) * SLOTS
+    room = gl.to_tensor(ring[1].shape[0] * SLOTS)
+    while (room > 0) & (cursor[1] < run[1]):
+        pages = table + (cursor[0] if rows is None else gl.load(rows + cursor[0])) * table_stride
+        cursor, segment = next_segment(cursor, run, lengths, merges, SHAPE, SLOTS)
+        starts, end = segment[0] + keys, gl.minimum(segment[1], segment[0] + room)
+        runs = locate(pages, gl.program_id(0), starts, end, SHAPE)[0]
+        in_pool = (runs >= 0) & (runs < num_runs)  # the table may not be written yet
+        sizes = gl.where(in_pool, gl.minimum(end - starts, SLOTS), 0) * SHAPE.k_slot
+        offsets = runs.to(gl.int64) * (SLOTS * SHAPE.k_slot)
+        prefetch(pools[0] + offsets, sizes)
+        if not SHAPE.tail:
+            prefetch(pools[1] + offsets, sizes)
+        room -= gl.maximum(end - segment[0], 0)
+
+
+@gluon.jit
+def _new_buffers(pool: gl.tensor, STAGES: gl.constexpr) -> gl.tensor:
+    WIDTH: gl.constexpr = pool.block_type.shape[2]
+    return gl.allocate_shared_memory(pool.dtype, [STAGES, 1, SLOTS, WIDTH], pool.layout)
+
+
+@gluon.jit
+def _run_in(buffers: gl.tensor, stage: gl.tensor) -> gl.tensor:
+    return buffers.index(stage).reshape([SLOTS, buffers.shape[3]])
+
+
+@gluon.jit
 def _produce(
     k_pool: gl.tensor, v_pool: gl.tensor, table: gl.tensor, table_stride: gl.tensor,
     rows: gl.tensor, work: gl.tuple, SHAPE: gl.constexpr, merges: gl.tensor,
@@ -52,8 +85,10 @@ def _produce(
         pages = table + (cursor[0] if rows is None else gl.load(rows + cursor[0])) * table_stride
         cursor, segment = next_segment(cursor, run, lengths, merges, SHAPE, SLOTS)
         for start in range(segment[0], segment[1], SLOTS):
-            place = locate(pages, gl.program_id(0), start, segment[1], SHAPE)
-            fill(ring, step, k_pool, place, v_pool, place)
+            corner = locate(pages, gl.program_id(0), start, segment[1], SHAPE)
+            stage, arrival = claim(ring, step, k_pool.block_type.nbytes + v_pool.block_type.nbytes)
+            copy_to_shared(k_pool, corner, arrival, ring[0][0].index(stage))
+            copy_to_shared(v_pool, corner, arrival, ring[0][1].index(stage))
             step += 1
 
 
@@ -111,7 +146,8 @@ def _attend_segment(
     totals = gl.zeros([SLOTS, COLUMNS], gl.float32, PRODUCTS)
     largest = gl.full([COLUMNS], NO_LOGIT, gl.float32, gl.SliceLayout(0, PRODUCTS))
     for start in range(low, high, SLOTS):
-        k, second = take(ring, step)
+        stage = take(ring, step)
+        k, second = _run_in(ring[0][0], stage), _run_in(ring[0][1], stage)
         unused = gl.zeros([SLOTS, COLUMNS], gl.float32, PRODUCTS)
         keys = _operand(k, PRODUCTS, 1, PAIRED)
         logits = warpgroup_mma(keys, queries[0].permute((1, 0)), unused, use_acc=False)
@@ -204,20 +240,25 @@ def hopper_decode_kernel(
     table: gl.tensor, table_stride: gl.tensor, rows: gl.tensor, lengths: gl.tensor,
     num_seqs: gl.tensor, merges: gl.tensor,
     parts: gl.tensor, part_lse: gl.tensor, split_seqs: gl.tensor,
+    k_memory: gl.tensor, v_memory: gl.tensor,
     SHAPE: gl.constexpr, SEQS: gl.constexpr, COLUMNS: gl.constexpr, STAGES: gl.constexpr,
     BESIDE_PREFILL: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     """After the prefill kernel, this one runs beside it, on the SMs that it leaves free.
 
     That kernel lets this one start only once their inputs are complete. The wait then moves to
-    the end, so that the merge finds both finished.
+    the end, so that the merge finds both finished. Only one program waits, a late one: any other
+    would keep its place on an SM from those that have not started.
     """
     let_next_kernel_start(OVERLAP)
     seqs = gl.arange(0, SEQS, gl.BlockedLayout([(SEQS + 127) // 128], [32], [4], [0]))
     cursor, run = find_run(lengths, merges, seqs, num_seqs, SHAPE, SLOTS)
-    ring = new_ring(k_pool, v_pool, STAGES, 1)
-    wait_for_previous_kernel(OVERLAP and not BESIDE_PREFILL)
+    ring = new_ring((_new_buffers(k_pool, STAGES), _new_buffers(v_pool, STAGES)), STAGES, 1, 1)
     work, results = (ring, cursor, run, lengths), (out, parts, part_lse, split_seqs)
+    if OVERLAP and not BESIDE_PREFILL:
+        pools = k_memory, v_memory
+        _warm_l2(pools, k_pool.shape[0], table, table_stride, rows, work, SHAPE, merges)
+    wait_for_previous_kernel(OVERLAP and not BESIDE_PREFILL)
     gl.warp_specialize(
         [
             (_consume, (q, scale, work, results, SHAPE, COLUMNS, merges, sinks, kv_scales)),
@@ -226,4 +267,5 @@ def hopper_decode_kernel(
         [1],  # the producer's warps and registers
         [40],
     )
-    wait_for_previous_kernel(OVERLAP and BESIDE_PREFILL)
+    if (gl.program_id(0) == 0) & (gl.program_id(1) == gl.num_programs(1) - 1):
+        wait_for_previous_kernel(OVERLAP and BESIDE_PREFILL)

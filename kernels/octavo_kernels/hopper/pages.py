@@ -1,10 +1,8 @@
-"""Streams a sequence's keys and values from their pages into a ring in shared memory.
+"""How the copy engine finds a sequence's keys and values in their pages.
 
 A pool is read in runs of 64 slots of one head. A copy that would pass the end of the keys starts
 early instead, outside its run, where TMA gives zeros. So a slot that was never written, and may
 hold NaN, is never read, and the live keys of such a copy are its last rows.
-
-A ring's stage holds two runs. A producer fills it, and each consumer takes it and gives it back.
 """
 
 from __future__ import annotations
@@ -15,11 +13,10 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.fp8 import FP8
-from octavo_kernels.hopper.copies import copy_to_shared, describe, new_barriers
+from octavo_kernels.hopper.copies import describe
 
 RUN_SLOTS = 64
 SLOTS = gl.constexpr(RUN_SLOTS)
@@ -72,51 +69,8 @@ def num_zero_rows(start: gl.tensor, end_key: gl.tensor) -> gl.tensor:
 def locate(
     pages: gl.tensor, kv_head: gl.tensor, start: gl.tensor, end_key: gl.tensor, SHAPE: gl.constexpr
 ) -> gl.tuple:
-    """The run that holds keys from `start`, and the slot at which to begin its copy."""
+    """The corner of the copy that brings keys from `start`: its run, slot and channel."""
     page = gl.load(pages + start // SHAPE.page_size, start < end_key, 0)
     RUN: gl.constexpr = SLOTS * SHAPE.k_slot
     run = page * (SHAPE.k_page // RUN) + kv_head * (SHAPE.k_head // RUN)
-    return run + start % SHAPE.page_size // SLOTS, -num_zero_rows(start, end_key)
-
-
-@gluon.jit
-def _new_buffers(pool: gl.tensor, STAGES: gl.constexpr) -> gl.tensor:
-    WIDTH: gl.constexpr = pool.block_type.shape[2]
-    return gl.allocate_shared_memory(pool.dtype, [STAGES, 1, SLOTS, WIDTH], pool.layout)
-
-
-@gluon.jit
-def new_ring(
-    first_pool: gl.tensor, second_pool: gl.tensor, STAGES: gl.constexpr, CONSUMERS: gl.constexpr
-) -> gl.tuple:
-    buffers = _new_buffers(first_pool, STAGES), _new_buffers(second_pool, STAGES)
-    return buffers, new_barriers(STAGES, 1), new_barriers(STAGES, CONSUMERS)
-
-
-@gluon.jit
-def fill(
-    ring: gl.tuple, step: gl.tensor,
-    first_pool: gl.tensor, first: gl.tuple, second_pool: gl.tensor, second: gl.tuple,
-) -> None:  # fmt: skip
-    buffers, filled, emptied = ring
-    stage, lap = step % filled.shape[0], step // filled.shape[0]
-    mbarrier.wait(emptied.index(stage), (lap & 1) ^ 1)  # the first lap finds it empty
-    arrival = filled.index(stage)
-    mbarrier.expect(arrival, first_pool.block_type.nbytes + second_pool.block_type.nbytes)
-    copy_to_shared(first_pool, [first[0], first[1], 0], arrival, buffers[0].index(stage))
-    copy_to_shared(second_pool, [second[0], second[1], 0], arrival, buffers[1].index(stage))
-
-
-@gluon.jit
-def take(ring: gl.tuple, step: gl.tensor) -> gl.tuple:
-    buffers, filled, _ = ring
-    stage, lap = step % filled.shape[0], step // filled.shape[0]
-    mbarrier.wait(filled.index(stage), lap & 1)
-    first = buffers[0].index(stage).reshape([SLOTS, buffers[0].shape[3]])
-    return first, buffers[1].index(stage).reshape([SLOTS, buffers[1].shape[3]])
-
-
-@gluon.jit
-def give_back(ring: gl.tuple, step: gl.tensor) -> None:
-    emptied = ring[2]
-    mbarrier.arrive(emptied.index(step % emptied.shape[0]))
+    return run + start % SHAPE.page_size // SLOTS, -num_zero_rows(start, end_key), 0

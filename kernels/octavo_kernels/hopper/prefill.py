@@ -3,7 +3,7 @@
 One program stays on each SM and takes (tile, KV head) items of a plan. A producer warp streams
 128 keys a step, the last keys first, so that only an item's first steps need a mask. Two consumer
 warpgroups own 64 query rows each. A consumer starts this step's scores and the last step's values
-together, and the two take turns: one computes its softmax while the other multiplies.
+together, and computes its softmax while the other one multiplies.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from __future__ import annotations
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    mbarrier,
+    fence_async_shared,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -19,42 +19,38 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from octavo_kernels.attention.plan import TILE_FIELDS
 from octavo_kernels.attention.prefill import load_tile
 from octavo_kernels.attention.softmax import LOG2_E, NO_LOGIT
-from octavo_kernels.hopper.copies import new_barriers
-from octavo_kernels.hopper.pages import (
-    RUN_SLOTS,
-    SLOTS,
-    fill,
+from octavo_kernels.hopper.copies import (
+    MATRIX_LAYOUT,
+    claim,
+    copy_to_shared,
     give_back,
-    locate,
     new_ring,
-    num_zero_rows,
     take,
 )
+from octavo_kernels.hopper.pages import RUN_SLOTS, SLOTS, locate, num_zero_rows
 from octavo_kernels.language import let_next_kernel_start, wait_for_previous_kernel
 
 ROWS, STEP_KEYS = gl.constexpr(64), gl.constexpr(2 * RUN_SLOTS)
-STAGES, CONSUMERS = gl.constexpr(2), gl.constexpr(2)
-SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, RUN_SLOTS, 16]))
+STAGES, CONSUMERS = gl.constexpr(3), gl.constexpr(2)
+SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 2 * RUN_SLOTS, 16]))
 
 
 @gluon.jit
 def _item(round_index: gl.tensor, work: gl.tuple, SHAPE: gl.constexpr) -> gl.tuple:
-    """This program's KV head and tile in a round. Past the last round, the head is out of range.
+    """This program's KV head and tile in a round, and whether there is still such a tile.
 
-    Heads come one after another, so that their keys stay in L2. Tiles are sorted by cost, so taking
-    them back and forth, and dealing them back and forth, evens out the programs.
+    Tiles are sorted by cost, so dealing them back and forth evens out the programs.
     """
     tiles, num_tiles = work
+    KV_HEADS: gl.constexpr = SHAPE.heads // SHAPE.group
     place, count = gl.program_id(0), gl.num_programs(0)
     item = round_index * count + gl.where(round_index % 2 == 0, place, count - 1 - place)
-    kv_head, index = item // num_tiles, item % num_tiles
-    is_falling = (_num_kv_heads(SHAPE) - kv_head) % 2 == 1  # the last head ends on its cheapest
-    return kv_head, tiles + gl.where(is_falling, index, num_tiles - 1 - index) * TILE_FIELDS
-
-
-@gluon.jit
-def _num_kv_heads(SHAPE: gl.constexpr) -> gl.tensor:
-    return gl.to_tensor(SHAPE.heads // SHAPE.group)
+    index = item // KV_HEADS
+    return (
+        item % KV_HEADS,
+        tiles + gl.minimum(index, num_tiles - 1) * TILE_FIELDS,
+        index < num_tiles,
+    )
 
 
 @gluon.jit
@@ -63,23 +59,43 @@ def _last_step_start(first_key: gl.tensor, end_key: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _new_ring(pool: gl.tensor) -> gl.tuple:
+    WIDTH: gl.constexpr = pool.block_type.shape[2]
+    buffers = gl.allocate_shared_memory(pool.dtype, [STAGES, 1, STEP_KEYS, WIDTH], pool.layout)
+    return new_ring(buffers, STAGES, 1, CONSUMERS)
+
+
+@gluon.jit
+def _fill(ring: gl.tuple, step: gl.tensor, pool: gl.tensor, low: gl.tuple, high: gl.tuple) -> None:
+    stage, arrival = claim(ring, step, 2 * pool.block_type.nbytes)
+    copy_to_shared(pool, low, arrival, ring[0].index(stage).slice(0, SLOTS, 1))
+    copy_to_shared(pool, high, arrival, ring[0].index(stage).slice(SLOTS, SLOTS, 1))
+
+
+@gluon.jit
+def _take(ring: gl.tuple, step: gl.tensor) -> gl.tensor:
+    buffers = ring[0]
+    return buffers.index(take(ring, step)).reshape([STEP_KEYS, buffers.shape[3]])
+
+
+@gluon.jit
 def _produce(
     k_pool: gl.tensor, v_pool: gl.tensor, rings: gl.tuple,
     table: gl.tensor, table_stride: gl.tensor, work: gl.tuple, SHAPE: gl.constexpr,
 ) -> None:  # fmt: skip
     round_index, step = 0, 0
-    kv_head, tile = _item(round_index, work, SHAPE)
-    while kv_head < _num_kv_heads(SHAPE):
+    kv_head, tile, exists = _item(round_index, work, SHAPE)
+    while exists:
         _, _, row, _, first_key, end_key, _, _ = load_tile(tile, 0, SHAPE)
         pages = table + row * table_stride
         for start in range(_last_step_start(first_key, end_key), first_key - 1, -STEP_KEYS):
             low = locate(pages, kv_head, start, end_key, SHAPE)
             high = locate(pages, kv_head, start + SLOTS, end_key, SHAPE)
-            fill(rings[0], step, k_pool, low, k_pool, high)
-            fill(rings[1], step, v_pool, low, v_pool, high)
+            _fill(rings[0], step, k_pool, low, high)
+            _fill(rings[1], step, v_pool, low, high)
             step += 1
         round_index += 1
-        kv_head, tile = _item(round_index, work, SHAPE)
+        kv_head, tile, exists = _item(round_index, work, SHAPE)
 
 
 @gluon.jit
@@ -102,64 +118,32 @@ def _token_rows(
     channels = gl.arange(0, SHAPE.key_dim, gl.SliceLayout(0, LAYOUT))
     base += tile[0].to(gl.int64) * (SHAPE.heads * SHAPE.key_dim)
     offsets = ((tokens * SHAPE.heads + heads) * SHAPE.key_dim)[:, None] + channels[None, :]
-    return base + offsets, ((tokens < tile[1]) & (heads < SHAPE.heads))[:, None]
+    return base + offsets, ((tokens < tile[1]) & item[2])[:, None]
 
 
 @gluon.jit
-def _start_scores(
-    queries: gl.tensor, rings: gl.tuple, step: gl.tensor, CONSUMER: gl.constexpr
-) -> gl.tuple:
-    k_ring, _, turns = rings
-    low, high = take(k_ring, step)
-    unused = gl.zeros([ROWS, SLOTS], gl.float32, SCORES)
-    mbarrier.wait(turns.index(CONSUMER), (step & 1) ^ (1 - CONSUMER))  # consumer 0 goes first
-    low = warpgroup_mma(queries, low.permute((1, 0)), unused, use_acc=False, is_async=True)
-    high = warpgroup_mma(queries, high.permute((1, 0)), unused, use_acc=False, is_async=True)
-    return low, high
-
-
-@gluon.jit
-def _pass_turn(rings: gl.tuple, CONSUMER: gl.constexpr) -> None:
-    mbarrier.arrive(rings[2].index(1 - CONSUMER))
-
-
-@gluon.jit
-def _start_values(
-    weights: gl.tuple, weighted: gl.tensor, rings: gl.tuple, step: gl.tensor
-) -> gl.tensor:
-    low, high = take(rings[1], step)
-    started = warpgroup_mma(weights[0], low, weighted, is_async=True)
-    return warpgroup_mma(weights[1], high, started, is_async=True)
+def _start_scores(queries: gl.tensor, rings: gl.tuple, step: gl.tensor) -> gl.tensor:
+    keys, unused = _take(rings[0], step), gl.zeros([ROWS, STEP_KEYS], gl.float32, SCORES)
+    return warpgroup_mma(queries, keys.permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _hide(
     logits: gl.tensor, positions: gl.tensor, start: gl.tensor, end_key: gl.tensor
 ) -> gl.tensor:
-    slots = gl.arange(0, SLOTS, gl.SliceLayout(0, SCORES))[None, :]
-    num_zeros = num_zero_rows(start, end_key)
-    visible = (slots >= num_zeros) & (slots <= (positions - start + num_zeros)[:, None])
+    columns = gl.arange(0, STEP_KEYS, gl.SliceLayout(0, SCORES))[None, :]
+    start += columns & SLOTS
+    # Without the bits that its lane gives it, a slot is a constant, and needs no register.
+    first, slots = num_zero_rows(start, end_key) - (columns & 6), columns & (SLOTS - 7)
+    visible = (slots >= first) & (slots <= positions[:, None] - start + first)
     return gl.where(visible, logits, float("-inf"))
 
 
 @gluon.jit
-def _weigh(
-    low: gl.tensor, high: gl.tensor, scale: gl.tensor, total: gl.tensor, largest: gl.tensor
-) -> gl.tuple:
-    """`softmax.weigh`, for a step's two runs."""
-    new_largest = gl.maximum(largest, gl.max(gl.maximum(low, high), 1) * scale)
-    low = gl.exp2(low * scale - new_largest[:, None])
-    high = gl.exp2(high * scale - new_largest[:, None])
-    decay = gl.exp2(largest - new_largest)
-    return low, high, decay, total * decay + gl.sum(low + high, 1), new_largest
-
-
-@gluon.jit
-def _operands(
-    low: gl.tensor, high: gl.tensor, weighted: gl.tensor, DTYPE: gl.constexpr
-) -> gl.tuple:
-    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, weighted.type.layout, 2)
-    return gl.convert_layout(low.to(DTYPE), LAYOUT), gl.convert_layout(high.to(DTYPE), LAYOUT)
+def _pinned(x: gl.tensor) -> gl.tensor:
+    """Computed here. Moved down among the matmuls, it would leave them too few registers."""
+    PACK: gl.constexpr = 32 // x.dtype.primitive_bitwidth
+    return gl.inline_asm_elementwise("", "=r,0", [x], x.dtype, is_pure=False, pack=PACK)
 
 
 @gluon.jit
@@ -168,29 +152,43 @@ def _by_row(values: gl.tensor, weighted: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _weigh(scores: gl.tuple, sums: gl.tuple, scale: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
+    """`softmax.weigh`: a step's weights, and the sums to add them to."""
+    logits, top = scores
+    weighted, total, largest = sums
+    new_largest = gl.maximum(largest, top * scale)
+    weights = gl.exp2(logits * scale - new_largest[:, None])
+    decay = gl.exp2(largest - new_largest)
+    total = total * decay + gl.sum(weights, 1)
+    operand = gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, weighted.type.layout, 2))
+    weighted *= _by_row(decay, weighted)[:, None]
+    return _pinned(operand), _pinned(weighted), total, new_largest
+
+
+@gluon.jit
 def _run_steps(
     state: gl.tuple, queries: gl.tensor, positions: gl.tensor, scale: gl.tensor, rings: gl.tuple,
-    stop: gl.tensor, end_key: gl.tensor, CONSUMER: gl.constexpr, MASKED: gl.constexpr,
+    stop: gl.tensor, end_key: gl.tensor, MASKED: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Go on down to key `stop`. The state's weights still wait to be multiplied by their values."""
-    weights, weighted, total, largest, start, step = state
+    """Go on down to key `stop`. The state's logits, and each row's largest, wait to be weighed.
+
+    Carrying their 16-bit weights instead would unpack and pack them again in every step.
+    """
+    scores, sums, start, step = state
     while start > stop:
+        weights, weighted, total, largest = _weigh(scores, sums, scale, queries.dtype)
         start -= STEP_KEYS
         step += 1
-        scores = _start_scores(queries, rings, step, CONSUMER)
-        summing = _start_values(weights, weighted, rings, step - 1)
-        _pass_turn(rings, CONSUMER)
-        low, high = warpgroup_mma_wait(2, deps=scores)
+        scoring = _start_scores(queries, rings, step)
+        summing = warpgroup_mma(weights, _take(rings[1], step - 1), weighted, is_async=True)
+        logits = warpgroup_mma_wait(1, deps=(scoring,))
         give_back(rings[0], step)
         if MASKED:
-            low = _hide(low, positions, start, end_key)
-            high = _hide(high, positions, start + SLOTS, end_key)
-        low, high, decay, total, largest = _weigh(low, high, scale, total, largest)
-        weighted, _, _ = warpgroup_mma_wait(0, deps=(summing, weights[0], weights[1]))
+            logits = _hide(logits, positions, start, end_key)
+        scores = logits, gl.max(logits, 1)
+        sums = warpgroup_mma_wait(0, deps=(summing, weights))[0], total, largest
         give_back(rings[1], step - 1)
-        weights = _operands(low, high, weighted, queries.dtype)
-        weighted *= _by_row(decay, weighted)[:, None]
-    return weights, weighted, total, largest, start, step
+    return scores, sums, start, step
 
 
 @gluon.jit
@@ -201,43 +199,38 @@ def _consume(
 ) -> None:  # fmt: skip
     out, parts, part_lse = results
     OUTPUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SHAPE.key_dim, 16])
+    queries = gl.allocate_shared_memory(q.dtype.element_ty, [ROWS, SHAPE.key_dim], MATRIX_LAYOUT)
     round_index, step = 0, 0
     item = _item(round_index, work, SHAPE)
     pointers, live = _token_rows(q, item, SHAPE, CONSUMER)
     fetched = gl.load(pointers, live, 0.0)
-    while item[0] < _num_kv_heads(SHAPE):
+    while item[2]:
         _, num_tokens, _, position, first_key, end_key, part, part_stride = load_tile(
             item[1], 0, SHAPE
         )
-        queries = gl.convert_layout(fetched, gl.DotOperandLayout(0, SCORES, 2))
+        queries.store(fetched)
+        fence_async_shared()
         positions = position + _tokens_and_heads(item, SCORES, SHAPE, CONSUMER)[0]
         start = _last_step_start(first_key, end_key)
 
-        scores = _start_scores(queries, rings, step, CONSUMER)
-        _pass_turn(rings, CONSUMER)
-        low, high = warpgroup_mma_wait(0, deps=scores)
+        logits = warpgroup_mma_wait(0, deps=(_start_scores(queries, rings, step),))
         give_back(rings[0], step)
-        low = _hide(low, positions, start, end_key)
-        high = _hide(high, positions, start + SLOTS, end_key)
+        logits = _hide(logits, positions, start, end_key)
         total = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES))
-        low, high, _, total, largest = _weigh(low, high, scale, total, total + NO_LOGIT)
-        weighted = gl.zeros([ROWS, SHAPE.key_dim], gl.float32, OUTPUT)
-        state = _operands(low, high, weighted, queries.dtype), weighted, total, largest, start, step
+        sums = gl.zeros([ROWS, SHAPE.key_dim], gl.float32, OUTPUT), total, total + NO_LOGIT
+        state = (logits, gl.max(logits, 1)), sums, start, step
         seen_by_all = gl.maximum(position + 1, first_key)
-        state = _run_steps(
-            state, queries, positions, scale, rings, seen_by_all, end_key, CONSUMER, True
-        )
-        state = _run_steps(
-            state, queries, positions, scale, rings, first_key, end_key, CONSUMER, False
-        )
-        weights, weighted, total, largest, _, step = state
-        summing = _start_values(weights, weighted, rings, step)
+        state = _run_steps(state, queries, positions, scale, rings, seen_by_all, end_key, True)
+        state = _run_steps(state, queries, positions, scale, rings, first_key, end_key, False)
+        scores, sums, _, step = state
+        weights, weighted, total, largest = _weigh(scores, sums, scale, queries.dtype)
+        summing = warpgroup_mma(weights, _take(rings[1], step), weighted, is_async=True)
 
         round_index += 1
         next_item = _item(round_index, work, SHAPE)
         pointers, live = _token_rows(q, next_item, SHAPE, CONSUMER)
         fetched = gl.load(pointers, live, 0.0)
-        weighted, _, _ = warpgroup_mma_wait(0, deps=(summing, weights[0], weights[1]))
+        weighted, _ = warpgroup_mma_wait(0, deps=(summing, weights))
         give_back(rings[1], step)
         step += 1
 
@@ -248,9 +241,8 @@ def _consume(
         weighted *= (1.0 / total)[:, None]
         if part < 0:
             pointers, live = _token_rows(out, item, SHAPE, CONSUMER)
-            gl.store(
-                pointers, gl.convert_layout(weighted.to(queries.dtype), pointers.type.layout), live
-            )
+            queries.store(weighted.to(queries.dtype))  # there is no other room to rearrange it in
+            gl.store(pointers, queries.load(pointers.type.layout), live)
         else:
             tokens, heads = _tokens_and_heads(item, OUTPUT, SHAPE, CONSUMER)
             part_rows, kept = (
@@ -271,14 +263,12 @@ def hopper_prefill_kernel(
     parts: gl.tensor, part_lse: gl.tensor,
     SHAPE: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
-    """`rings` are the keys', the values', and the barriers for the consumers' turns."""
-    k_ring = new_ring(k_pool, k_pool, STAGES, CONSUMERS)
-    rings = k_ring, new_ring(v_pool, v_pool, STAGES, CONSUMERS), new_barriers(CONSUMERS, 1)
+    rings = _new_ring(k_pool), _new_ring(v_pool)
     work = tiles, gl.load(counts)
     wait_for_previous_kernel(OVERLAP)
     let_next_kernel_start(OVERLAP)  # after the wait: the decode kernel relies on that
     results = out, parts, part_lse
-    if gl.program_id(0) < work[1] * _num_kv_heads(SHAPE):
+    if gl.program_id(0) < work[1] * (SHAPE.heads // SHAPE.group):
         gl.warp_specialize(
             [
                 (_consume, (q, scale, results, rings, work, SHAPE, gl.constexpr(0), sinks)),
