@@ -109,6 +109,12 @@ def test_linear_at_real_widths(fusion, out_width, in_width, rows):
     check_linear(rows, out_width, in_width, torch.bfloat16, **FUSIONS[fusion])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("fusion", ["output", "layer-norm", "logits"])
+def test_long_sums_for_few_tokens(fusion):
+    check_linear(5, 1100, 8256, torch.bfloat16, **FUSIONS[fusion])  # in unequal halves on Hopper
+
+
 @pytest.mark.parametrize(
     ("rows", "fusion", "dtype"),
     [

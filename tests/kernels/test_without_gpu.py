@@ -52,12 +52,15 @@ def test_compiles_within_shared_memory(model, gpu, tmp_path, monkeypatch):
     engine = start_engine(
         save_tiny_model(model_type, tmp_path, num_hidden_layers=1, **changes), dtype=dtype
     )
-    for length in (*FUSED_ROW_COUNTS, 200):
+    for length in (count for count in FUSED_ROW_COUNTS if count <= 512):  # its context
         run(engine, [EngineRequest(0, [3] * length, 1, logprobs=1)])
 
     assert len({kernel.name for kernel in compiled}) >= 9
     for kernel in compiled:
         assert kernel.metadata.shared <= SHARED_KIB[gpu.architecture] << 10, kernel.name
+        if kernel.name.startswith("hopper_"):  # short of registers, ptxas waits after every matmul
+            waits = kernel.asm["ptx"].count("wgmma.wait_group")
+            assert 0 < kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= waits, kernel.name
 
 
 @pytest.mark.parametrize("num_tokens", FUSED_ROW_COUNTS[1:])

@@ -25,6 +25,8 @@ from octavo_kernels.hopper.copies import (
 from octavo_kernels.hopper.pages import SLOTS, locate, num_zero_rows
 from octavo_kernels.language import let_next_kernel_start, prefetch, wait_for_previous_kernel
 
+_LONG_RUN_TILES = gl.constexpr(32)
+
 
 def choose_occupancy(sizes: PagedGeometry, beside_prefill: bool) -> tuple[int, int, int]:
     """Programs on an SM, stages of a ring, and registers of a thread.
@@ -41,11 +43,22 @@ def choose_occupancy(sizes: PagedGeometry, beside_prefill: bool) -> tuple[int, i
 
 
 @gluon.jit
+def _prefetch_runs(
+    memory: gl.tuple, runs: gl.tensor, num_keys: gl.tensor, SHAPE: gl.constexpr
+) -> None:
+    offsets = runs.to(gl.int64) * (SLOTS * SHAPE.k_slot)
+    sizes = gl.minimum(num_keys, SLOTS) * SHAPE.k_slot
+    prefetch(memory[0] + offsets, sizes)
+    if not SHAPE.tail:
+        prefetch(memory[1] + offsets, sizes)
+
+
+@gluon.jit
 def _warm_l2(
-    pools: gl.tuple, num_runs: gl.tensor, table: gl.tensor, table_stride: gl.tensor,
+    memory: gl.tuple, num_runs: gl.tensor, table: gl.tensor, table_stride: gl.tensor,
     rows: gl.tensor, work: gl.tuple, SHAPE: gl.constexpr, merges: gl.tensor,
 ) -> None:  # fmt: skip
-    """Asks for the first tiles while the previous kernel runs."""
+    """Asks for a ring's worth of the first tiles while the previous kernel runs."""
     ring, cursor, run, lengths = work
     keys = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) * SLOTS
     room = gl.to_tensor(ring[1].shape[0] * SLOTS)
@@ -55,11 +68,7 @@ def _warm_l2(
         starts, end = segment[0] + keys, gl.minimum(segment[1], segment[0] + room)
         runs = locate(pages, gl.program_id(0), starts, end, SHAPE)[0]
         in_pool = (runs >= 0) & (runs < num_runs)  # the table may not be written yet
-        sizes = gl.where(in_pool, gl.minimum(end - starts, SLOTS), 0) * SHAPE.k_slot
-        offsets = runs.to(gl.int64) * (SLOTS * SHAPE.k_slot)
-        prefetch(pools[0] + offsets, sizes)
-        if not SHAPE.tail:
-            prefetch(pools[1] + offsets, sizes)
+        _prefetch_runs(memory, runs, gl.where(in_pool, end - starts, 0), SHAPE)
         room -= gl.maximum(end - segment[0], 0)
 
 
@@ -76,10 +85,12 @@ def _run_in(buffers: gl.tensor, stage: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _produce(
-    k_pool: gl.tensor, v_pool: gl.tensor, table: gl.tensor, table_stride: gl.tensor,
+    k_pool: gl.tensor, v_pool: gl.tensor, memory: gl.tuple,
+    table: gl.tensor, table_stride: gl.tensor,
     rows: gl.tensor, work: gl.tuple, SHAPE: gl.constexpr, merges: gl.tensor,
 ) -> None:  # fmt: skip
     ring, cursor, run, lengths = work
+    is_first_lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])) == 0
     step = 0
     while cursor[1] < run[1]:
         pages = table + (cursor[0] if rows is None else gl.load(rows + cursor[0])) * table_stride
@@ -87,6 +98,10 @@ def _produce(
         for start in range(segment[0], segment[1], SLOTS):
             corner = locate(pages, gl.program_id(0), start, segment[1], SHAPE)
             stage, arrival = claim(ring, step, k_pool.block_type.nbytes + v_pool.block_type.nbytes)
+            # TMA reads wide rows in halves. Long runs are 1% quicker if L2 asks for them whole.
+            if k_pool.block_type.shape[2] == 128 and run[2] >= _LONG_RUN_TILES:
+                num_keys = gl.where(is_first_lane, segment[1] - start, 0)
+                _prefetch_runs(memory, corner[0], num_keys, SHAPE)
             copy_to_shared(k_pool, corner, arrival, ring[0][0].index(stage))
             copy_to_shared(v_pool, corner, arrival, ring[0][1].index(stage))
             step += 1
@@ -255,14 +270,14 @@ def hopper_decode_kernel(
     cursor, run = find_run(lengths, merges, seqs, num_seqs, SHAPE, SLOTS)
     ring = new_ring((_new_buffers(k_pool, STAGES), _new_buffers(v_pool, STAGES)), STAGES, 1, 1)
     work, results = (ring, cursor, run, lengths), (out, parts, part_lse, split_seqs)
+    memory = k_memory, v_memory  # the pools again, as plain pointers
     if OVERLAP and not BESIDE_PREFILL:
-        pools = k_memory, v_memory
-        _warm_l2(pools, k_pool.shape[0], table, table_stride, rows, work, SHAPE, merges)
+        _warm_l2(memory, k_pool.shape[0], table, table_stride, rows, work, SHAPE, merges)
     wait_for_previous_kernel(OVERLAP and not BESIDE_PREFILL)
     gl.warp_specialize(
         [
             (_consume, (q, scale, work, results, SHAPE, COLUMNS, merges, sinks, kv_scales)),
-            (_produce, (k_pool, v_pool, table, table_stride, rows, work, SHAPE, merges)),
+            (_produce, (k_pool, v_pool, memory, table, table_stride, rows, work, SHAPE, merges)),
         ],
         [1],  # the producer's warps and registers
         [40],
