@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -155,6 +156,7 @@ ARRIVALS = st.fixed_dictionaries(
     runs_ahead=st.booleans(),
     caching=st.booleans(),
 )
+@patch("octavo.scheduling.scheduler._PACED_TOKENS", 24)
 def test_same_outputs_as_one_at_a_time(arrivals, spare_blocks, **limits):
     layout = CacheLayout(BLOCK_SIZE, limits["windows"], limits["max_num_tokens"])
     engine, device = start(layout.most_blocks(80) + spare_blocks, **limits)
@@ -251,6 +253,27 @@ def test_a_long_prompt_stalls_no_stream_and_priority_goes_first():
     for _ in range(3):
         engine.step()
     assert device.steps[1:] == [[(0, 1), (2, 19)], [(2, 19), (0, 1)], [(2, 12), (0, 1), (1, 5)]]
+
+
+@pytest.mark.parametrize(
+    ("is_streaming", "lengths", "step_sizes"),
+    [
+        (True, [700, 700, 700], [1024, 1024, 55]),
+        (True, [1500, 10], [1501, 11]),  # a step's first prompt is not cut
+        (True, [1400] * 3, [4201]),  # the server is behind
+        (False, [700, 700, 700], [2100]),
+    ],
+)
+def test_a_burst_of_prompts_is_spread_out_for_streams(is_streaming, lengths, step_sizes):
+    engine, device = start(num_blocks=300, max_num_tokens=8192)
+    device.check_pages = lambda *_: None  # which is slow for long prompts
+    engine.add(EngineRequest(9, [1], 1 + is_streaming * len(step_sizes)))
+    engine.step()
+    for index, length in enumerate(lengths):
+        engine.add(EngineRequest(index, [index + 2] * length, 1))
+    while engine.has_work:
+        engine.step()
+    assert [sum(count for _, count in step) for step in device.steps[1:]] == step_sizes
 
 
 def test_the_youngest_is_preempted():

@@ -5,7 +5,7 @@ The device runs steps in order, so a freed block or row can be handed out again 
 """
 
 from bisect import insort
-from itertools import count, takewhile
+from itertools import accumulate, count, takewhile
 
 from octavo.messages import EngineRequest, EngineStats, token_array
 from octavo.scheduling.block_tables import BlockTables
@@ -13,6 +13,9 @@ from octavo.scheduling.request import Admission, Piece, Request, Step, TableWrit
 from octavo.scheduling.states import States
 
 _MAX_OVERTAKERS = 64  # places in the queue that are searched for short prompts
+# A step of this many tokens already keeps a GPU's matmuls busy. A longer one mostly stalls streams.
+_PACED_TOKENS = 1024
+_MAX_PACED_BACKLOG = 4 * _PACED_TOKENS  # with more waiting, catching up matters most
 
 
 class Scheduler:
@@ -39,11 +42,7 @@ class Scheduler:
         budget, candidates = self._continue_running(step)
         # A request preempted just now may have a token in flight, and memory is short anyway.
         if self._num_preemptions == preemptions_before:
-            while budget and candidates and self._free_rows and self._attach(candidates[0]):
-                request = candidates.pop(0)
-                if candidates is not self._waiting:
-                    self._waiting.remove(request)
-                budget -= self._admit(step, request, budget)
+            self._admit_waiting(step, budget, candidates)
         if self._states:
             self._states.close_step()
         return step
@@ -111,6 +110,24 @@ class Scheduler:
                 self._include(step, request, num_tokens, num_held)
                 budget -= num_tokens
         return budget, candidates
+
+    def _admit_waiting(self, step: Step, budget: int, candidates: list[Request]) -> None:
+        """While streams run, a few prompts that came together are spread over a few steps."""
+        if not candidates:
+            return
+        num_streams = sum(piece.num_tokens == 1 for piece in step.pieces)
+        backlog = accumulate(len(request.tokens) for request in self._waiting)
+        is_paced = num_streams > 0 and all(total <= _MAX_PACED_BACKLOG for total in backlog)
+        reserve = max(self._token_budget - _PACED_TOKENS, 0) if is_paced else 0
+        while candidates and self._free_rows:
+            # A step's first prompt is never held back.
+            room = budget - reserve if len(step.pieces) > num_streams else budget
+            if room <= 0 or not self._attach(candidates[0]):
+                return
+            request = candidates.pop(0)
+            if candidates is not self._waiting:
+                self._waiting.remove(request)
+            budget -= self._admit(step, request, room)
 
     def _find_overtakers(self, long: Request, place: int) -> tuple[list[Request], int]:
         """A prompt of several steps shares them with prompts that need less than one.
