@@ -1,9 +1,11 @@
 """Whatever the limits, each graph's shape can be run, and each step finds one that holds it."""
 
+from itertools import pairwise
+
 import pytest
 
 from driving import start_engine
-from octavo.running.graphs import graph_shapes
+from octavo.running.graphs import graph_shapes, most_padded
 from octavo.scheduling.request import Step
 from tiny_models import save_tiny_model
 
@@ -13,9 +15,17 @@ def test_every_shape_runs(limits, tmp_path):
     num_seqs, num_tokens = limits
     model = save_tiny_model("llama", tmp_path)
     runner = start_engine(model, max_num_seqs=num_seqs, max_num_batched_tokens=num_tokens)._runner
-    shapes = graph_shapes(*limits)
+    shapes = graph_shapes(*limits, max_padded=2048)
     assert max(shape.num_tokens for shape in shapes if not shape.planned) == num_seqs
     assert max(shape.num_tokens for shape in shapes if shape.planned) == num_tokens
     for shape in shapes:
         runner._inputs.write_step(Step(), runner._arranger.arrange(Step()), shape)
         runner._run_model(shape)
+
+
+@pytest.mark.parametrize(("layer_bytes", "covered"), [(40e6, 8192), (500e6, 2048)])
+def test_only_small_layers_are_padded_up_to_the_full_step(layer_bytes, covered):
+    shapes = graph_shapes(512, 8192, most_padded(layer_bytes))
+    sizes = sorted(shape.num_tokens for shape in shapes if shape.planned)
+    close = [larger for size, larger in pairwise(sizes) if larger <= max(size * 1.25, size + 32)]
+    assert close == [size for size in sizes[1:] if size <= covered] and close[-1] == covered

@@ -46,9 +46,9 @@ class Runner:
             self.sampler.admit(admission)
         return Hidden(self._hidden, arrangement.decodes, arrangement.prefills)
 
-    def capture_graphs(self, shapes: list[BatchShape]) -> None:
+    def capture_graphs(self, max_num_seqs: int, max_padded: int) -> None:
         """From here on the pools must stay where they are."""
-        self._graphs = Graphs(shapes, self._run_model)
+        self._graphs = Graphs(self._run_model, max_num_seqs, self.max_num_tokens, max_padded)
 
     def drop_graphs(self) -> None:
         self._graphs = None

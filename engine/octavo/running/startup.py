@@ -25,7 +25,7 @@ from octavo.running.defaults import (
     choose_num_threads,
 )
 from octavo.running.feasibility import check_feasible
-from octavo.running.graphs import graph_shapes
+from octavo.running.graphs import most_padded
 from octavo.running.peers import Peers
 from octavo.running.rehearsal import Rehearsal
 from octavo.running.runner import Runner
@@ -102,7 +102,7 @@ def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Eng
     num_blocks, num_states = peers.least(*memory.size_pools(room, options, cache, layout))
     cache.allocate(num_blocks, num_states)
     if device.type == "cuda" and not options.enforce_eager:
-        runner.capture_graphs(graph_shapes(max_num_seqs, max_num_tokens))
+        runner.capture_graphs(max_num_seqs, most_padded(weights.num_bytes / len(model.layers)))
 
     info = EngineInfo(
         device=device.type,
