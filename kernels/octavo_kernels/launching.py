@@ -24,6 +24,7 @@ class Gpu(NamedTuple):
 _INTERPRETER = Gpu(architecture=80, num_sms=8)
 _overlapping: ContextVar[bool] = ContextVar("overlapping", default=False)
 _invariant: ContextVar[bool] = ContextVar("invariant", default=False)
+_checked: ContextVar[bool] = ContextVar("checked", default=True)
 _compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
 
 
@@ -63,6 +64,15 @@ def overlapped_launches() -> AbstractContextManager[None]:
 def batch_invariant(enabled: bool = True) -> AbstractContextManager[None]:
     """On a GPU, `linear` gives a token the same bits whichever tokens are beside it."""
     return _holding(_invariant, enabled)
+
+
+def unchecked(enabled: bool = True) -> AbstractContextManager[None]:
+    """The commonest ops skip their argument checks, which are a tenth of a small step on a CPU."""
+    return _holding(_checked, not enabled)
+
+
+def is_checked() -> bool:
+    return _checked.get()
 
 
 def is_batch_invariant() -> bool:

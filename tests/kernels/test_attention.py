@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compiling import ADA, AMPERE, HOPPER, SHARED_KIB, compile_for
-from kernel_checks import DEVICE, DTYPES, HALF, assert_near, ints, randn
+from kernel_checks import DEVICE, DTYPES, HALF, INTERPRETED, assert_near, ints, randn
 from octavo_kernels import Chunk, PagedAttention, PagedBatch, PagedGeometry, SharedPrefix
 
 BASE = PagedGeometry(
@@ -68,6 +68,13 @@ class Cache:
         for row, first_key in enumerate(first_keys or []):
             self.table[row, : first_key // sizes.page_size] = -(2**30)
 
+    def transpose(self, gap):
+        """Move to the engine's layout, with `gap` bytes between pages."""
+        size = self.sizes.page_bytes
+        memory = torch.full((len(self.pools[0]), gap + size), 255, dtype=torch.uint8, device=DEVICE)
+        moved = self.attention.view_pools(memory[:, gap:], transposed=True)
+        self.pools = [new.copy_(old) for new, old in zip(moved, self.pools, strict=True)]
+
     def attend(self, q, batch, **options):
         out = q.new_full((*q.shape[:2], self.sizes.value_dim), torch.nan)
         assert self.attention(q, *self.pools, batch, out, **options) is out
@@ -115,12 +122,16 @@ def extras(names, num_heads):
     return {name: values[name] for name in names.split()}
 
 
-def check_mixed(sizes, decode_lengths, chunks, window=0, spare_pages=3, invariant=False, **options):
+def check_mixed(
+    sizes, decode_lengths, chunks, window=0, spare_pages=3, invariant=False, gap=None, **options
+):
     """`chunks` are (queries, length) pairs."""
     counts = [1] * len(decode_lengths) + [count for count, _ in chunks]
     lengths = decode_lengths + [length for _, length in chunks]
     first_keys = [max(n - c + 1 - window, 0) for c, n in zip(counts, lengths, strict=True)]
     cache = Cache(sizes, lengths, 0, first_keys if window else None, spare_pages, invariant)
+    if gap is not None:
+        cache.transpose(gap)
     spans = [
         Chunk(sum(counts[:row]), counts[row], row, lengths[row])
         for row in range(len(decode_lengths), len(lengths))
@@ -276,6 +287,38 @@ def test_fits_in_shared_memory(gpu, sizes, invariant, monkeypatch):
 def test_any_mix(shape, decode_lengths, chunks):
     chunks = [(count, count + before) for count, before in chunks]
     check_mixed(geometry(shape, HALF), decode_lengths, chunks)
+
+
+on_the_twin = pytest.mark.skipif(DEVICE != "cpu" or INTERPRETED, reason="only it transposes keys")
+
+
+@on_the_twin
+@settings(max_examples=60)
+@given(
+    shape=st.sampled_from(SHAPES),
+    dtype=st.sampled_from(DTYPES),
+    decode_lengths=st.lists(st.integers(1, 400), min_size=1, max_size=6),
+    chunks=st.lists(st.sampled_from([(1, 70), (5, 5), (30, 200)]), max_size=2),
+    gap=st.sampled_from([0, 16, 7680]),
+    names=st.sampled_from(["", "", "window", "sinks", "soft_cap", "slopes", "kv_scales"]),
+)
+def test_transposed_keys(shape, dtype, decode_lengths, chunks, gap, names):
+    check_mixed(geometry(shape, dtype), decode_lengths, chunks, gap=gap, **extras(names, shape[0]))
+
+
+@on_the_twin
+@pytest.mark.parametrize("offset", [-40.0, 40.0])
+def test_large_logits_of_transposed_keys_are_not_rounded(offset):
+    sizes = geometry(SHAPES[1], torch.bfloat16)
+    cache = Cache(sizes, [150, 100])
+    for keys in (cache.pools[0], *cache.dense[0]):
+        keys[..., 0] = offset  # with the queries', this moves every logit by 200
+    cache.transpose(0)
+    q = randn(2, sizes.num_heads, sizes.head_dim, dtype=sizes.dtype)
+    q[..., 0] = 40.0
+    out = cache.attend(q, PagedBatch(cache.table, ints([150, 100])))
+    for row, (k, v) in enumerate(zip(*cache.dense, strict=True)):
+        assert_near(out[[row]], reference(q[[row]].double(), k.double(), v.double()), sizes.dtype)
 
 
 @pytest.mark.gpu

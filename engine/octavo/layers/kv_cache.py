@@ -27,7 +27,7 @@ class Pages:
         return self.attention.geometry.page_bytes
 
     def place(self, memory: Tensor) -> None:
-        self.k_pool, self.v_pool = self.attention.view_pools(memory)
+        self.k_pool, self.v_pool = self.attention.view_pools(memory, transposed=True)
 
 
 @dataclass(eq=False)

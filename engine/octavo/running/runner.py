@@ -11,6 +11,7 @@ from octavo.running.inputs import BatchShape, Inputs
 from octavo.running.sampler import Hidden, Sampler
 from octavo.scheduling.request import Step
 from octavo_kernels import batch_invariant, overlapped_launches
+from octavo_kernels.launching import unchecked
 
 
 class Runner:
@@ -41,7 +42,9 @@ class Runner:
         if self._graphs and padded:
             self._graphs.replay(padded)
         else:
-            self._run_model(shape)
+            # Decoding repeats calls that passed their checks for the prompt, as a graph does.
+            with unchecked(not shape.planned):
+                self._run_model(shape)
         for admission in step.admissions:
             self.sampler.admit(admission)
         return Hidden(self._hidden, arrangement.decodes, arrangement.prefills)

@@ -13,6 +13,7 @@ from torch import Tensor
 from octavo_kernels import launching
 from octavo_kernels.attention import twin
 from octavo_kernels.attention.call import Call
+from octavo_kernels.attention.gathers import Gather, plan_gathers
 from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.attention.invariant import InvariantLauncher
 from octavo_kernels.attention.launcher import Launcher
@@ -37,7 +38,7 @@ class PagedBatch:
     lengths: Tensor | None = None
     rows: Tensor | None = None  # by default 0, 1, 2...
     plan: Tensor | None = None  # from `PagedAttention.plan`
-    _gathers: dict[tuple[int, bool], list[twin.Gather]] = field(
+    _gathers: dict[tuple[object, ...], list[Gather]] = field(
         default_factory=dict, init=False, repr=False
     )
 
@@ -66,8 +67,11 @@ class PagedAttention:
         shape = num_pages, self.geometry.page_bytes
         return self.view_pools(torch.empty(shape, dtype=torch.uint8, device=self.device))
 
-    def view_pools(self, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """The same in uint8 `memory` [pages, `geometry.page_bytes`], whose pages may lie apart."""
+    def view_pools(self, memory: Tensor, *, transposed: bool = False) -> tuple[Tensor, Tensor]:
+        """The same in uint8 `memory` [pages, `geometry.page_bytes`], whose pages may lie apart.
+
+        If `transposed`, a CPU keeps plain keys with their slots innermost, and decodes quicker.
+        """
         sizes = self.geometry
         shape = None, sizes.page_bytes
         check_tensor("memory", memory, shape, torch.uint8, self.device, strided_dims=1)
@@ -82,6 +86,8 @@ class PagedAttention:
         k_pool = as_pool(values[:, :end_of_keys])
         if sizes.latent:
             return k_pool, k_pool[..., : sizes.value_dim]
+        if transposed and self._launcher is None and sizes.stored_dtype != FP8:
+            k_pool = values[:, :end_of_keys].unflatten(1, (heads, -1, slots)).permute(0, 3, 1, 2)
         return k_pool, as_pool(values[:, end_of_keys:])
 
     def plan(self, spans: Sequence[Chunk | SharedPrefix], num_tokens: int) -> np.ndarray:
@@ -139,20 +145,18 @@ class PagedAttention:
             self.geometry.head_dim**-0.5 if scale is None else scale,
             window, soft_cap, sinks, slopes, kv_scales,
         )  # fmt: skip
-        self._check_tensors(call)
-        self._check_batch(batch, len(q))
-        if not 0 < call.scale < math.inf:
-            raise ValueError(f"scale must be positive and finite, not {scale}")
-        for name, value in (("window", window), ("soft_cap", soft_cap)):
-            if not 0 <= value < math.inf:
-                raise ValueError(f"{name} must be 0 or more and finite, not {value}")
+        if launching.is_checked():
+            self._check_tensors(call)
+            self._check_batch(batch, len(q))
+            _check_options(call)
         if not len(q):
             return out
         if self._launcher is not None:
             self._launcher.attend(call)
             return out
-        if (kind := (window, slopes is None)) not in batch._gathers:
-            batch._gathers[kind] = twin.plan_gathers(call)
+        kind = window, slopes is None, q.shape, k_pool.shape, k_pool.stride(), v_pool.stride()
+        if kind not in batch._gathers:
+            batch._gathers[kind] = plan_gathers(call)
         twin.attend(call, batch._gathers[kind], self.geometry.latent)
         return out
 
@@ -161,12 +165,12 @@ class PagedAttention:
         heads, pages = (len(call.q), sizes.num_heads), (len(call.k_pool), sizes.page_size)
         check_tensor("q", call.q, (*heads, sizes.head_dim), sizes.dtype, device)
         check_tensor("out", call.out, (*heads, sizes.value_dim), sizes.dtype, device)
-        for name, pool, width in (
-            ("k_pool", call.k_pool, sizes.head_dim),
-            ("v_pool", call.v_pool, sizes.value_dim),
+        for name, pool, width, strided_dims in (
+            ("k_pool", call.k_pool, sizes.head_dim, 4 if self._launcher is None else 3),
+            ("v_pool", call.v_pool, sizes.value_dim, 3),
         ):
             shape = *pages, sizes.num_kv_heads, width
-            check_tensor(name, pool, shape, sizes.stored_dtype, device, strided_dims=3)
+            check_tensor(name, pool, shape, sizes.stored_dtype, device, strided_dims=strided_dims)
         if sizes.latent and call.v_pool.data_ptr() != call.k_pool.data_ptr():
             raise ValueError("v_pool must be a view of the first channels of a latent k_pool")
         for name, tensor, size in (
@@ -194,3 +198,11 @@ class PagedAttention:
                 check_tensor("batch.rows", batch.rows, (num_seqs,), torch.int32, device)
             elif len(batch.table) < num_seqs:
                 raise ValueError(f"batch.table must have {num_seqs} rows, not {len(batch.table)}")
+
+
+def _check_options(call: Call) -> None:
+    if not 0 < call.scale < math.inf:
+        raise ValueError(f"scale must be positive and finite, not {call.scale}")
+    for name, value in (("window", call.window), ("soft_cap", call.soft_cap)):
+        if not 0 <= value < math.inf:
+            raise ValueError(f"{name} must be 0 or more and finite, not {value}")

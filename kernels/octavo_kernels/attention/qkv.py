@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -22,6 +24,8 @@ from octavo_kernels.positions.rotation import (
     store_pairs,
     turn,
 )
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def rotate_and_store(
@@ -51,13 +55,16 @@ def rotate_and_store(
     with i + R/2, or 2i with 2i + 1 if `adjacent`, and leaves channels from R on alone. The norms
     are RMS norms without bias.
     """
-    check_activations("qkv", qkv)
-    num_tokens, dtype, device = qkv.size(0), qkv.dtype, qkv.device
+    if is_checked := launching.is_checked():
+        check_activations("qkv", qkv)
+    (num_tokens, width), dtype, device = qkv.shape, qkv.dtype, qkv.device
     if k_pool is not None and v_pool is not None and slots is not None:
-        kv_scales = check_store("k_pool", k_pool, (None,) * 4, slots, kv_scales, qkv)
-        shape = (*k_pool.shape[:3], None)
-        check_tensor("v_pool", v_pool, shape, k_pool.dtype, device, strided_dims=3)
+        if is_checked:
+            check_store("k_pool", k_pool, (None,) * 4, slots, kv_scales, qkv)
+            shape = (*k_pool.shape[:3], None)
+            check_tensor("v_pool", v_pool, shape, k_pool.dtype, device, strided_dims=3)
         (_, page_size, kv_heads, key_dim), value_dim = k_pool.shape, v_pool.size(3)
+        kv_scales = kv_scales if k_pool.dtype == FP8 else None
         k_strides, v_strides = k_pool.stride(), v_pool.stride()
         if head_dim not in (None, key_dim):
             raise ValueError(f"head_dim must be {key_dim}, as in k_pool, not {head_dim}")
@@ -66,16 +73,18 @@ def rotate_and_store(
         slots, kv_scales, k_strides, v_strides = None, None, (), ()
     else:
         raise ValueError("give k_pool, v_pool and slots, or else no pool and a positive head_dim")
-    heads, leftover = divmod(qkv.size(1) - kv_heads * (key_dim + value_dim), key_dim)
+    heads, leftover = divmod(width - kv_heads * (key_dim + value_dim), key_dim)
     if heads < 1 or leftover:
-        raise ValueError(f"qkv is {qkv.size(1)} wide, which is not whole heads of these sizes")
-    check_tensor("positions", positions, (num_tokens,), torch.int32, device)
-    rotated = 0 if angles is None else check_angles(angles, key_dim, device)
-    if bias is not None:
-        check_tensor("bias", bias, (qkv.size(1),), dtype, device)
-    _check_norm("q_norm", q_norm, key_dim, qkv)
-    _check_norm("k_norm", k_norm, key_dim, qkv)
-    _check_norm("v_norm", v_norm, value_dim, qkv)
+        raise ValueError(f"qkv is {width} wide, which is not whole heads of these sizes")
+    if is_checked:
+        check_tensor("positions", positions, (num_tokens,), torch.int32, device)
+        if angles is not None:
+            check_angles(angles, key_dim, device)
+        if bias is not None:
+            check_tensor("bias", bias, (width,), dtype, device)
+        _check_norm("q_norm", q_norm, key_dim, qkv)
+        _check_norm("k_norm", k_norm, key_dim, qkv)
+        _check_norm("v_norm", v_norm, value_dim, qkv)
 
     gpu = launching.describe(device)
     if gpu is None:
@@ -104,7 +113,8 @@ def rotate_and_store(
         qkv, qkv.stride(0), bias, *norms, positions, angles, slots, kv_scales, q, k_pool, v_pool,
         K_STRIDES=k_strides, V_STRIDES=v_strides, PAGE_SIZE=page_size,
         HEADS=heads, KV_HEADS=kv_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim,
-        ROTATED=rotated, ADJACENT=adjacent, BLOCK=block, num_warps=2,
+        ROTATED=0 if angles is None else angles.size(1), ADJACENT=adjacent, BLOCK=block,
+        num_warps=2,
     )  # fmt: skip
     return q
 
@@ -124,7 +134,8 @@ def check_store(
 ) -> Tensor | None:
     """Check that `pool` can take the tokens of `source`, and return the scales that apply."""
     dtype = FP8 if pool.dtype == FP8 else source.dtype
-    check_tensor(name, pool, shape, dtype, source.device, strided_dims=3)
+    strided_dims = 3 if launching.describe(source.device) else 4
+    check_tensor(name, pool, shape, dtype, source.device, strided_dims=strided_dims)
     if 0 in pool.shape[1:]:
         raise ValueError(f"{name} must not have an empty dimension, as {list(pool.shape)} does")
     check_tensor("slots", slots, (source.size(0),), torch.int32, source.device)
@@ -135,16 +146,20 @@ def check_store(
 
 def store_twin(stores: list[tuple[Tensor, Tensor]], slots: Tensor, scales: Tensor | None) -> None:
     """Write each pair's rows [tokens, KV heads, width] into its pool."""
-    places = slots.numpy().astype(np.int64)
-    if (places < 0).any():
-        stores, places = [(pool, rows[slots >= 0]) for pool, rows in stores], places[places >= 0]
-    where = tuple(map(torch.from_numpy, np.divmod(places, stores[0][0].size(1))))
+    kept, where = _places(slots.numpy().tobytes(), stores[0][0].size(1))
     for index, (pool, rows) in enumerate(stores):
         if pool.dtype == FP8:
-            codes = to_fp8_twin(rows if scales is None else rows.float() / scales[index])
-            pool.view(torch.uint8).index_put_(where, codes.view(torch.uint8))
-        else:
-            pool.index_put_(where, rows.to(pool.dtype))
+            rows = to_fp8_twin(rows if scales is None else rows.float() / scales[index])
+        bits = _BITS[pool.itemsize]  # numpy copies whole rows, and torch would index each element
+        pool.view(bits).numpy()[where] = rows.to(pool.dtype).view(bits).numpy()[kept]
+
+
+@lru_cache(4)  # a step's layers have the same slots
+def _places(slots: bytes, page_size: int) -> tuple[np.ndarray | slice, tuple[np.ndarray, ...]]:
+    """The tokens that are stored, and their pages and offsets."""
+    places = np.frombuffer(slots, np.int32).astype(np.intp)
+    kept = slice(None) if (places >= 0).all() else places >= 0
+    return kept, np.divmod(places[kept], page_size)
 
 
 def _check_norm(name: str, norm: Norm | None, width: int, qkv: Tensor) -> None:

@@ -31,11 +31,13 @@ def activate(
     A `limit` first caps the gate, and the size of up. "swiglu_oai" is gpt-oss's
     `gate * sigmoid(1.702 * gate) * (up + 1)`.
     """
-    check_activations("x", x)
-    width = activated_width("x", x.size(1), activation, gated, limit)
+    if launching.is_checked():
+        check_activations("x", x)
+        activated_width("x", x.size(1), activation, gated, limit)
     gpu = launching.describe(x.device)
     if gpu is None or not len(x):
         return activate_twin(x, activation, gated, limit)
+    width = x.size(1) // (1 + gated)
     out = launching.allocate_rows(x, len(x), width)
     launching.launch(
         _activate_kernel, gpu, (len(x) * launching.ceil_div(width, _BLOCK),),

@@ -15,7 +15,7 @@ from octavo_kernels.dense import one_row, tiled
 from octavo_kernels.dense.activation import activate, activated_width
 from octavo_kernels.dense.codes import unpack
 from octavo_kernels.dense.epilogue import GATED_RUN, Epilogue
-from octavo_kernels.dense.norm import Norm, normalize
+from octavo_kernels.dense.norm import Norm, normalize, normalize_twin
 from octavo_kernels.dense.quantized import MXFP4_BLOCK, Matrix, check_matrix, plain
 
 # Calling `linear` with each of these token counts compiles all it can need.
@@ -66,10 +66,42 @@ def linear(
 
     On a GPU, fused kernels take whatever they are quicker at, and cuBLAS the rest.
     """
+    epilogue = Epilogue(bias, activation, gated, limit, residual is not None)
+    if launching.is_checked():
+        _check(x, weight, norm, epilogue, residual, out_dtype)
+    if (gpu := launching.describe(x.device)) is None:
+        x = x if norm is None else normalize_twin(x, norm)
+        return _with_torch(x, plain(weight, x.dtype), epilogue, residual, out_dtype or x.dtype)
+    (num_tokens, in_width), out_width = x.shape, weight.shape[0] // (1 + gated)
+
+    def output() -> Tensor:
+        if residual is not None:
+            return residual
+        return launching.allocate_rows(x, num_tokens, out_width, dtype=out_dtype)
+
+    fits = in_width * x.element_size() <= one_row.MAX_ROW_BYTES
+    if num_tokens == 1 and fits and not launching.is_batch_invariant():
+        one_row.project(x, weight, norm, epilogue, out := output(), gpu)
+        return out
+    if norm is not None:
+        x = normalize(x, norm)
+    if num_tokens and (project := _choose_kernel(x, weight, gated, gpu)):
+        project(x, weight, epilogue, out := output(), gpu)
+        return out
+    return _with_torch(x, plain(weight, x.dtype), epilogue, residual, out_dtype or x.dtype)
+
+
+def _check(
+    x: Tensor,
+    weight: Matrix,
+    norm: Norm | None,
+    epilogue: Epilogue,
+    residual: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> None:
     check_activations("x", x)
-    num_tokens, in_width = x.shape
-    gpu = launching.describe(x.device)
-    num_rows = weight.shape[0]
+    (num_tokens, in_width), num_rows = x.shape, weight.shape[0]
+    bias, activation, gated, limit, _ = epilogue
     check_matrix("weight", weight, (num_rows, in_width), x)
     out_width = activated_width("weight", num_rows, activation, gated, limit)
     if bias is not None:
@@ -80,24 +112,6 @@ def linear(
         check_tensor("residual", residual, (num_tokens, out_width), x.dtype, x.device)
     if out_dtype not in (None, x.dtype) and (out_dtype != torch.float32 or residual is not None):
         raise ValueError(f"out_dtype must be x's, or float32 without a residual, not {out_dtype}")
-
-    epilogue = Epilogue(bias, activation, gated, limit, residual is not None)
-
-    def output() -> Tensor:
-        if residual is not None:
-            return residual
-        return launching.allocate_rows(x, num_tokens, out_width, dtype=out_dtype)
-
-    fits = in_width * x.element_size() <= one_row.MAX_ROW_BYTES
-    if gpu and num_tokens == 1 and fits and not launching.is_batch_invariant():
-        one_row.project(x, weight, norm, epilogue, out := output(), gpu)
-        return out
-    if norm is not None:
-        x = normalize(x, norm)
-    if gpu and num_tokens and (project := _choose_kernel(x, weight, gated, gpu)):
-        project(x, weight, epilogue, out := output(), gpu)
-        return out
-    return _with_torch(x, plain(weight, x.dtype), epilogue, residual, out_dtype or x.dtype)
 
 
 def row_class(num_tokens: int) -> int:

@@ -13,6 +13,8 @@ from octavo_kernels.checks import check_tensor
 from octavo_kernels.fp8 import to_fp8
 from octavo_kernels.language import tl, triton
 
+_SIGNS = torch.tensor([[-1.0], [1.0]], dtype=torch.float32, device="cpu")
+
 
 def check_angles(angles: Tensor, head_dim: int, device: torch.device) -> int:
     """Return how many channels the table rotates."""
@@ -34,15 +36,13 @@ def angles_at(angles: Tensor, positions: Tensor) -> Tensor:
 
 def rotate_twin(x: Tensor, angles: Tensor, adjacent: bool, last: bool = False) -> Tensor:
     """Rotate `x` [tokens, heads, width] by each token's `angles` [tokens, R], giving fp32."""
-    half, passed = angles.size(1) // 2, x.size(2) - angles.size(1)
-    sizes = [passed, 2 * half, 0] if last else [0, 2 * half, passed]
-    before, pairs, after = x.split_with_sizes(sizes, 2)
-    first, second = (pairs[..., ::2], pairs[..., 1::2]) if adjacent else pairs.chunk(2, 2)
-    cos, sin = angles.view(-1, 2, 1, half).unbind(1)
-    turned = [(first * cos).addcmul_(second, sin, value=-1), (first * sin).addcmul_(second, cos)]
-    if adjacent:
-        turned = [torch.stack(turned, 3).flatten(2)]
-    return torch.cat([before, *turned, after], 2)
+    out, half = x.to(torch.float32, copy=True), angles.size(1) // 2
+    pairs = out.narrow(2, -2 * half if last else 0, 2 * half)
+    pairs = pairs.unflatten(2, (half, 2)).mT if adjacent else pairs.unflatten(2, (2, half))
+    cos, sin = angles.view(-1, 2, 1, 1, half).unbind(1)
+    swapped = pairs.flip(2)
+    pairs.mul_(cos).add_(swapped.mul_(sin * _SIGNS))  # unfused, so it rounds as transformers does
+    return out
 
 
 @triton.jit

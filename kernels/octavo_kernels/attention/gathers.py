@@ -1,0 +1,87 @@
+"""Which slots the twin reads. Planned once for a batch, and used by every layer."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo_kernels.attention.bags import Bags, plan_bags, suit_bags
+from octavo_kernels.attention.call import Call
+from octavo_kernels.attention.plan import Tile
+
+_MAX_GATHERED_KEYS = 8192  # sequences that share pages would otherwise copy them many times at once
+
+
+class Gather(NamedTuple):
+    """Sequences with equally many queries, their keys padded to one length."""
+
+    tokens: slice | Tensor  # [sequences * queries]
+    pages: Tensor  # [sequences, keys]; padding repeats a visible key, since others may hold NaN
+    offsets: Tensor  # [sequences, keys]
+    behind: Tensor | None  # [sequences, 1, queries, keys]: from key to query, for ALiBi
+    visible: Tensor | None  # [sequences, 1, queries, keys]; None if all are
+    bags: Bags | None  # if the keys are read where they lie
+
+
+class _Span(NamedTuple):
+    first_token: int
+    row: int
+    position: int  # of the first query
+    first_key: int
+
+
+def plan_gathers(call: Call) -> list[Gather]:
+    """Batch sequences whose key counts are within a factor of two, so padding stays bounded."""
+    table, lengths, rows, plan, window = call.table, call.lengths, call.rows, call.plan, call.window
+    page_size = call.k_pool.size(1)
+    groups: dict[tuple[int, int], list[_Span]] = defaultdict(list)
+
+    def add(first_token: int, num_tokens: int, row: int, position: int) -> None:
+        if position + num_tokens > table.size(1) * page_size:
+            raise ValueError(f"batch.lengths holds {position + num_tokens}, past max_pages")
+        first_key = max(position + 1 - window, 0) if window else 0
+        size_class = max(position + num_tokens - first_key, 128).bit_length()
+        groups[num_tokens, size_class].append(_Span(first_token, row, position, first_key))
+
+    decode_lengths = [] if lengths is None else lengths.tolist()
+    decode_rows = range(len(decode_lengths)) if rows is None else rows.tolist()
+    for token, (length, row) in enumerate(zip(decode_lengths, decode_rows, strict=True)):
+        if length:
+            add(token, 1, row, length - 1)
+    if plan is not None:
+        for tile in map(Tile._make, plan.tiles[: int(plan.counts[0])].tolist()):
+            add(tile.first_token, tile.num_tokens, tile.row, tile.position)
+    return [
+        _gather(spans[start : start + at_once], num_tokens, call)
+        for (num_tokens, size_class), spans in groups.items()
+        for at_once in [max(_MAX_GATHERED_KEYS >> size_class, 1)]
+        for start in range(0, len(spans), at_once)
+    ]
+
+
+def _gather(spans: list[_Span], num_tokens: int, call: Call) -> Gather:
+    table, window, (num_pages, page_size) = call.table, call.window, call.k_pool.shape[:2]
+    _, rows, first_positions, first_keys = torch.tensor(spans).T[:, :, None]
+    in_bags = num_tokens == 1 and suit_bags(call)
+    unit = page_size if in_bags else 1  # bags score whole pages
+    positions, starts = first_positions + torch.arange(num_tokens), first_keys // unit * unit
+    keys = starts + torch.arange((int((positions[:, -1:] - starts).max()) // unit + 1) * unit)
+    behind = (positions[:, :, None] - keys[:, None, :])[:, None]
+    visible = (behind >= 0) & (behind < window) if window else behind >= 0
+    keys = keys.clamp(first_keys, positions[:, -1:])
+    pages, offsets = table[rows, keys // page_size].long(), keys % page_size
+    if pages.min() < 0 or pages.max() >= num_pages:
+        raise ValueError(f"batch.table holds a live page outside the pool's {num_pages}")
+    tokens = [span.first_token + offset for span in spans for offset in range(num_tokens)]
+    run = range(tokens[0], tokens[0] + len(tokens))
+    return Gather(
+        slice(run.start, run.stop) if tokens == list(run) else torch.tensor(tokens),
+        pages,
+        offsets,
+        None if call.slopes is None else behind,
+        None if visible.all() else visible,
+        plan_bags(call, pages, offsets, visible) if in_bags else None,
+    )
