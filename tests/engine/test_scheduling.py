@@ -276,6 +276,15 @@ def test_a_burst_of_prompts_is_spread_out_for_streams(is_streaming, lengths, ste
     assert [sum(count for _, count in step) for step in device.steps[1:]] == step_sizes
 
 
+def test_a_short_prompt_overtakes_a_long_one_while_a_stream_runs():
+    engine, device = start(num_blocks=400, max_num_tokens=1300)
+    device.check_pages = lambda *_: None
+    for index, length in enumerate([1, 2700, 300]):
+        engine.add(EngineRequest(index, [index] * length, 9))
+        engine.step()
+    assert device.steps[2] == [(0, 1), (1, 999), (2, 300)]
+
+
 def test_the_youngest_is_preempted():
     engine, device = start(num_blocks=2)
     run(engine, [EngineRequest(index, [index] * 15, 5) for index in range(2)])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dense_references import ACTIVATIONS, random_matrix, reference_activation
-from kernel_checks import DTYPES, HALF, assert_near, randn, reference_norm
+from kernel_checks import DEVICE, DTYPES, HALF, INTERPRETED, assert_near, randn, reference_norm
 from octavo_kernels import (
     Format,
     Norm,
@@ -45,6 +45,16 @@ def test_normalize(width, kind, dtype):
     total = x.double() + residual
     assert_near(normalize(x, norm, residual), reference_norm(total, norm), dtype)
     assert_near(residual, total, dtype)
+
+
+@pytest.mark.skipif(DEVICE != "cpu" or INTERPRETED, reason="the twin alone is plain PyTorch")
+def test_the_norms_twin_takes_gradients_and_meta_tensors():
+    x, norm = randn(128, 256).requires_grad_(), make_norm("rms", 256, torch.float32)
+    ours, theirs = (
+        torch.autograd.grad(f(x, norm).sum(), x)[0] for f in (normalize, reference_norm)
+    )
+    assert_near(ours, theirs.double(), torch.float32)
+    assert normalize(x[:2].detach().to("meta"), Norm(norm.weight.to("meta"), 1e-5)).is_meta
 
 
 @pytest.mark.parametrize("scaled", [False, True])

@@ -42,7 +42,7 @@ class Runner:
         if self._graphs and padded:
             self._graphs.replay(padded)
         else:
-            # Decoding repeats calls that passed their checks for the prompt, as a graph does.
+            # Like a graph's replay, decoding relies on the checks that prompts' steps make.
             with unchecked(not shape.planned):
                 self._run_model(shape)
         for admission in step.admissions:

@@ -102,7 +102,9 @@ def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Eng
     num_blocks, num_states = peers.least(*memory.size_pools(room, options, cache, layout))
     cache.allocate(num_blocks, num_states)
     if device.type == "cuda" and not options.enforce_eager:
-        runner.capture_graphs(max_num_seqs, most_padded(weights.num_bytes / len(model.layers)))
+        # The graphs hold collectives, so all ranks must pad a step alike.
+        [max_padded] = peers.least(most_padded(weights.num_bytes / len(model.layers)))
+        runner.capture_graphs(max_num_seqs, max_padded)
 
     info = EngineInfo(
         device=device.type,

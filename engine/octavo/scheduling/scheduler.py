@@ -117,8 +117,11 @@ class Scheduler:
             return
         num_streams = sum(piece.num_tokens == 1 for piece in step.pieces)
         backlog = accumulate(len(request.tokens) for request in self._waiting)
-        is_paced = num_streams > 0 and all(total <= _MAX_PACED_BACKLOG for total in backlog)
-        reserve = max(self._token_budget - _PACED_TOKENS, 0) if is_paced else 0
+        reserve = 0
+        # Overtakers have their share of the step already, and many streams make any step long.
+        may_pace = candidates is self._waiting and 0 < num_streams <= _PACED_TOKENS // 2
+        if may_pace and all(total <= _MAX_PACED_BACKLOG for total in backlog):
+            reserve = max(self._token_budget - _PACED_TOKENS, 0)
         while candidates and self._free_rows:
             # A step's first prompt is never held back.
             room = budget - reserve if len(step.pieces) > num_streams else budget

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from octavo_kernels.attention.call import Call
 
-# Below it, rounding logits to bfloat16 added no error to SmolLM2's logprobs. Pythia passes it.
-_LARGEST_ROUNDED_LOGIT = 64.0
+# Below it, rounding the logits adds no error to trained models' logprobs: see docs/performance.md.
+_LARGEST_ROUNDED_LOGIT = 32.0
 
 
 class _Sums(NamedTuple):
@@ -39,6 +39,7 @@ def suit_bags(call: Call) -> bool:
     return (
         k_pool.dtype == call.q.dtype
         and k_slot == 1
+        and len(k_pool) * k_page < 2**31 * min(k_pool.size(1), v_pool.size(3))  # rows are int32
         and all(stride % k_pool.size(1) == 0 for stride in (k_page, k_head, k_channel))
         and all(stride % v_pool.size(3) == 0 for stride in v_pool.stride()[:3])
     )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from octavo_kernels.attention.call import Call
 from octavo_kernels.attention.plan import Tile
 
 _MAX_GATHERED_KEYS = 8192  # sequences that share pages would otherwise copy them many times at once
+_MAX_KEPT_ROWS = 1 << 24  # of a batch's bags. Those past it are listed anew for each layer
 
 
 class Gather(NamedTuple):
@@ -23,7 +26,7 @@ class Gather(NamedTuple):
     offsets: Tensor  # [sequences, keys]
     behind: Tensor | None  # [sequences, 1, queries, keys]: from key to query, for ALiBi
     visible: Tensor | None  # [sequences, 1, queries, keys]; None if all are
-    bags: Bags | None  # if the keys are read where they lie
+    bags: Callable[[], Bags] | None  # if the keys are read where they lie
 
 
 class _Span(NamedTuple):
@@ -54,12 +57,18 @@ def plan_gathers(call: Call) -> list[Gather]:
     if plan is not None:
         for tile in map(Tile._make, plan.tiles[: int(plan.counts[0])].tolist()):
             add(tile.first_token, tile.num_tokens, tile.row, tile.position)
-    return [
-        _gather(spans[start : start + at_once], num_tokens, call)
-        for (num_tokens, size_class), spans in groups.items()
-        for at_once in [max(_MAX_GATHERED_KEYS >> size_class, 1)]
-        for start in range(0, len(spans), at_once)
-    ]
+    gathers, num_rows = [], 0
+    for (num_tokens, size_class), spans in groups.items():
+        at_once = max(_MAX_GATHERED_KEYS >> size_class, 1)
+        for start in range(0, len(spans), at_once):
+            gather = _gather(spans[start : start + at_once], num_tokens, call)
+            if gather.bags is not None:
+                _, heads, width = call.q.shape
+                num_rows += gather.pages.numel() * heads * (page_size + width) // page_size
+                if num_rows <= _MAX_KEPT_ROWS:
+                    gather = gather._replace(bags=cache(gather.bags))
+            gathers.append(gather)
+    return gathers
 
 
 def _gather(spans: list[_Span], num_tokens: int, call: Call) -> Gather:
@@ -83,5 +92,5 @@ def _gather(spans: list[_Span], num_tokens: int, call: Call) -> Gather:
         offsets,
         None if call.slopes is None else behind,
         None if visible.all() else visible,
-        plan_bags(call, pages, offsets, visible) if in_bags else None,
+        partial(plan_bags, call, pages, offsets, visible) if in_bags else None,
     )

@@ -47,7 +47,8 @@ def rotate_and_store_latent(
     """
     parts = q_latent, q_rope, latent, k_rope
     shape = _check(parts, positions, angles)
-    kv_scales = check_store("pool", pool, (None, None, 1, shape[2]), slots, kv_scales, latent)
+    check_store("pool", pool, (None, None, 1, shape[2]), slots, kv_scales, latent)
+    kv_scales = kv_scales if pool.dtype == FP8 else None
     gpu = launching.describe(latent.device)
     if gpu is None:
         q, rows = _twin(parts, positions, angles, adjacent)

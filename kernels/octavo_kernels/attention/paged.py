@@ -63,7 +63,7 @@ class PagedAttention:
         self._planner = self._launcher.planner if self._launcher else twin_planner
 
     def allocate_pools(self, num_pages: int) -> tuple[Tensor, Tensor]:
-        """Unfilled K and V pools, [pages, page_size, KV heads, width], in the fastest layout."""
+        """Unfilled K and V pools, [pages, page_size, KV heads, width], with dense rows."""
         shape = num_pages, self.geometry.page_bytes
         return self.view_pools(torch.empty(shape, dtype=torch.uint8, device=self.device))
 

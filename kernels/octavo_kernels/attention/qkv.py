@@ -131,8 +131,8 @@ def check_store(
     slots: Tensor,
     kv_scales: Tensor | None,
     source: Tensor,
-) -> Tensor | None:
-    """Check that `pool` can take the tokens of `source`, and return the scales that apply."""
+) -> None:
+    """Check that `pool` can take the tokens of `source`."""
     dtype = FP8 if pool.dtype == FP8 else source.dtype
     strided_dims = 3 if launching.describe(source.device) else 4
     check_tensor(name, pool, shape, dtype, source.device, strided_dims=strided_dims)
@@ -141,7 +141,6 @@ def check_store(
     check_tensor("slots", slots, (source.size(0),), torch.int32, source.device)
     if kv_scales is not None:
         check_tensor("kv_scales", kv_scales, (2,), torch.float32, source.device)
-    return kv_scales if dtype == FP8 else None
 
 
 def store_twin(stores: list[tuple[Tensor, Tensor]], slots: Tensor, scales: Tensor | None) -> None:

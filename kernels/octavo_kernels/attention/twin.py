@@ -20,8 +20,9 @@ def attend(call: Call, gathers: list[Gather], latent: bool) -> None:
         if gather.bags is None:
             result = _attend_gathered(queries, gather, scale, call, latent)
         else:
-            logits = bags.score(queries, call.k_pool, gather.bags, scale)
-            result = bags.mix(_weigh(logits, gather, call), call.v_pool, gather.bags)
+            listed = gather.bags()
+            logits = bags.score(queries, call.k_pool, listed, scale)
+            result = bags.mix(_weigh(logits, gather, call, listed.hidden), call.v_pool, listed)
         out[gather.tokens] = result.reshape(-1, *out.shape[1:])
     if v_scale != 1.0:
         out.mul_(v_scale)
@@ -53,7 +54,7 @@ def _attend_gathered(
     return result.transpose(1, 2)
 
 
-def _weigh(logits: Tensor, gather: Gather, call: Call) -> Tensor:
+def _weigh(logits: Tensor, gather: Gather, call: Call, hidden: Tensor | None = None) -> Tensor:
     """The softmax of `logits` [sequences, heads, queries, keys], which are overwritten."""
     if not _is_plain(call):
         logits = logits.float()
@@ -61,8 +62,8 @@ def _weigh(logits: Tensor, gather: Gather, call: Call) -> Tensor:
         logits.div_(call.soft_cap).tanh_().mul_(call.soft_cap)
     if call.slopes is not None and gather.behind is not None:
         logits -= call.slopes[:, None, None] * gather.behind
-    if gather.bags is not None:
-        logits.view(-1).index_fill_(0, gather.bags.hidden, -torch.inf)
+    if hidden is not None:  # the same as the mask, and quicker
+        logits.view(-1).index_fill_(0, hidden, -torch.inf)
     elif gather.visible is not None:
         logits.masked_fill_(~gather.visible, -torch.inf)
     if call.sinks is None:

@@ -41,9 +41,7 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     """
     _check(x, norm, residual)
     gpu = launching.describe(x.device)
-    if not len(x):
-        return torch.empty_like(x)
-    if gpu is None:
+    if gpu is None or not len(x):
         return normalize_twin(x, norm, residual)
     _launch(gpu, x, norm, out := launching.allocate_rows(x, *x.shape), residual=residual)
     return out
@@ -55,9 +53,7 @@ def add_normalized(x: Tensor, norm: Norm, residual: Tensor, scale: Tensor | None
     if scale is not None:
         check_tensor("scale", scale, (1,), x.dtype, x.device)
     gpu = launching.describe(x.device)
-    if not len(x):
-        return residual
-    if gpu is None:
+    if gpu is None or not len(x):
         residual.add_(normalize_twin(x, norm))
         return residual if scale is None else residual.mul_(scale)
     _launch(gpu, x, norm, residual, accumulate=True, scale=scale)
@@ -97,16 +93,21 @@ def normalize_twin(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Ten
         return normalize_twin(x.float(), norm).to(x.dtype)
     if norm.centered:
         return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
-    # On a CPU `F.rms_norm` is nine ops, with several copies of `x`.
+    if type(x) is Tensor and x.is_cpu and not x.requires_grad:
+        out = _unit_rows(x, norm.eps) * norm.weight
+    else:
+        out = F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    return out if norm.bias is None else out.add_(norm.bias)
+
+
+def _unit_rows(x: Tensor, eps: float) -> Tensor:
+    """On a CPU `F.rms_norm` is nine ops, with several copies of `x`."""
     if x.numel() <= _FEW_VALUES:  # layer norm is one op, and is the RMS norm of x beside -x
         mirrored = x.unsqueeze(-2) * _SIGNS[x.dtype]
-        out = torch.layer_norm(mirrored, mirrored.shape[-2:], eps=norm.eps).select(-2, 0)
-    else:
-        out = x.to(torch.float32, copy=True)
-        squares = torch.linalg.vector_norm(out, dim=-1, keepdim=True).square_()
-        out = out.mul_(squares.div_(x.size(-1)).add_(norm.eps).rsqrt_()).to(x.dtype)
-    out = out * norm.weight
-    return out if norm.bias is None else out.add_(norm.bias)
+        return torch.layer_norm(mirrored, mirrored.shape[-2:], eps=eps).select(-2, 0)
+    exact = x.to(torch.float32, copy=True)
+    squares = torch.linalg.vector_norm(exact, dim=-1, keepdim=True).square_()
+    return exact.mul_(squares.div_(x.size(-1)).add_(eps).rsqrt_()).to(x.dtype)
 
 
 @triton.jit

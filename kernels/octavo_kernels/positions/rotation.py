@@ -13,8 +13,6 @@ from octavo_kernels.checks import check_tensor
 from octavo_kernels.fp8 import to_fp8
 from octavo_kernels.language import tl, triton
 
-_SIGNS = torch.tensor([[-1.0], [1.0]], dtype=torch.float32, device="cpu")
-
 
 def check_angles(angles: Tensor, head_dim: int, device: torch.device) -> int:
     """Return how many channels the table rotates."""
@@ -40,8 +38,8 @@ def rotate_twin(x: Tensor, angles: Tensor, adjacent: bool, last: bool = False) -
     pairs = out.narrow(2, -2 * half if last else 0, 2 * half)
     pairs = pairs.unflatten(2, (half, 2)).mT if adjacent else pairs.unflatten(2, (2, half))
     cos, sin = angles.view(-1, 2, 1, 1, half).unbind(1)
-    swapped = pairs.flip(2)
-    pairs.mul_(cos).add_(swapped.mul_(sin * _SIGNS))  # unfused, so it rounds as transformers does
+    swapped = pairs.flip(2).mul_(torch.cat([-sin, sin], 2))
+    pairs.mul_(cos).add_(swapped)  # unfused, so that it rounds as transformers does
     return out
 
 
