@@ -128,10 +128,10 @@ class Launcher:
         from octavo_kernels.hopper.decode import choose_occupancy, hopper_decode_kernel
 
         sizes = self._sizes
-        programs_per_sm, stages, registers = choose_occupancy(sizes, beside)
+        programs_per_sm, stages, in_flight, registers = choose_occupancy(sizes, beside)
         launch(
             hopper_decode_kernel, self._gpu, (sizes.num_groups, self._workers(programs_per_sm)),
             *args, SHAPE=shape, SEQS=power_of_two(sizes.max_batch),
-            COLUMNS=max(power_of_two(sizes.group), 8), STAGES=stages, BESIDE_PREFILL=beside,
-            maxnreg=registers,
+            COLUMNS=max(power_of_two(sizes.group), 8), STAGES=stages, IN_FLIGHT=in_flight,
+            BESIDE_PREFILL=beside, maxnreg=registers,
         )  # fmt: skip

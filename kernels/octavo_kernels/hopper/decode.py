@@ -6,6 +6,8 @@ keys or value channels, and columns are query heads.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
@@ -25,32 +27,23 @@ from octavo_kernels.hopper.copies import (
 from octavo_kernels.hopper.pages import SLOTS, locate, num_zero_rows
 from octavo_kernels.language import let_next_kernel_start, prefetch, wait_for_previous_kernel
 
-_LONG_RUN_TILES = gl.constexpr(32)
+
+class Occupancy(NamedTuple):
+    programs_per_sm: int
+    stages: int  # of a ring
+    in_flight: int  # copies. Memory is 1% slower under more requests than it needs
+    registers: int
 
 
-def choose_occupancy(sizes: PagedGeometry, beside_prefill: bool) -> tuple[int, int, int]:
-    """Programs on an SM, stages of a ring, and registers of a thread.
-
-    The rings leave no room for a further program, or some SMs would get more than their share.
-    """
+def choose_occupancy(sizes: PagedGeometry, beside_prefill: bool) -> Occupancy:
+    """Rings leave no room for a further program, or some SMs would get more than their share."""
     if sizes.latent:
-        return 1, 2, 168
+        return Occupancy(1, 2, 2, 168)
     if sizes.stored_dtype == FP8:
-        return 2, 5, 104
+        return Occupancy(2, 5, 5, 104)
     if sizes.head_dim == 64:
-        return 2, 6, 80
-    return (2, 3, 80) if beside_prefill else (1, 4, 80)
-
-
-@gluon.jit
-def _prefetch_runs(
-    memory: gl.tuple, runs: gl.tensor, num_keys: gl.tensor, SHAPE: gl.constexpr
-) -> None:
-    offsets = runs.to(gl.int64) * (SLOTS * SHAPE.k_slot)
-    sizes = gl.minimum(num_keys, SLOTS) * SHAPE.k_slot
-    prefetch(memory[0] + offsets, sizes)
-    if not SHAPE.tail:
-        prefetch(memory[1] + offsets, sizes)
+        return Occupancy(2, 6, 6, 80)
+    return Occupancy(2, 3, 3, 80) if beside_prefill else Occupancy(1, 4, 2, 80)
 
 
 @gluon.jit
@@ -68,7 +61,11 @@ def _warm_l2(
         starts, end = segment[0] + keys, gl.minimum(segment[1], segment[0] + room)
         runs = locate(pages, gl.program_id(0), starts, end, SHAPE)[0]
         in_pool = (runs >= 0) & (runs < num_runs)  # the table may not be written yet
-        _prefetch_runs(memory, runs, gl.where(in_pool, end - starts, 0), SHAPE)
+        sizes = gl.where(in_pool, gl.minimum(end - starts, SLOTS), 0) * SHAPE.k_slot
+        offsets = runs.to(gl.int64) * (SLOTS * SHAPE.k_slot)
+        prefetch(memory[0] + offsets, sizes)
+        if not SHAPE.tail:
+            prefetch(memory[1] + offsets, sizes)
         room -= gl.maximum(end - segment[0], 0)
 
 
@@ -85,23 +82,20 @@ def _run_in(buffers: gl.tensor, stage: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _produce(
-    k_pool: gl.tensor, v_pool: gl.tensor, memory: gl.tuple,
-    table: gl.tensor, table_stride: gl.tensor,
-    rows: gl.tensor, work: gl.tuple, SHAPE: gl.constexpr, merges: gl.tensor,
+    k_pool: gl.tensor, v_pool: gl.tensor, table: gl.tensor, table_stride: gl.tensor,
+    rows: gl.tensor, work: gl.tuple, SHAPE: gl.constexpr, IN_FLIGHT: gl.constexpr,
+    merges: gl.tensor,
 ) -> None:  # fmt: skip
     ring, cursor, run, lengths = work
-    is_first_lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])) == 0
     step = 0
     while cursor[1] < run[1]:
         pages = table + (cursor[0] if rows is None else gl.load(rows + cursor[0])) * table_stride
         cursor, segment = next_segment(cursor, run, lengths, merges, SHAPE, SLOTS)
         for start in range(segment[0], segment[1], SLOTS):
             corner = locate(pages, gl.program_id(0), start, segment[1], SHAPE)
+            if ring[1].shape[0] > IN_FLIGHT and step >= ring[1].shape[0]:  # the first are in L2
+                take(ring, step - IN_FLIGHT)
             stage, arrival = claim(ring, step, k_pool.block_type.nbytes + v_pool.block_type.nbytes)
-            # TMA reads wide rows in halves. Long runs are 1% quicker if L2 asks for them whole.
-            if k_pool.block_type.shape[2] == 128 and run[2] >= _LONG_RUN_TILES:
-                num_keys = gl.where(is_first_lane, segment[1] - start, 0)
-                _prefetch_runs(memory, corner[0], num_keys, SHAPE)
             copy_to_shared(k_pool, corner, arrival, ring[0][0].index(stage))
             copy_to_shared(v_pool, corner, arrival, ring[0][1].index(stage))
             step += 1
@@ -257,7 +251,7 @@ def hopper_decode_kernel(
     parts: gl.tensor, part_lse: gl.tensor, split_seqs: gl.tensor,
     k_memory: gl.tensor, v_memory: gl.tensor,
     SHAPE: gl.constexpr, SEQS: gl.constexpr, COLUMNS: gl.constexpr, STAGES: gl.constexpr,
-    BESIDE_PREFILL: gl.constexpr, OVERLAP: gl.constexpr,
+    IN_FLIGHT: gl.constexpr, BESIDE_PREFILL: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     """After the prefill kernel, this one runs beside it, on the SMs that it leaves free.
 
@@ -270,14 +264,14 @@ def hopper_decode_kernel(
     cursor, run = find_run(lengths, merges, seqs, num_seqs, SHAPE, SLOTS)
     ring = new_ring((_new_buffers(k_pool, STAGES), _new_buffers(v_pool, STAGES)), STAGES, 1, 1)
     work, results = (ring, cursor, run, lengths), (out, parts, part_lse, split_seqs)
-    memory = k_memory, v_memory  # the pools again, as plain pointers
     if OVERLAP and not BESIDE_PREFILL:
+        memory = k_memory, v_memory  # the pools again, as plain pointers
         _warm_l2(memory, k_pool.shape[0], table, table_stride, rows, work, SHAPE, merges)
     wait_for_previous_kernel(OVERLAP and not BESIDE_PREFILL)
     gl.warp_specialize(
         [
             (_consume, (q, scale, work, results, SHAPE, COLUMNS, merges, sinks, kv_scales)),
-            (_produce, (k_pool, v_pool, memory, table, table_stride, rows, work, SHAPE, merges)),
+            (_produce, (k_pool, v_pool, table, table_stride, rows, work, SHAPE, IN_FLIGHT, merges)),
         ],
         [1],  # the producer's warps and registers
         [40],
