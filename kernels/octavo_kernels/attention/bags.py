@@ -16,7 +16,7 @@ from torch import Tensor
 
 from octavo_kernels.attention.call import Call
 
-# Below it, rounding the logits adds no error to trained models' logprobs: see docs/performance.md.
+# Below it, rounding the logits adds at most a few percent to trained models' errors in bfloat16.
 _LARGEST_ROUNDED_LOGIT = 32.0
 
 
