@@ -307,6 +307,12 @@ def test_transposed_keys(shape, dtype, decode_lengths, chunks, gap, names):
 
 
 @on_the_twin
+def test_bags_past_the_budget_are_listed_anew(monkeypatch):
+    monkeypatch.setattr("octavo_kernels.attention.gathers._MAX_KEPT_ROWS", 4000)
+    check_mixed(geometry(SHAPES[1], torch.float32), [100, 300, 900], [], gap=0)
+
+
+@on_the_twin
 @pytest.mark.parametrize("offset", [-40.0, 40.0])
 def test_large_logits_of_transposed_keys_are_not_rounded(offset):
     sizes = geometry(SHAPES[1], torch.bfloat16)

@@ -105,7 +105,7 @@ def test_linear(fusion, rows, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 2, 16, 24, 64, 128, 384])
+@pytest.mark.parametrize("rows", [1, 2, 16, 24, 32, 64, 128, 384])
 @pytest.mark.parametrize(
     ("fusion", "out_width", "in_width"),
     [

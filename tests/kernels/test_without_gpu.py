@@ -52,7 +52,7 @@ def test_compiles_within_shared_memory(model, gpu, tmp_path, monkeypatch):
     engine = start_engine(
         save_tiny_model(model_type, tmp_path, num_hidden_layers=1, **changes), dtype=dtype
     )
-    for length in (count for count in FUSED_ROW_COUNTS if count <= 512):  # its context
+    for length in (*(count for count in FUSED_ROW_COUNTS if count <= 512), 200):  # its context
         run(engine, [EngineRequest(0, [3] * length, 1, logprobs=1)])
 
     assert len({kernel.name for kernel in compiled}) >= 9

@@ -30,6 +30,7 @@ class Rehearsal:
     def call_each_kernel(self) -> None:
         """Prefill attention comes first, being the slowest to compile."""
         most = self._runner.max_num_tokens
+        # Attention merges few and many queries with different kernels.
         decode_only = [(count, count) for count in (2, min(self._max_num_seqs, 128))]
         sizes = [(most, self._max_num_seqs), *decode_only, *((n, 1) for n in FUSED_ROW_COUNTS)]
         for num_tokens, num_pieces in sizes:

@@ -78,8 +78,10 @@ def _gather(spans: list[_Span], num_tokens: int, call: Call) -> Gather:
     unit = page_size if in_bags else 1  # bags score whole pages
     positions, starts = first_positions + torch.arange(num_tokens), first_keys // unit * unit
     keys = starts + torch.arange((int((positions[:, -1:] - starts).max()) // unit + 1) * unit)
-    behind = (positions[:, :, None] - keys[:, None, :])[:, None]
-    visible = (behind >= 0) & (behind < window) if window else behind >= 0
+    query_at, key_at = positions[:, None, :, None], keys[:, None, None, :]
+    visible = key_at <= query_at
+    if window:
+        visible &= key_at > query_at - window
     keys = keys.clamp(first_keys, positions[:, -1:])
     pages, offsets = table[rows, keys // page_size].long(), keys % page_size
     if pages.min() < 0 or pages.max() >= num_pages:
@@ -90,7 +92,7 @@ def _gather(spans: list[_Span], num_tokens: int, call: Call) -> Gather:
         slice(run.start, run.stop) if tokens == list(run) else torch.tensor(tokens),
         pages,
         offsets,
-        None if call.slopes is None else behind,
+        None if call.slopes is None else query_at - key_at,
         None if visible.all() else visible,
         partial(plan_bags, call, pages, offsets, visible) if in_bags else None,
     )

@@ -76,9 +76,8 @@ def _read(pool: Tensor, gather: Gather, dtype: torch.dtype) -> Tensor:
     """The pool's rows, as [sequences, KV heads, keys, width]."""
     num_pages, page_size, kv_heads, width = pool.shape
     codes, row = pool.view(torch.uint8) if pool.dtype == FP8 else pool, kv_heads * width
-    if (
-        pool.stride()[1:] == (row, width, 1) and pool.stride(0) % row == 0
-    ):  # then one quick lookup serves
+    has_dense_slots = pool.stride()[1:] == (row, width, 1)
+    if has_dense_slots and pool.stride(0) % row == 0:  # then one quick lookup serves
         page_rows = pool.stride(0) // row
         flat = codes.as_strided(((num_pages - 1) * page_rows + page_size, row), (row, 1))
         slots = gather.offsets.add(gather.pages, alpha=page_rows)
