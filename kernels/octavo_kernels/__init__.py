@@ -17,7 +17,8 @@ from octavo_kernels.compressed.rounding import packed_row_bytes, round_for_index
 from octavo_kernels.compressed.rows import PagedRows, Ring, store_rows
 from octavo_kernels.compressed.streams import HyperConnection, gather_streams, spread_streams
 from octavo_kernels.dense.activation import activate
-from octavo_kernels.dense.linear import allocate_weight, linear
+from octavo_kernels.dense.cpu import allocate_weight
+from octavo_kernels.dense.linear import linear
 from octavo_kernels.dense.norm import Norm, add_normalized, normalize
 from octavo_kernels.dense.quantized import Format, Quantized
 from octavo_kernels.experts.mix import mix_experts

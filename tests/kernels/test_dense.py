@@ -11,11 +11,13 @@ from octavo_kernels import (
     Quantized,
     activate,
     add_normalized,
+    allocate_weight,
     batch_invariant,
     linear,
     normalize,
     overlapped_launches,
 )
+from octavo_kernels.dense.cpu import pack_weight
 
 FUSIONS = {
     "plain": {},
@@ -102,6 +104,26 @@ def check_linear(
 def test_linear(fusion, rows, dtype):
     widths = (150, 320) if FUSIONS[fusion].get("residual") else (330, 192)
     check_linear(rows, *widths, dtype, **FUSIONS[fusion])
+
+
+@pytest.mark.skipif(DEVICE != "cpu" or INTERPRETED, reason="only a CPU packs weights")
+@pytest.mark.parametrize("rows", [1, 2, 17, 300])
+@pytest.mark.parametrize("scale", [1.0, 1e-7, 1e6], ids=["usual", "below-float16", "above-float16"])
+@pytest.mark.parametrize(
+    ("stored", "dtype"),
+    [
+        (torch.bfloat16, torch.bfloat16),
+        (torch.bfloat16, torch.float32),
+        (torch.float16, torch.float32),
+        (torch.float32, torch.float32),
+    ],
+)
+def test_packing_a_weight_loses_nothing(stored, dtype, scale, rows):
+    x, bias = randn(rows, 203, dtype=dtype, scale=1 / scale)[:, :199], randn(75, dtype=dtype)
+    weight = allocate_weight(75, 199, dtype, x.device)
+    weight.copy_(randn(75, 199, dtype=stored, scale=0.05).float() * scale)
+    expected = x.double() @ weight.double().T + bias
+    assert_near(linear(x, pack_weight(weight) or weight, bias), expected, dtype)
 
 
 @pytest.mark.gpu

@@ -14,7 +14,7 @@ from octavo.loading.shard import Split, Width, held
 from octavo.loading.slot import Convert
 from octavo.loading.weights import Weights
 from octavo_kernels import Norm, linear
-from octavo_kernels.dense.linear import pack_weight
+from octavo_kernels.dense.cpu import Packed, pack_weight
 from octavo_kernels.dense.quantized import Matrix
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Linear:
     weight: Matrix
     bias: Tensor | None = None
     summed_over: Group | None = None
-    packed: Tensor | None = None
+    packed: Packed | None = None
 
     @classmethod
     def stacked(
@@ -115,7 +115,7 @@ class Linear:
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """See `octavo_kernels.linear`."""
-        weight = self.weight if self.packed is None or x.size(0) == 1 else self.packed
+        weight = self.packed or self.weight
         if self.summed_over:
             assert norm is None and activation is None and out_dtype is None
             return self.summed_over.sum(linear(x, weight, self.bias), residual)

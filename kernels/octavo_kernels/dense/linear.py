@@ -11,7 +11,7 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
-from octavo_kernels.dense import one_row, tiled
+from octavo_kernels.dense import cpu, one_row, tiled
 from octavo_kernels.dense.activation import activate, activated_width
 from octavo_kernels.dense.codes import unpack
 from octavo_kernels.dense.epilogue import GATED_RUN, Epilogue
@@ -23,32 +23,9 @@ FUSED_ROW_COUNTS = (1, 16, 32, 64, 128, 256, 384, 512, 640, 768)
 _ROW_CLASSES, _MANY_ROWS = (16, 32, 64, 128, 256, 512), 4096
 
 
-def allocate_weight(
-    out_width: int, in_width: int, dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """An unfilled [out, in] weight, in the layout that `linear` is quickest with."""
-    if dtype == torch.float32 and launching.describe(device) is None:
-        # For a few tokens, a CPU's BLAS is over twice as quick with the inputs outermost.
-        return torch.empty(in_width, out_width, dtype=dtype, device=device).t()
-    return torch.empty(out_width, in_width, dtype=dtype, device=device)
-
-
-def pack_weight(weight: Matrix) -> Tensor | None:
-    """A copy of a filled weight that `linear` is quicker with for several tokens, if there is one.
-
-    On a CPU, oneDNN would otherwise reorder a bfloat16 weight in every call.
-    """
-    if not isinstance(weight, Tensor) or weight.dtype != torch.bfloat16:
-        return None
-    if launching.describe(weight.device) or not torch.backends.mkldnn.is_available():
-        return None
-    onednn = torch.ops.mkldnn
-    return onednn._reorder_linear_weight(weight) if onednn._is_mkldnn_bf16_supported() else None
-
-
 def linear(
     x: Tensor,
-    weight: Matrix,
+    weight: Matrix | cpu.Packed,
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,
@@ -67,11 +44,18 @@ def linear(
     On a GPU, fused kernels take whatever they are quicker at, and cuBLAS the rest.
     """
     epilogue = Epilogue(bias, activation, gated, limit, residual is not None)
+    packed = None
+    if isinstance(weight, cpu.Packed):
+        packed, weight = weight, weight.weight
     if launching.is_checked():
         _check(x, weight, norm, epilogue, residual, out_dtype)
     if (gpu := launching.describe(x.device)) is None:
         x = x if norm is None else normalize_twin(x, norm)
-        return _with_torch(x, plain(weight, x.dtype), epilogue, residual, out_dtype or x.dtype)
+        if packed is not None and x.size(0) in packed.token_counts:
+            out = packed.multiply(x, bias)
+        else:
+            out = cpu.multiply(x, plain(weight, x.dtype), bias)
+        return _finish(out, epilogue, residual, out_dtype or x.dtype)
     (num_tokens, in_width), out_width = x.shape, weight.shape[0] // (1 + gated)
 
     def output() -> Tensor:
@@ -88,7 +72,7 @@ def linear(
     if num_tokens and (project := _choose_kernel(x, weight, gated, gpu)):
         project(x, weight, epilogue, out := output(), gpu)
         return out
-    return _with_torch(x, plain(weight, x.dtype), epilogue, residual, out_dtype or x.dtype)
+    return _with_cublas(x, plain(weight, x.dtype), epilogue, residual, out_dtype or x.dtype)
 
 
 def _check(
@@ -144,32 +128,25 @@ def _suit_tma(x: Tensor, codes: Tensor) -> bool:
     return aligned and x.stride(0) > 0 and x.element_size() == 2 and x.size(1) % 64 == 0
 
 
-def _with_torch(
+def _with_cublas(
     x: Tensor,
     weight: Tensor,
     epilogue: Epilogue,
     residual: Tensor | None,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    """The twin, and on a GPU the path for many rows."""
-    bias, activation, gated, limit, _ = epilogue
-    if x.is_cuda and bias is None and activation is None:
+    if x.is_cuda and epilogue.bias is None and epilogue.activation is None:
         if residual is not None:
             return residual.addmm_(x, weight.t())
         if out_dtype != x.dtype:
             return torch.mm(x, weight.t(), out_dtype=out_dtype)
-    if weight.is_mkldnn:
-        out = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-    elif x.dtype == torch.bfloat16 and x.is_cpu and x.size(0) == 1:
-        # One token is quickest without oneDNN. Its `flags` would cost as much as the product.
-        onednn = torch.backends.mkldnn
-        was_enabled, onednn.enabled = onednn.enabled, False  # type: ignore[assignment]
-        try:
-            out = F.linear(x, weight, bias)
-        finally:
-            onednn.enabled = was_enabled
-    else:
-        out = F.linear(x, weight, bias)
+    return _finish(F.linear(x, weight, epilogue.bias), epilogue, residual, out_dtype)
+
+
+def _finish(
+    out: Tensor, epilogue: Epilogue, residual: Tensor | None, out_dtype: torch.dtype
+) -> Tensor:
+    _, activation, gated, limit, _ = epilogue
     if activation is not None:
         out = activate(out, activation, gated=gated, limit=limit)
     if residual is not None:

@@ -1,0 +1,88 @@
+"""The layouts in which a CPU multiplies by a weight most quickly."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from octavo_kernels import launching
+from octavo_kernels.dense.quantized import Matrix
+
+_BOUND_BY_MEMORY = 96  # tokens. With more, float32 is quickest unpacked
+
+
+class Packed(NamedTuple):
+    """A weight, and the product with a reordered copy, which is quicker for `token_counts`."""
+
+    weight: Tensor
+    multiply: Callable[[Tensor, Tensor | None], Tensor]  # of activations and a bias
+    token_counts: range
+
+
+def allocate_weight(
+    out_width: int, in_width: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """An unfilled [out, in] weight, in the layout that `linear` is quickest with."""
+    if dtype == torch.float32 and launching.describe(device) is None:
+        # For a few tokens, a CPU's BLAS is over twice as quick with the inputs outermost.
+        return torch.empty(in_width, out_width, dtype=dtype, device=device).t()
+    return torch.empty(out_width, in_width, dtype=dtype, device=device)
+
+
+def pack_weight(weight: Matrix) -> Packed | None:
+    """Copy a filled weight, where libraries would otherwise reorder it in every call."""
+    if not isinstance(weight, Tensor) or launching.describe(weight.device) or not weight.numel():
+        return None
+    if weight.dtype == torch.float32 and _has_fbgemm() and _fits_float16(weight):
+        # Half the bytes to read. Activations and sums stay float32.
+        halves = torch.ops.quantized.linear_prepack_fp16(weight, None)
+        return Packed(weight, partial(_with_fbgemm, halves), range(1, _BOUND_BY_MEMORY))
+    if not torch.backends.mkldnn.is_available():
+        return None
+    if weight.dtype == torch.float32:
+        token_counts = range(2, _BOUND_BY_MEMORY)
+    elif weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        token_counts = range(2, sys.maxsize)
+    else:
+        return None
+    reordered = torch.ops.mkldnn._reorder_linear_weight(weight)
+    return Packed(weight, partial(_with_onednn, reordered), token_counts)
+
+
+def _has_fbgemm() -> bool:
+    return torch.backends.quantized.engine in ("x86", "fbgemm")
+
+
+def _fits_float16(weight: Tensor) -> bool:
+    """To within float32's own rounding, as the weights of 16-bit checkpoints nearly always do."""
+    error = weight.half().float().sub_(weight).norm()
+    return bool(error <= torch.finfo(torch.float32).eps * weight.norm())
+
+
+def _with_fbgemm(halves: torch.ScriptObject, x: Tensor, bias: Tensor | None) -> Tensor:
+    with torch._C.DisableTorchFunction():  # asking `halves` for overrides costs a small product
+        out: Tensor = torch.ops.quantized.linear_dynamic_fp16.op(x, halves)
+    return out if bias is None else out.add_(bias)
+
+
+def _with_onednn(reordered: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+    out: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, reordered, bias, "none", [], "")
+    return out
+
+
+def multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.dtype != torch.bfloat16 or x.size(0) != 1:
+        return F.linear(x, weight, bias)
+    # One token is quickest without oneDNN. Its `flags` would cost as much as the product.
+    onednn = torch.backends.mkldnn
+    was_enabled, onednn.enabled = onednn.enabled, False  # type: ignore[assignment]
+    try:
+        return F.linear(x, weight, bias)
+    finally:
+        onednn.enabled = was_enabled
