@@ -123,7 +123,7 @@ def test_packing_a_weight_loses_nothing(stored, dtype, scale, rows):
     weight = allocate_weight(75, 199, dtype, x.device)
     weight.copy_(randn(75, 199, dtype=stored, scale=0.05).float() * scale)
     expected = x.double() @ weight.double().T + bias
-    assert_near(linear(x, pack_weight(weight) or weight, bias), expected, dtype)
+    assert_near(linear(x, pack_weight(weight), bias), expected, dtype)
 
 
 @pytest.mark.gpu

@@ -39,10 +39,9 @@ class Linear:
     given its own, and the ranks' results are summed.
     """
 
-    weight: Matrix
+    weight: Matrix | Packed
     bias: Tensor | None = None
     summed_over: Group | None = None
-    packed: Packed | None = None
 
     @classmethod
     def stacked(
@@ -61,7 +60,7 @@ class Linear:
         """
         total = sum(map(held, out_widths.values()))
         format = weights.format_of((f"{name}.weight" for name in out_widths), transposed)
-        layer = cls(weights.projection(format, total, in_width))
+        layer = cls(matrix := weights.projection(format, total, in_width))
         weights.packers.append(layer.pack)
         if isinstance(in_width, Split):
             layer.summed_over = weights.shard.group
@@ -72,7 +71,7 @@ class Linear:
             rows, convert = slice(end, end := end + held(width)), (reorder or {}).get(name)
             weights.want_rows(
                 f"{name}.weight", width, in_width,
-                into=layer.weight[rows], convert=convert, transposed=transposed,
+                into=matrix[rows], convert=convert, transposed=transposed,
             )  # fmt: skip
             if layer.bias is not None:
                 weights.want(f"{name}.bias", width, into=layer.bias[rows], convert=convert)
@@ -101,7 +100,8 @@ class Linear:
         return cls.stacked(weights, width, {name: outputs}, bias, {name: by_part(heads.held, 3)})
 
     def pack(self) -> None:
-        self.packed = pack_weight(self.weight)
+        assert not isinstance(self.weight, Packed)
+        self.weight = pack_weight(self.weight)
 
     def __call__(
         self,
@@ -115,12 +115,11 @@ class Linear:
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """See `octavo_kernels.linear`."""
-        weight = self.packed or self.weight
         if self.summed_over:
             assert norm is None and activation is None and out_dtype is None
-            return self.summed_over.sum(linear(x, weight, self.bias), residual)
+            return self.summed_over.sum(linear(x, self.weight, self.bias), residual)
         return linear(
-            x, weight, self.bias,
+            x, self.weight, self.bias,
             norm=norm, activation=activation, gated=gated, limit=limit,
             residual=residual, out_dtype=out_dtype,
         )  # fmt: skip

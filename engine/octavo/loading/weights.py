@@ -47,7 +47,7 @@ class Weights:
     ) -> None:
         self.dtype, self.device, self.quantization = dtype, device, quantization
         self.shard, self.has_experts = shard, False
-        self.packers: list[Callable[[], None]] = []  # each makes a quicker copy of a loaded weight
+        self.packers: list[Callable[[], None]] = []  # each puts a loaded weight in a quicker form
         self._stored = StoredTensors(files)
         self._slots: dict[str, Slot] = {}
         self._kv_scales: dict[str, Tensor] = {}

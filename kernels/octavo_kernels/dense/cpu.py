@@ -14,15 +14,18 @@ from torch import Tensor
 from octavo_kernels import launching
 from octavo_kernels.dense.quantized import Matrix
 
-_BOUND_BY_MEMORY = 96  # tokens. With more, float32 is quickest unpacked
+_BOUND_BY_MEMORY = 96  # tokens. With more, oneDNN has no lead over BLAS in float32
 
 
 class Packed(NamedTuple):
-    """A weight, and the product with a reordered copy, which is quicker for `token_counts`."""
+    """A weight in a library's own order, good only for multiplying."""
 
-    weight: Tensor
+    outline: Tensor  # has its shape and type, but not its values
     multiply: Callable[[Tensor, Tensor | None], Tensor]  # of activations and a bias
-    token_counts: range
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.outline.shape
 
 
 def allocate_weight(
@@ -35,24 +38,25 @@ def allocate_weight(
     return torch.empty(out_width, in_width, dtype=dtype, device=device)
 
 
-def pack_weight(weight: Matrix) -> Packed | None:
-    """Copy a filled weight, where libraries would otherwise reorder it in every call."""
+def pack_weight(weight: Matrix) -> Matrix | Packed:
+    """What should replace a filled weight, which libraries would otherwise reorder in each call."""
     if not isinstance(weight, Tensor) or launching.describe(weight.device) or not weight.numel():
-        return None
-    if weight.dtype == torch.float32 and _has_fbgemm() and _fits_float16(weight):
+        return weight
+    outline, is_float32 = weight.new_empty(()).expand_as(weight), weight.dtype == torch.float32
+    if is_float32 and _has_fbgemm() and _fits_float16(weight):
         # Half the bytes to read. Activations and sums stay float32.
         halves = torch.ops.quantized.linear_prepack_fp16(weight, None)
-        return Packed(weight, partial(_with_fbgemm, halves), range(1, _BOUND_BY_MEMORY))
+        return Packed(outline, partial(_with_fbgemm, halves))
     if not torch.backends.mkldnn.is_available():
-        return None
-    if weight.dtype == torch.float32:
+        return weight
+    if is_float32:
         token_counts = range(2, _BOUND_BY_MEMORY)
     elif weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():
         token_counts = range(2, sys.maxsize)
     else:
-        return None
+        return weight
     reordered = torch.ops.mkldnn._reorder_linear_weight(weight)
-    return Packed(weight, partial(_with_onednn, reordered), token_counts)
+    return Packed(outline, partial(_with_onednn, weight, reordered, token_counts))
 
 
 def _has_fbgemm() -> bool:
@@ -71,7 +75,11 @@ def _with_fbgemm(halves: torch.ScriptObject, x: Tensor, bias: Tensor | None) -> 
     return out if bias is None else out.add_(bias)
 
 
-def _with_onednn(reordered: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+def _with_onednn(
+    weight: Tensor, reordered: Tensor, token_counts: range, x: Tensor, bias: Tensor | None
+) -> Tensor:
+    if x.size(0) not in token_counts:
+        return multiply(x, weight, bias)
     out: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, reordered, bias, "none", [], "")
     return out
 

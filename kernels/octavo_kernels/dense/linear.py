@@ -46,12 +46,12 @@ def linear(
     epilogue = Epilogue(bias, activation, gated, limit, residual is not None)
     packed = None
     if isinstance(weight, cpu.Packed):
-        packed, weight = weight, weight.weight
+        packed, weight = weight, weight.outline
     if launching.is_checked():
         _check(x, weight, norm, epilogue, residual, out_dtype)
     if (gpu := launching.describe(x.device)) is None:
         x = x if norm is None else normalize_twin(x, norm)
-        if packed is not None and x.size(0) in packed.token_counts:
+        if packed is not None:
             out = packed.multiply(x, bias)
         else:
             out = cpu.multiply(x, plain(weight, x.dtype), bias)
