@@ -23,6 +23,7 @@ from octavo.running.defaults import (
     choose_device,
     choose_dtype,
     choose_num_threads,
+    limit_onednn_caches,
 )
 from octavo.running.feasibility import check_feasible
 from octavo.running.graphs import most_padded
@@ -55,6 +56,7 @@ def start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Engi
 
 
 def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, EngineInfo]:
+    limit_onednn_caches()
     device = choose_device(options.device, peers.rank, peers.num_ranks)
     checkpoint = Checkpoint.open(options.model, options.revision)
     family = read_family(checkpoint)
