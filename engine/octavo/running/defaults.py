@@ -66,7 +66,7 @@ def limit_onednn_caches() -> None:
     It and PyTorch's wrapper each hold 1,024 by default, and read these limits at their first use.
     """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "128")
+        os.environ.setdefault(name, "32")  # a step of a dense model has about five shapes
 
 
 def choose_batch_limits(
