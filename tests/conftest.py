@@ -15,6 +15,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
+    # cuDNN would build a plan for each length that transformers attends over.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if INTERPRETED:
         from triton.runtime.interpreter import InterpretedFunction
 
