@@ -11,6 +11,7 @@ from octavo.running.memory import StepBytes
 from octavo.running.runner import Runner
 from octavo.running.sampler import Masks
 from octavo.scheduling.request import NO_BLOCK, Admission, Piece, StateMove, Step
+from octavo_kernels.attention.merge import FEW_TOKENS
 from octavo_kernels.dense.linear import FUSED_ROW_COUNTS
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ class Rehearsal:
         """Prefill attention comes first, being the slowest to compile."""
         most = self._runner.max_num_tokens
         # Attention merges few and many queries with different kernels.
-        decode_only = [(count, count) for count in (2, min(self._max_num_seqs, 128))]
+        decode_only = [(count, count) for count in (2, min(self._max_num_seqs, 2 * FEW_TOKENS))]
         sizes = [(most, self._max_num_seqs), *decode_only, *((n, 1) for n in FUSED_ROW_COUNTS)]
         for num_tokens, num_pieces in sizes:
             step = self._step(min(num_tokens, most), num_pieces)

@@ -103,7 +103,7 @@ class Launcher:
         """A lone sequence has a part in every worker; otherwise sequences have a few each."""
         sizes, num_tokens = self._sizes, len(call.q)
         counts, merges, _ = call.plan or (None, None, None)
-        heads = 1 if num_tokens <= 64 else 4  # few tokens are quickest in many small programs
+        heads = 1 if num_tokens <= merge.FEW_TOKENS else 4
         channels = min(padded_width(sizes.value_dim), 128)
         grid = (
             min(num_tokens, merge.MAX_TOKEN_PROGRAMS),

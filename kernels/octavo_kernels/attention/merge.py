@@ -7,6 +7,7 @@ from octavo_kernels.attention.softmax import LOG2_E, NO_LOGIT
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 
 MAX_TOKEN_PROGRAMS = 256
+FEW_TOKENS = 64  # up to here, many small programs are the quickest
 
 
 @triton.jit(do_not_specialize=["num_seqs"])
