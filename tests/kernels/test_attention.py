@@ -212,6 +212,7 @@ def test_fp8_pools(shape, dtype):
         replace(LATENT, num_heads=16),
         replace(LATENT, num_heads=24, pool_dtype=FP8),
         replace(LATENT, num_heads=32),
+        replace(LATENT, num_heads=16, head_dim=640, page_size=16),
         replace(LATENT, head_dim=72, value_dim=48, page_size=16, dtype=torch.float32),
         geometry((4, 2, 512, 512, 64), HALF),
     ],
@@ -238,6 +239,7 @@ def test_fp8_pools_are_not_batch_invariant():
         ((32, 8, 128, 128, 64), ""),
         ((9, 3, 64, 64, 16), "slopes"),
         ((8, 4, 256, 256, 64), "window soft_cap sinks"),
+        ((8, 2, 512, 512, 64), ""),
     ],
 )
 def test_a_query_gets_the_same_bits_decoded_or_in_any_chunk(shape, names):
@@ -265,6 +267,8 @@ def test_a_query_gets_the_same_bits_decoded_or_in_any_chunk(shape, names):
         (HOPPER, geometry(SHAPES[0], HALF, pool_dtype=FP8), False),
         (ADA, replace(LATENT, num_heads=128), False),
         (HOPPER, replace(LATENT, num_heads=16), False),
+        (HOPPER, replace(LATENT, num_heads=16, head_dim=640), False),
+        (HOPPER, geometry((16, 2, 512, 512, 64), HALF), False),
         (ADA, geometry((16, 2, 512, 512, 64), HALF), False),
         (ADA, geometry(SHAPES[0], HALF), True),
     ],
@@ -276,6 +280,8 @@ def test_fits_in_shared_memory(gpu, sizes, invariant, monkeypatch):
     q = randn(6, sizes.num_heads, sizes.head_dim, dtype=sizes.dtype)
     cache.attend(q, PagedBatch(cache.table, ints([5]), plan=plan), **extras("sinks", q.size(1)))
     assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_KIB[gpu.architecture] << 10
+    if gpu is HOPPER:  # the older matmul instructions would take two or three times as long
+        assert "wgmma" in compiled[0].asm["ptx"]
 
 
 @settings(max_examples=15)

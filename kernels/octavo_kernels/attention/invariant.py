@@ -28,7 +28,8 @@ class InvariantLauncher:
         self._sizes, self._gpu = sizes, gpu
         tile = prefill.choose_tile(sizes, gpu)
         self._keys = min(tile.keys, decode.choose_tile(sizes).keys, 64)
-        self._rows = max(min(tile.rows, 64), padded_width(sizes.group))  # a program has two sums
+        most_rows = 64 if sizes.padded_row_bytes <= 512 else 32  # a program has two sums
+        self._rows = max(min(tile.rows, most_rows), padded_width(sizes.group))
         self.planner = Planner.whole_tiles(self._rows // sizes.group, sizes.max_batch)
         heads = sizes.max_batch * _LANES, sizes.num_heads
         self._lanes = [

@@ -26,8 +26,11 @@ def choose_tile(sizes: PagedGeometry, gpu: Gpu) -> PrefillTile:
         tile = PrefillTile(16, 16, 8, 1)
     elif sizes.dtype.itemsize == 4:
         tile = PrefillTile(32, 16 if row_bytes > 512 else 32, 4, 2)
+    elif row_bytes > 512 and gpu.architecture == 90:  # wgmma takes no fewer than 64 rows
+        has_room = sizes.latent and sizes.head_dim - sizes.value_dim <= 64
+        tile = PrefillTile(64, 64 if has_room else 32, 8, 2)
     elif row_bytes > 512:
-        tile = PrefillTile(32, 32 if gpu.architecture == 90 else 16, 8, 2)
+        tile = PrefillTile(32, 16, 8, 2)
     elif row_bytes > 256:
         tile = PrefillTile(128, 64, 8, 2) if gpu.architecture == 90 else PrefillTile(64, 32, 4, 2)
     else:
