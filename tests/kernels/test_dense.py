@@ -142,6 +142,14 @@ def test_linear_at_real_widths(fusion, out_width, in_width, rows):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("format", [None, Format.FP8_BLOCKS, Format.MXFP4])
+@pytest.mark.parametrize("in_width", [2560, 5120, 12288, 18944, 28672])
+def test_one_token_in_each_kind_of_tile(in_width, format):
+    check_linear(1, 1000, in_width, torch.bfloat16, format, **FUSIONS["output"])
+    check_linear(1, min(2 * in_width, 12800), in_width, torch.bfloat16, format, **FUSIONS["gated"])
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("fusion", ["output", "layer-norm", "logits"])
 def test_long_sums_for_few_tokens(fusion):
     check_linear(5, 1100, 8256, torch.bfloat16, **FUSIONS[fusion])  # in unequal halves on Hopper

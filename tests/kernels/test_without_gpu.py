@@ -11,7 +11,7 @@ import torch
 from compiling import ADA, GPUS, HOPPER, SHARED_KIB, compile_for
 from driving import run, start_engine
 from octavo.messages import EngineRequest
-from octavo_kernels import linear
+from octavo_kernels import Norm, Quantized, linear
 from octavo_kernels.dense.linear import FUSED_ROW_COUNTS
 from tiny_models import save_tiny_model
 
@@ -80,3 +80,14 @@ def test_hoppers_projections_fit_at_real_widths(num_tokens, monkeypatch):
         )
         linear(x, weight, activation=activation, gated=bool(activation))
     assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_KIB[90] << 10
+
+
+@pytest.mark.parametrize("width", [4096, 8192, 16384])
+def test_one_token_holds_its_weights_in_registers(width, monkeypatch):
+    compiled = compile_for(HOPPER, monkeypatch)
+    weight = torch.empty(2 * width, width, dtype=torch.bfloat16, device="meta")
+    in_blocks = Quantized(weight.to(torch.float8_e4m3fn), weight[:, ::128].float())
+    for matrix in (weight, in_blocks):
+        linear(weight[:1], matrix, norm=Norm(weight[0], 1e-5), activation="silu", gated=True)
+    spills = [kernel.asm["sass"].count("STL") for kernel in compiled]
+    assert len(spills) == 2 and max(spills) < 16

@@ -33,10 +33,10 @@ def project(
     out_width, depth = codes.size(-2), depth_for(x.size(1))
     if chosen is not None:
         num_rows, num_warps = _choose_expert_tile(depth * codes.element_size())
-    elif scales is not None:
-        num_rows, num_warps = _choose_quantized_tile(depth)
+    elif scales is not None and depth <= 2048:
+        num_rows, num_warps = _rows_in(16 << 10, depth, 8), 4
     else:
-        num_rows, num_warps = _choose_tile(out_width, x.size(1), depth * x.element_size())
+        num_rows, num_warps = _choose_tile(out_width, x.size(1), x.itemsize, block)
     gain, eps, shift, centered = norm or (None, 0.0, None, False)
     launching.launch(
         _one_row_kernel, gpu, (launching.ceil_div(out_width, num_rows), len(out)),
@@ -51,21 +51,22 @@ def depth_for(in_width: int) -> int:
     return max(launching.power_of_two(in_width), _RUN.value)
 
 
-def _choose_tile(out_width: int, in_width: int, row_bytes: int) -> tuple[int, int]:
-    """Weight rows and warps for a program, from timing 0.6B and 8B decoder layers on an H100."""
+def _choose_tile(out_width: int, in_width: int, item_bytes: int, block: int) -> tuple[int, int]:
+    """Weight rows and warps for a program, from timing decoder layers 1,024 to 12,288 wide.
+
+    Every program reads the whole token, and those of a widening projection norm it too. Few warps
+    with full registers do that the least often.
+    """
+    row_bytes = depth_for(in_width) * item_bytes
     if row_bytes <= 4 << 10:
         return _rows_in(8 << 10, row_bytes, 4), 2
+    if row_bytes > 32 << 10:
+        return 2, 16 if in_width * item_bytes > 48 << 10 else 8
     if out_width > in_width:
-        num_rows = max((32 << 10) // row_bytes, 2)
-    else:  # it follows a pause in reading, so it holds as much as the registers allow
-        num_rows = max(min((128 << 10) // row_bytes, launching.power_of_two(out_width // 256)), 2)
-    return num_rows, 16 if num_rows * row_bytes > 64 << 10 else 8
-
-
-def _choose_quantized_tile(depth: int) -> tuple[int, int]:
-    if depth <= 2048:
-        return _rows_in(16 << 10, depth, 8), 4
-    return max((32 << 10) // depth, 4), 16 if depth > 8192 else 8
+        num_rows = _rows_in(64 << 10, row_bytes, 4)
+        warp_bytes = 8 << 10 if block else 16 << 10  # block scales need registers too
+        return num_rows, num_rows * row_bytes // warp_bytes
+    return max(min((64 << 10) // row_bytes, launching.power_of_two(out_width // 256)), 2), 8
 
 
 def _choose_expert_tile(row_bytes: int) -> tuple[int, int]:
