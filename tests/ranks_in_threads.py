@@ -12,6 +12,9 @@ import torch
 from driving import start_engine
 from octavo.ranks.follower import follow
 
+# In torch 2.11 the flight recorder crashes when threads begin their groups' collectives together.
+os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
+
 
 class FollowerThread(threading.Thread):
     """What `Followers` uses of a process."""
