@@ -46,7 +46,7 @@ def serve(
     model = ServedModel(options, settings, engine.wait_until_started)
     service = Service(model, settings, engine.send)
     config = uvicorn.Config(
-        build_app(service, settings),
+        build_app(service, settings, engine.describe_stall),
         http=Connection,
         ws="none",
         lifespan="off",

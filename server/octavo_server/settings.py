@@ -16,6 +16,7 @@ from octavo.errors import StartupError
 class Settings:
     api_key: Sequence[str] = field(default=(), repr=False)
     allowed_origins: Sequence[str] = ()
+    root_path: str = ""
     max_num_queued_reqs: int = 4096
     shutdown_timeout: float = 25.0  # inside the 30 seconds that Kubernetes allows by default
     engine_timeout: float = 30.0

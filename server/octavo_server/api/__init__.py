@@ -1,6 +1,9 @@
 """HTTP. Each protocol is a thin translation onto `octavo_server.generation`.
 
 app          puts the routes, the guards and the error handlers together
+auth         the guard for keys, and each key's own prefix cache
+origins      the guard against other web pages
+root_path    a proxy's prefix
 bodies       reads a request's JSON, within `body_limits`
 reply        runs a job, sends its answer, and watches for a client that leaves
 sending      ids, JSON and server-sent events

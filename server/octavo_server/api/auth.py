@@ -1,5 +1,6 @@
-"""The guard for `--api-key`."""
+"""The guard for `--api-key`, and the separate prefix cache that each key gets."""
 
+import dataclasses
 import hashlib
 import hmac
 import os
@@ -8,35 +9,54 @@ from collections.abc import Callable, Sequence
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from octavo.text.validation import check_strings
+from octavo_server.api.root_path import route_path
 from octavo_server.errors import ApiError
+from octavo_server.generation.job import Job
 
 # Every other path is guarded, so a new route is safe by default.
 OPEN_PATHS = frozenset({"/", "/health", "/metrics", "/openapi.json", "/docs"})
+# The entry of a request's scope that stands for its key. A server without keys sets none.
+TENANT = "octavo.tenant"
 
 
 class RequireApiKey:
     def __init__(
-        self, app: ASGIApp, keys: Sequence[str], refuse: Callable[[ApiError, str], Response]
+        self, app: ASGIApp, keys: Sequence[str], refuse: Callable[[ApiError, Scope], Response]
     ) -> None:
         self._app = app
-        self._digests = [_digest(os.fsencode(key)) for key in keys]
+        self._digests = sorted({_digest(os.fsencode(key)) for key in keys})
         self._refuse = refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and scope["path"] not in OPEN_PATHS and not self._knows(scope):
-            error = ApiError(401, "Send a valid API key, as a Bearer token or in x-api-key.")
-            app = self._refuse(error, scope["path"])
+        if scope["type"] == "http" and route_path(scope) not in OPEN_PATHS:
+            if known := self._known_keys(scope):
+                # Both keys count if there are two: a gateway may add its own to every client's.
+                scope[TENANT] = _digest(b"".join(known))
+            else:
+                error = ApiError(401, "Send a valid API key, as a Bearer token or in x-api-key.")
+                app = self._refuse(error, scope)
         await app(scope, receive, send)
 
-    def _knows(self, scope: Scope) -> bool:
+    def _known_keys(self, scope: Scope) -> list[bytes]:
         offered = []
         for name, value in scope["headers"]:
             if name == b"x-api-key":
                 offered.append(_digest(value))
             elif name == b"authorization" and value[:7].lower() == b"bearer ":
                 offered.append(_digest(value[7:].strip()))
-        return any(hmac.compare_digest(one, key) for one in offered for key in self._digests)
+        return [key for key in self._digests if any(hmac.compare_digest(o, key) for o in offered)]
+
+
+def with_private_cache(job: Job, scope: Scope) -> Job:
+    """The job, with a salt that no client with another key can arrive at."""
+    if (tenant := scope.get(TENANT)) is None:
+        return job
+    if job.cache_salt is not None:
+        check_strings("cache_salt", [job.cache_salt], 1)  # its digest would pass at any length
+    salt = _digest(tenant + (job.cache_salt or "").encode())
+    return dataclasses.replace(job, cache_salt=salt.hex())
 
 
 def _digest(key: bytes) -> bytes:

@@ -11,8 +11,8 @@ router = APIRouter()
 
 @router.get("/health")
 async def health(request: Request) -> Response:
-    """200 while the server takes requests, and 503 once it is shutting down or has failed."""
-    if reason := service_of(request).unavailable:
+    """200 while the server answers requests, and 503 if it is stuck, failed or shutting down."""
+    if reason := service_of(request).unavailable or request.app.state.engine_stall():
         raise ApiError(503, reason)
     return Response()
 

@@ -50,7 +50,7 @@ def bind(options: EngineOptions, settings: Settings, num_replicas: int) -> serve
         max_ongoing_requests=_MOST_AT_AN_INGRESS,
         **shared,
     )
-    unguarded = dataclasses.replace(settings, api_key=(), allowed_origins=())
+    unguarded = dataclasses.replace(settings, api_key=(), allowed_origins=(), root_path="")
     return ingress.bind(replicas.bind(options, unguarded), settings)
 
 

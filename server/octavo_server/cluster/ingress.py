@@ -15,7 +15,9 @@ from starlette.types import Message, Receive, Scope, Send
 
 from octavo_server.api.anthropic import answer as anthropic
 from octavo_server.api.app import add_guards
+from octavo_server.api.auth import TENANT
 from octavo_server.api.openai import shapes as openai
+from octavo_server.api.root_path import route_path
 from octavo_server.api.sending import data_event
 from octavo_server.cluster.local_ray import keep_actor_on_loopback
 from octavo_server.cluster.metrics import join_metrics
@@ -25,7 +27,7 @@ from octavo_server.errors import ApiError
 from octavo_server.metrics import CONTENT_TYPE
 from octavo_server.settings import Settings
 
-_SCOPE_FIELDS = ("type", "method", "scheme", "path", "root_path", "query_string", "headers")
+_SCOPE_FIELDS = ("type", "method", "scheme", "path", "root_path", "query_string", TENANT)
 _ASKING_TIMEOUT_S = 3
 _SHUTTING_DOWN = "The server is shutting down."
 _NO_REPLICA = "No replica is running: try again shortly."
@@ -63,8 +65,9 @@ class Ingress:
             raise ApiError(503, _SHUTTING_DOWN)
         # One silent replica must not take the others out of service. Ray will replace it.
         with contextlib.suppress(TimeoutError):
-            if not await self._ask_all("check_health"):
-                raise ApiError(503, _NO_REPLICA)
+            stalls = await self._ask_all("describe_stall")
+            if all(stalls):
+                raise ApiError(503, stalls[0] if stalls else _NO_REPLICA)
         return Response()
 
     async def _metrics(self, _: Request) -> Response:
@@ -94,7 +97,7 @@ class Ingress:
         self._num_open += 1
         try:
             body = await Request(scope, receive).body()
-            call = Call({name: scope[name] for name in _SCOPE_FIELDS}, body, prefix_keys(body))
+            call = Call(_for_replica(scope), body, prefix_keys(body, scope.get(TENANT, b"")))
             await self._relay(call, send)
         except ClientDisconnect:
             raise ApiError(499, "The client closed the connection.") from None
@@ -122,8 +125,14 @@ class Ingress:
                 raise error from None
             # Only a stream can be unfinished: any other answer comes in one batch.
             if message["type"] == "http.response.start" or message.get("more_body"):
-                ending = _ending(error, call.scope["path"])
+                ending = _ending(error, route_path(call.scope))
                 await send({"type": "http.response.body", "body": ending})
+
+
+def _for_replica(scope: Scope) -> dict[str, Any]:
+    """The origin has been judged here, where the keys and the list of origins are known."""
+    headers = [(name, value) for name, value in scope["headers"] if name != b"origin"]
+    return {name: scope[name] for name in _SCOPE_FIELDS if name in scope} | {"headers": headers}
 
 
 def _ending(error: ApiError, path: str) -> bytes:

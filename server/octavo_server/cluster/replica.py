@@ -46,7 +46,7 @@ class Replica:
 
             model = ServedModel(options, settings, engine.wait_until_started)
             self._service = Service(model, settings, engine.send)
-            self._app = build_app(self._service, settings)
+            self._app = build_app(self._service, settings, engine.describe_stall)
             self._close_engine = stack.pop_all().close
         self._num_calls = 0
         self._running = asyncio.create_task(self._run(settings.engine_timeout))
@@ -87,6 +87,9 @@ class Replica:
 
     async def fail_all(self, reason: str) -> None:
         self._service.fail_all(reason)
+
+    async def describe_stall(self) -> str | None:
+        return self._engine.describe_stall()
 
     async def check_health(self) -> None:
         """Ray replaces a replica whose loop does not get to this, or whose work has stopped."""

@@ -65,6 +65,7 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
         metavar="ORIGIN",
         help="web origins that may call the API, or a JSON list of them (default: none)",
     )
+    add("--root-path", metavar="PATH", help="the prefix under which a proxy shows the server")
     add(
         "--max-num-queued-reqs",
         type=int,

@@ -16,6 +16,7 @@ import zmq
 
 from octavo.children import EXIT_TIMEOUT_S, describe_exit
 from octavo.errors import StartupError
+from octavo.logs import logger
 from octavo.messages import EngineInfo
 from octavo.options import EngineOptions
 from octavo_server.process.watchdog import Watchdog
@@ -50,6 +51,7 @@ class EngineProcess:
                 start_new_session=True,  # Ctrl-C is for the front end alone
             )
         self._num_steps = 0
+        self._stall: str | None = None
         self.send(Ping())
 
     def __enter__(self) -> "EngineProcess":
@@ -86,10 +88,15 @@ class EngineProcess:
                         has_changed.clear()
                         await has_changed.wait()
                     self._num_steps += 1
+                    self._stall = None
                     on_step(decode(reports.recv()))
                 await asyncio.sleep(0)
         finally:
             loop.remove_reader(reports.fileno())
+
+    def describe_stall(self) -> str | None:
+        """None, unless the engine has been silent for the timeout of `wait_until_failed`."""
+        return self._stall
 
     async def wait_until_failed(self, timeout_s: float, device: str) -> str:
         """Returns a clause that says how it failed. By then it is dead, or has been killed."""
@@ -107,4 +114,7 @@ class EngineProcess:
                 self._process.kill()
                 return f"The engine made no step for {silence_s:g} s (see --engine-timeout)"
             else:
+                if watchdog.is_overdue and not self._stall:
+                    self._stall = f"The engine has made no step for {timeout_s:g} s."
+                    logger.warning("%s /health fails until it does.", self._stall)
                 self.send(Ping())

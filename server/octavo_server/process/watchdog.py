@@ -4,8 +4,8 @@ import psutil
 
 _LOOKS_IN_A_TIMEOUT = 10
 _IDLE_SHARE = 0.01  # of one core: background threads use less
-# An engine that uses the processor gets so many timeouts. That need not be work: a loop may be
-# endless, and waiting for a hung GPU spins. But a large model's step on a CPU takes minutes.
+# An engine that uses the processor is killed only after so many timeouts, as its step may yet end:
+# on a CPU a large model's takes minutes. But a loop may be endless, and a wait for a GPU spins.
 _BUSY_TIMEOUTS_ON_CPU, _BUSY_TIMEOUTS_ON_GPU = 60, 4
 
 
@@ -23,11 +23,16 @@ class Watchdog:
         self._most_looks = timeouts * _LOOKS_IN_A_TIMEOUT
         self._cpu_s: list[float] = []  # the engine's total at each look since it fell silent
 
+    @property
+    def is_overdue(self) -> bool:
+        """Whether the silence has lasted for one timeout, however busy the engine is."""
+        return len(self._cpu_s) >= _LOOKS_IN_A_TIMEOUT
+
     def reset(self) -> None:
         self._cpu_s.clear()
 
     def note_silence(self) -> float | None:
-        """How long the silence has lasted, if that is too long."""
+        """How long the silence has lasted, if the engine should now be killed."""
         cpu_s = self._cpu_s
         cpu_s.append(sum(self._process.cpu_times()[:2]))
         num_looks = len(cpu_s) - 1
