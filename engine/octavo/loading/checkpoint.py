@@ -1,16 +1,33 @@
 """Finds a model's files, in a folder or on the hub. Imports neither torch nor transformers."""
 
+from __future__ import annotations
+
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from octavo.errors import StartupError
+from octavo.options import EngineOptions
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
-_SMALL_FILES += ["encoding/encoding_*.py"]  # DeepSeek's is read for its wording, and never run
+if TYPE_CHECKING:
+    from octavo.loading.hub import Repository
+
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
+_ADAPTER_FILE = "adapter_config.json"
+
+# What transformers reads to make a tokenizer.
+TOKENIZER_FILES = (
+    "config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json",
+    "vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model",
+    "chat_template.jinja", "additional_chat_templates/*.jinja",
+)  # fmt: skip
+_SMALL_FILES = (
+    *TOKENIZER_FILES, "chat_template.json", "generation_config.json", _ADAPTER_FILE,
+    "*.safetensors.index.json",
+    "encoding/encoding_*.py",  # DeepSeek's is read for its wording, and never run
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -19,21 +36,43 @@ class Checkpoint:
 
     name: str
     folder: Path
-    revision: str | None = None
+    download_dir: str | None = None
+    repository: Repository | None = None  # None for a folder of the user's
 
     @classmethod
-    def open(cls, name: str, revision: str | None = None) -> "Checkpoint":
+    def of(cls, options: EngineOptions) -> Checkpoint:
+        return cls.open(options.model, options.revision)
+
+    @classmethod
+    def open(
+        cls, name: str, revision: str | None = None, download_dir: str | None = None
+    ) -> Checkpoint:
         folder = Path(name).expanduser()
         if folder.is_file():
             raise StartupError(f"{name} is a file: give the folder that holds the model.")
-        if not folder.is_dir():
-            folder = _download(name, revision, _SMALL_FILES)
-        return cls(name, folder, revision)
+        if folder.is_dir():
+            return cls(name, folder, download_dir)
+
+        from octavo.loading.hub import Repository  # the hub's client is slow to import
+
+        repository = Repository(name, revision, download_dir)
+        folder = repository.newest(_SMALL_FILES)
+        # The folder is named for its commit. The weights must come from the same one.
+        return cls(name, folder, download_dir, replace(repository, revision=folder.name))
+
+    def check_fetched(self, pattern: str) -> None:
+        """A file that is missing from the cache must not pass for one that says nothing."""
+        if self.repository and self.repository.lacks(pattern):
+            raise StartupError(
+                f"The cached {self.name} lacks its {pattern}, which could not be fetched: "
+                "start once with a connection to the hub."
+            )
 
     def read_json(self, file_name: str) -> dict[str, Any]:
         """The object in one of the model's JSON files; empty if there is no such file."""
         path = self.folder / file_name
         if not path.exists():
+            self.check_fetched(file_name)
             return {}
         try:
             content = json.loads(path.read_bytes())
@@ -47,52 +86,52 @@ class Checkpoint:
         """The tokens that end an answer, from `generation_config.json` or else `config.json`."""
         config = self.read_json("config.json")
         for fields in (self.read_json("generation_config.json"), config, config.get("text_config")):
-            if isinstance(fields, dict) and (ids := fields.get("eos_token_id")) is not None:
-                return frozenset(ids if isinstance(ids, list) else [ids])
+            if isinstance(fields, dict) and (stated := fields.get("eos_token_id")) is not None:
+                ids = stated if isinstance(stated, list) else [stated]
+                if not all(isinstance(each, int) for each in ids):
+                    raise StartupError(
+                        f"The eos_token_id of {self.name} is {stated!r:.60}: make it a token id."
+                    )
+                return frozenset(ids)
         return frozenset()
 
+    def refuse_adapter(self) -> None:
+        """transformers would apply an adapter that lies in the folder."""
+        # A repository's weights are not fetched yet, so its adapter's cannot be looked for.
+        has_weights = self.repository or any(self.folder.glob("adapter_model.*"))
+        if has_weights and (self.folder / _ADAPTER_FILE).exists():
+            raise StartupError(
+                f"{self.name} holds an adapter, which Octavo does not apply: merge it into the "
+                f"weights. If they are merged already, serve a folder without {_ADAPTER_FILE}."
+            )
+
     def weight_files(self) -> list[Path]:
-        shards = self.read_json(_INDEX_FILE).get("weight_map") or {}
-        names = sorted(set(shards.values()))
-        paths = _weights_in(self.folder, names)
-        if not Path(self.name).expanduser().is_dir() and not all(map(Path.exists, paths)):
-            paths = _weights_in(_download(self.name, self.revision, [_SINGLE_FILE, *names]), names)
-        for path in paths:
-            if not path.exists():
-                raise StartupError(
-                    f"{self.name} has no {path.name}: Octavo reads safetensors weights only. "
-                    "Add the file, or pass --load-format dummy for random weights."
-                )
-        return paths
+        names = self._weight_names()
+        if self.repository and (missing := self._missing(names)):
+            self.repository.download(missing)
+        if missing := self._missing(names):
+            raise StartupError(
+                f"{self.name} has no {missing[0]}: Octavo reads safetensors weights only. "
+                "Add the file, or pass --load-format dummy for random weights."
+            )
+        return [self.folder / name for name in names]
 
+    def _weight_names(self) -> list[str]:
+        """As in transformers, the single file wins: an index beside it is often stale."""
+        chosen = str(self.read_json("config.json").get("transformers_weights") or "")
+        if chosen:
+            return (chosen.endswith(".json") and self._shards(chosen)) or [chosen]
+        is_due = self.repository and self.repository.lacks(_SINGLE_FILE)
+        if not (is_due or (self.folder / _SINGLE_FILE).exists()):
+            return self._shards(_INDEX_FILE) or [_SINGLE_FILE]
+        shards = self._shards(_INDEX_FILE) if (self.folder / _INDEX_FILE).exists() else []
+        return shards if _SINGLE_FILE in shards else [_SINGLE_FILE]
 
-def _weights_in(folder: Path, shards: list[str]) -> list[Path]:
-    """As in transformers, the single file wins: an index beside it is often left from before."""
-    single = folder / _SINGLE_FILE
-    if not shards or (single.exists() and _SINGLE_FILE not in shards):
-        return [single]
-    return [folder / name for name in shards]
+    def _shards(self, index_file: str) -> list[str]:
+        by_tensor = self.read_json(index_file).get("weight_map") or {}
+        if not isinstance(by_tensor, dict):
+            raise StartupError(f"The weight_map in {self.folder / index_file} is no map: mend it.")
+        return sorted(set(map(str, by_tensor.values())))
 
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except errors.GatedRepoError:
-        problem = "is gated: accept its licence on the hub and set HF_TOKEN"
-    except errors.RevisionNotFoundError:
-        problem = f"has no revision {revision!r}: check --revision"
-    except errors.LocalEntryNotFoundError:
-        problem = (
-            "is not a folder, is not in the cache and could not be fetched from the hub: "
-            "check the name and the connection"
-        )
-    except (errors.HfHubHTTPError, errors.HFValidationError):
-        problem = (
-            "is neither a folder nor a model on the hub: "
-            "check the name, and set HF_TOKEN if it is private"
-        )
-    except Exception as error:  # the disk's errors, and those of whichever HTTP client the hub uses
-        problem = f"could not be downloaded ({error!r:.200}): check the disk and the network"
-    raise StartupError(f"Model {name!r} {problem}.")
+    def _missing(self, names: list[str]) -> list[str]:
+        return [name for name in names if not (self.folder / name).exists()]

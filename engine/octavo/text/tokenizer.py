@@ -1,5 +1,6 @@
 """A model's tokenizer: transformers loads it, and its Rust core does the work without the GIL."""
 
+import copy
 import re
 from functools import cached_property
 from typing import Any
@@ -43,7 +44,11 @@ class Tokenizer:
     @classmethod
     def load(cls, model: Checkpoint, other: str | None = None) -> "Tokenizer":
         """The model's own, unless `other` names a folder or a hub repository."""
-        source = Checkpoint.open(other) if other and other != model.name else model
+        source = (
+            Checkpoint.open(other, None, model.download_dir)
+            if other and other != model.name
+            else model
+        )
         remedy = "name another with --tokenizer, or pass --skip-tokenizer-init to use token ids"
         # Without its files, transformers would make an empty tokenizer and say nothing.
         if not any((source.folder / name).exists() for name in _VOCABULARY_FILES):
@@ -61,6 +66,14 @@ class Tokenizer:
         if not tokenizer.pretrained.chat_template:
             tokenizer.pretrained.chat_template = deepseek_template(model)
         return tokenizer
+
+    def lend(self) -> Any:
+        """transformers' tokenizer, for a caller, whose padding and truncation stay apart."""
+        if self.core is self.pretrained.backend_tokenizer:
+            own = copy.deepcopy(self.core)
+            own.encode_special_tokens = self.core.encode_special_tokens  # a copy forgets it
+            self.core = own
+        return self.pretrained
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

@@ -26,7 +26,7 @@ def main(args: argparse.Namespace) -> None:
     if args.repeats < 1:
         raise BenchError("--repeats must be at least 1.")
     options = replace(engine_options(args), skip_tokenizer_init=True)
-    checkpoint = Checkpoint.open(options.model, options.revision)
+    checkpoint = Checkpoint.of(options)
     family = read_family(checkpoint)
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, family.dtype, device)
