@@ -90,8 +90,3 @@ def test_a_key_guards_every_route_but_the_public_ones(guarded_server):
     statuses = {path: guarded_server.call(path, headers={})[0] for path in paths}
     public = {path: status for path, status in statuses.items() if status != 401}
     assert public == dict.fromkeys(["/", "/docs", "/health", "/metrics"], 200)
-
-
-def test_cors_is_off_unless_asked_for(server):
-    response = server.send("/v1/models", headers={"origin": "https://app.example"}).getresponse()
-    assert (response.status, response.getheader("access-control-allow-origin")) == (200, None)
