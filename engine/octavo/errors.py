@@ -1,13 +1,25 @@
 """The two kinds of failure that are the user's to mend."""
 
+from typing import NamedTuple
+
 
 class StartupError(RuntimeError):
     """The engine cannot start. The message is one line and names the remedy."""
 
 
+class Overflow(NamedTuple):
+    """A request needs more tokens than the context holds. Agents then shorten their history."""
+
+    num_tokens: int
+    limit: int
+
+
 class InvalidRequest(ValueError):
     """A request is refused. `param` names the field at fault."""
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, message: str, param: str | None = None, overflow: Overflow | None = None
+    ) -> None:
         super().__init__(message)
         self.param = param
+        self.overflow = overflow
