@@ -10,8 +10,15 @@ asks for the masks of the active ones once a step, and advances each by the toke
 Nothing here imports torch, and llguidance is imported only when a grammar is met.
 """
 
+from octavo.constraints.config import StructuredOutputsConfig
 from octavo.constraints.constraint import Constraint
 from octavo.constraints.factory import ConstraintFactory
 from octavo.constraints.structured_outputs import StructuredOutputsParams, build_grammar
 
-__all__ = ["Constraint", "ConstraintFactory", "StructuredOutputsParams", "build_grammar"]
+__all__ = [
+    "Constraint",
+    "ConstraintFactory",
+    "StructuredOutputsConfig",
+    "StructuredOutputsParams",
+    "build_grammar",
+]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from octavo.constraints.config import StructuredOutputsConfig
 from octavo.constraints.trial import try_grammar
 from octavo.errors import InvalidRequest
 
@@ -49,7 +50,12 @@ def check_size(text: str, param: str) -> None:
         )
 
 
-def checked(source: str, param: str, may_be_gbnf: bool = False) -> str:
+def checked(
+    source: str,
+    param: str,
+    config: StructuredOutputsConfig | None = None,
+    may_be_gbnf: bool = False,
+) -> str:
     """`source` as Lark, unless it is too large, malformed or beyond what llguidance can enforce."""
     check_size(source, param)
     try:

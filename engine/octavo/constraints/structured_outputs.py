@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from octavo.constraints import lark
+from octavo.constraints.config import StructuredOutputsConfig
 from octavo.constraints.structural_tag import structural_tag_grammar
 from octavo.errors import InvalidRequest
 
@@ -14,7 +15,7 @@ _KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """The form that the output must take. Exactly one field is set. The names are vLLM's."""
+    """The form that the output must take. Exactly one kind is set. The names are vLLM's."""
 
     json: dict[str, Any] | str | None = None  # a JSON Schema
     regex: str | None = None
@@ -22,6 +23,8 @@ class StructuredOutputsParams:
     grammar: str | None = None  # GBNF or Lark
     json_object: bool | None = None
     structural_tag: dict[str, Any] | str | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
 
     def __post_init__(self) -> None:
         given = [kind for kind in _KINDS if getattr(self, kind) not in (None, False)]
@@ -37,6 +40,7 @@ def build_grammar(
     params: StructuredOutputsParams,
     added_tokens: Mapping[str, int] | None = None,
     param: str = "structured_outputs",
+    config: StructuredOutputsConfig | None = None,
 ) -> str:
     """The grammar for `TokenRules.grammar`, or `InvalidRequest` naming `param`.
 
@@ -50,7 +54,12 @@ def build_grammar(
         raise InvalidRequest(f"{param} is nested too deeply.", param) from None
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"{param} is malformed: {lark.summarize(str(error))}", param) from None
-    return lark.checked(grammar, param, may_be_gbnf=params.grammar is not None)
+    config = config or StructuredOutputsConfig()
+    config = StructuredOutputsConfig(
+        config.disable_any_whitespace or params.disable_any_whitespace,
+        config.disable_additional_properties or params.disable_additional_properties,
+    )
+    return lark.checked(grammar, param, config, may_be_gbnf=params.grammar is not None)
 
 
 def _translate(params: StructuredOutputsParams, added_tokens: Mapping[str, int], param: str) -> str:
