@@ -16,7 +16,7 @@ from octavo.options import EngineOptions
 from octavo.outputs import OutputCollector, RequestOutput
 from octavo.sampling_params import SamplingParams
 from octavo.text.chat import Conversation, render_chat
-from octavo.text.defaults import sampling_defaults
+from octavo.text.defaults import read_generation_config
 from octavo.text.prompts import RequestBuilder
 from octavo.text.tokenizer import Tokenizer
 from octavo.vllm_options import VLLM_OPTIONS, review_vllm_option
@@ -47,24 +47,28 @@ class LLM:
         if "dtype" in options:
             options["dtype"] = str(options["dtype"]).removeprefix("torch.")
         chosen = EngineOptions(model=str(model), **options)
-        checkpoint = Checkpoint.open(chosen.model, chosen.revision)
-        self._defaults = sampling_defaults(
+        checkpoint = Checkpoint.of(chosen)
+        self._generation = read_generation_config(
             checkpoint, generation_config, override_generation_config
         )
         tokenizer = None
-        if not chosen.skip_tokenizer_init:
+        if chosen.skip_tokenizer_init:
+            self._generation.stop_strings = None
+        else:
             tokenizer = Tokenizer.load(checkpoint, chosen.tokenizer)
         self._engine = launch_engine(chosen)
-        self._builder = RequestBuilder(self._engine.info, tokenizer, checkpoint.end_token_ids())
+        self._builder = RequestBuilder(
+            self._engine.info, tokenizer, checkpoint.end_token_ids(), self._generation
+        )
         self._lock = threading.Lock()
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
-        return self._builder.need_tokenizer("get_tokenizer").pretrained
+        return self._builder.need_tokenizer("get_tokenizer").lend()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses: the model's `generation_config.json`."""
-        return SamplingParams(**self._defaults)
+        return self._generation.params({})
 
     def generate(
         self,

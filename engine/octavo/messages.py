@@ -10,6 +10,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from octavo.bans import Bans
+
 MAX_LOGPROBS = 20
 
 FinishReason = Literal["stop", "length", "error"]
@@ -40,6 +42,7 @@ class TokenRules(Struct, frozen=True, omit_defaults=True):
     min_tokens: int = 0
     allowed_token_ids: list[int] | None = None
     bad_words: list[list[int]] | None = None
+    bans: Bans | None = None  # the model's own
     grammar: str | None = None  # in llguidance's Lark
     # With `think_end` the model may think first, and the grammar binds only what follows.
     think_start: int | None = None  # may come first; None if the prompt has opened the block
@@ -61,6 +64,7 @@ class EngineRequest(Struct, frozen=True, omit_defaults=True):
     prompt_logprobs: int | None = None
     priority: int = 0  # lower goes first
     cache_salt: str | None = None
+    group: int | None = None  # common to the choices of one client's request, if it has several
 
     @property
     def has_grammar(self) -> bool:

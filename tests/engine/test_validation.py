@@ -1,16 +1,13 @@
 """What the gate in front of the engine refuses, and what it makes of the rest."""
 
-import json
 import math
 
 import msgspec
 import numpy as np
 import pytest
 
-from octavo import InvalidRequest, SamplingParams, StartupError
-from octavo.loading.checkpoint import Checkpoint
+from octavo import InvalidRequest, SamplingParams
 from octavo.messages import EngineInfo
-from octavo.text.defaults import sampling_defaults
 from octavo.text.prompts import RequestBuilder
 
 INFO = EngineInfo(
@@ -96,14 +93,3 @@ def test_numpy_values_become_plain_ones():
 def test_ignore_eos_leaves_the_callers_stop_tokens():
     assert build(stop_token_ids=[9])[0].stop_token_ids == {7, 9}
     assert build(stop_token_ids=[9], ignore_eos=True)[0].stop_token_ids == {9}
-
-
-def test_defaults_come_from_the_generation_config(tmp_path):
-    config = {"temperature": 0.6, "top_k": None, "max_new_tokens": 64, "do_sample": True}
-    (tmp_path / "generation_config.json").write_text(json.dumps(config))
-    checkpoint = Checkpoint.open(str(tmp_path))
-    assert sampling_defaults(checkpoint, "auto", None) == {"temperature": 0.6, "max_tokens": 64}
-    assert sampling_defaults(checkpoint, "vllm", {"top_p": 0.5}) == {"top_p": 0.5}
-    for overrides, word in (({"temperature": 9}, "temperature"), ({"beams": 2}, "beams")):
-        with pytest.raises(StartupError, match=word):
-            sampling_defaults(checkpoint, "auto", overrides)

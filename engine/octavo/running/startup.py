@@ -58,7 +58,7 @@ def start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Engi
 def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, EngineInfo]:
     limit_onednn_caches()
     device = choose_device(options.device, peers.rank, peers.num_ranks)
-    checkpoint = Checkpoint.open(options.model, options.revision)
+    checkpoint = Checkpoint.of(options)
     family = read_family(checkpoint)
     dtype = choose_dtype(options.dtype, family.dtype, device)
     longest = family.context_limit(options.max_model_len)
@@ -71,8 +71,8 @@ def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Eng
         find_files()  # any download is done once, while the others wait
 
     shard, files = peers.join(device), find_files()
-    if shard.group and device.type == "cpu":  # ranks must round alike, to choose the same experts
-        torch.set_num_threads(*peers.least(choose_num_threads(peers.num_ranks)))
+    # Ranks must round alike, to choose the same experts.
+    torch.set_num_threads(*peers.least(choose_num_threads(peers.num_ranks)))
     max_num_seqs, max_num_tokens = peers.least(*choose_batch_limits(options, device, longest))
     weights = family.weights(dtype, device, quantization, files, shard)
     cache = KVCache(

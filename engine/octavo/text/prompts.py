@@ -10,6 +10,8 @@ from octavo.errors import InvalidRequest
 from octavo.messages import EngineInfo, EngineRequest, Sampling, TokenRules
 from octavo.sampling_params import SamplingParams
 from octavo.text import validation
+from octavo.text.defaults import GenerationConfig
+from octavo.text.model_rules import ModelRules
 from octavo.text.stop_strings import stop_strings
 from octavo.text.tokenizer import Tokenizer
 
@@ -22,13 +24,20 @@ class RequestBuilder:
     """Raises `InvalidRequest` for anything that the engine could not run. Safe across threads."""
 
     def __init__(
-        self, info: EngineInfo, tokenizer: Tokenizer | None, end_token_ids: frozenset[int]
+        self,
+        info: EngineInfo,
+        tokenizer: Tokenizer | None,
+        end_token_ids: frozenset[int],
+        generation: GenerationConfig | None = None,
     ) -> None:
         self.info = info
         self.tokenizer = tokenizer
         if tokenizer and tokenizer.pretrained.eos_token_id is not None:
             end_token_ids |= {tokenizer.pretrained.eos_token_id}
         self._end_token_ids = frozenset(t for t in end_token_ids if 0 <= t < info.vocab_size)
+        self._model_rules = ModelRules(
+            generation or GenerationConfig(), info.vocab_size, self._end_token_ids
+        )
         self._ids = itertools.count()
 
     def need_tokenizer(self, param: str) -> Tokenizer:
@@ -64,7 +73,8 @@ class RequestBuilder:
         stop_token_ids = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_token_ids |= self._end_token_ids
-        sampling, rules = self._sampling(params), self._rules(params, stop_token_ids)
+        sampling = self._model_rules.biased(self._sampling(params))
+        rules = self._rules(params, stop_token_ids)
         requests = []
         for prompt in prompts:
             tokens = self._tokens(prompt, params, add_special_tokens)
@@ -156,6 +166,7 @@ class RequestBuilder:
             min_tokens=params.min_tokens,
             allowed_token_ids=list(allowed) if allowed else None,
             bad_words=self._spellings(params.bad_words) if params.bad_words else None,
+            bans=self._model_rules.bans,
         )
         return None if rules == TokenRules() else rules
 

@@ -91,7 +91,7 @@ class GenerationFields(Struct, kw_only=True):
         shared = {name: getattr(self, name, None) for name in _SAMPLING_FIELDS}
         # Clients send an empty string to mean no stop string.
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        shared["stop"] = [stop for stop in stops if stop]
+        shared["stop"] = None if self.stop is None else [stop for stop in stops if stop]
         if asked := self.constraints():
             name, *others = asked
             if others:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
+from octavo_server.api.auth import with_private_cache
 from octavo_server.api.bodies import lane_of
 from octavo_server.api.sending import Json, encode_json, service_of
 from octavo_server.errors import ApiError
@@ -56,12 +57,13 @@ class Reply(Response):
         self._send_answer = _send_stream if stream else _send_whole
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        job = with_private_cache(self._job, scope)
         request, task = Request(scope), asyncio.current_task()
         assert task
         watcher = asyncio.create_task(_cancel_on_disconnect(task, receive))
         try:
             # In a burst, this reaches the engine before the next request's body is parsed.
-            async with service_of(request).generate(self._job, lane_of(request)) as generation:
+            async with service_of(request).generate(job, lane_of(request)) as generation:
                 # In a task of its own, a token wakes fewer frames.
                 await asyncio.create_task(self._send_answer(self._make_writer(generation), send))
         except asyncio.CancelledError:

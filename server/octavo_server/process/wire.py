@@ -25,6 +25,7 @@ class Add(Struct, array_like=True, tag=True):
     def unpack(self) -> list[EngineRequest]:
         n = len(self.choices) // len(self.prompts)
         prompts = [token_array(each) for each in self.prompts]
+        group = self.shared.id if len(self.choices) > 1 else None
         return [
             replace(
                 self.shared,
@@ -33,6 +34,7 @@ class Add(Struct, array_like=True, tag=True):
                 max_tokens=max_tokens,
                 sampling=replace(self.shared.sampling, seed=seed),
                 prompt_logprobs=None if index % n else self.shared.prompt_logprobs,
+                group=group,
             )
             for index, (request_id, max_tokens, seed) in enumerate(self.choices)
         ]
