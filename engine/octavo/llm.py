@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from octavo.constraints import StructuredOutputsConfig
 from octavo.errors import InvalidRequest
 from octavo.launch import launch_engine
 from octavo.loading.checkpoint import Checkpoint
@@ -35,6 +36,7 @@ class LLM:
         *,
         generation_config: str = "auto",
         override_generation_config: Mapping[str, Any] | None = None,
+        structured_outputs_config: Mapping[str, Any] | None = None,
         disable_log_stats: bool = True,  # for vLLM's scripts; only the server logs statistics
         **options: Any,
     ) -> None:
@@ -47,6 +49,7 @@ class LLM:
         if "dtype" in options:
             options["dtype"] = str(options["dtype"]).removeprefix("torch.")
         chosen = EngineOptions(model=str(model), **options)
+        grammar_config = StructuredOutputsConfig.from_mapping(structured_outputs_config or {})
         checkpoint = Checkpoint.of(chosen)
         self._generation = read_generation_config(
             checkpoint, generation_config, override_generation_config
@@ -58,7 +61,11 @@ class LLM:
             tokenizer = Tokenizer.load(checkpoint, chosen.tokenizer)
         self._engine = launch_engine(chosen)
         self._builder = RequestBuilder(
-            self._engine.info, tokenizer, checkpoint.end_token_ids(), self._generation
+            self._engine.info,
+            tokenizer,
+            checkpoint.end_token_ids(),
+            self._generation,
+            grammar_config,
         )
         self._lock = threading.Lock()
 

@@ -33,9 +33,9 @@ ENDLESS = {"prompt": [7], "max_tokens": CONTEXT - 1, "ignore_eos": True}
     ids=["values", "objects", "ids", "text", "choices", "stops", "stop", "schema", "answer"],
 )
 def test_a_refusal_states_the_limit(server, change, status, limit):
-    error = server.call(COMPLETIONS, BRIEF | change())[1]["error"]
-    assert error["code"] == status
-    assert str(limit) in error["message"].replace(",", "")
+    found, answer = server.call(COMPLETIONS, BRIEF | change())
+    assert found == status
+    assert str(limit) in answer["error"]["message"].replace(",", "")
 
 
 def test_a_text_too_long_to_count_is_refused(server):

@@ -1,12 +1,14 @@
 """The one gate between callers and the engine: what comes out of it is safe to run."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
 
 from msgspec.structs import replace
 
-from octavo.constraints import build_grammar
-from octavo.errors import InvalidRequest
+from octavo.constraints import StructuredOutputsConfig, build_grammar
+from octavo.errors import InvalidRequest, Overflow
 from octavo.messages import EngineInfo, EngineRequest, Sampling, TokenRules
 from octavo.sampling_params import SamplingParams
 from octavo.text import validation
@@ -29,6 +31,7 @@ class RequestBuilder:
         tokenizer: Tokenizer | None,
         end_token_ids: frozenset[int],
         generation: GenerationConfig | None = None,
+        structured_outputs_config: StructuredOutputsConfig | None = None,
     ) -> None:
         self.info = info
         self.tokenizer = tokenizer
@@ -38,6 +41,9 @@ class RequestBuilder:
         self._model_rules = ModelRules(
             generation or GenerationConfig(), info.vocab_size, self._end_token_ids
         )
+        self._structured_outputs_config = structured_outputs_config
+        # Requests with the same bad words share one list of their tokens.
+        self._spellings = lru_cache(4)(_spellings)
         self._ids = itertools.count()
 
     def need_tokenizer(self, param: str) -> Tokenizer:
@@ -62,39 +68,70 @@ class RequestBuilder:
         Only a prompt's first choice scores it, so that the others can share its prefill.
         With `shorten_to_fit`, a `max_tokens` that the context has no room for is cut, not refused.
         """
-        validation.check_params(params, self.info.vocab_size)
-        validation.check_integer("priority", priority, validation.INT64_MIN, validation.INT64_MAX)
-        if cache_salt is not None:
-            validation.check_strings("cache_salt", [cache_salt], 1)
-        if stop_strings(params) and not (self.need_tokenizer("stop") and params.detokenize):
-            raise InvalidRequest("stop needs detokenize to be true.", "stop")
+        template = self.template(params)
         validation.check_num_choices(len(prompts) * params.n)
-
-        stop_token_ids = frozenset(params.stop_token_ids or ())
-        if not params.ignore_eos:
-            stop_token_ids |= self._end_token_ids
-        sampling = self._model_rules.biased(self._sampling(params))
-        rules = self._rules(params, stop_token_ids)
         requests = []
-        for prompt in prompts:
-            tokens = self._tokens(prompt, params, add_special_tokens)
-            max_tokens = self._max_tokens(len(tokens), params, shorten_to_fit)
-            requests += [
-                EngineRequest(
-                    id=next(self._ids),
-                    prompt=tokens,
-                    max_tokens=max_tokens,
-                    sampling=_seeded(sampling, params.seed, choice),
-                    stop_token_ids=stop_token_ids,
-                    rules=rules,
-                    logprobs=params.logprobs,
-                    prompt_logprobs=None if choice else params.prompt_logprobs,
+        for index, prompt in enumerate(prompts):
+            with naming_prompt(index, len(prompts)):
+                requests += self.choices(
+                    template,
+                    prompt,
+                    params,
+                    add_special_tokens=add_special_tokens,
+                    shorten_to_fit=shorten_to_fit,
                     priority=priority,
                     cache_salt=cache_salt,
                 )
-                for choice in range(params.n)
-            ]
         return requests
+
+    def template(self, params: SamplingParams) -> EngineRequest:
+        """A request without a prompt: what all requests with these `params` share."""
+        validation.check_params(params, self.info.vocab_size)
+        if stop_strings(params) and not (self.need_tokenizer("stop") and params.detokenize):
+            raise InvalidRequest("stop needs detokenize to be true.", "stop")
+        stop_token_ids = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_token_ids |= self._end_token_ids
+        return EngineRequest(
+            id=0,
+            prompt=(),
+            max_tokens=0,
+            sampling=self._model_rules.biased(self._sampling(params)),
+            stop_token_ids=stop_token_ids,
+            rules=self._rules(params, stop_token_ids),
+            logprobs=params.logprobs,
+        )
+
+    def choices(
+        self,
+        template: EngineRequest,
+        prompt: str | Iterable[int],
+        params: SamplingParams,
+        *,
+        add_special_tokens: bool,
+        shorten_to_fit: bool,
+        priority: int,
+        cache_salt: str | None,
+    ) -> list[EngineRequest]:
+        """One prompt's part of `build`, from the `template` of `params`."""
+        validation.check_integer("priority", priority, validation.INT64_MIN, validation.INT64_MAX)
+        if cache_salt is not None:
+            validation.check_strings("cache_salt", [cache_salt], 1)
+        tokens = self._tokens(prompt, params, add_special_tokens)
+        max_tokens = self._max_tokens(len(tokens), params, shorten_to_fit)
+        return [
+            replace(
+                template,
+                id=next(self._ids),
+                prompt=tokens,
+                max_tokens=max_tokens,
+                sampling=_seeded(template.sampling, params.seed, choice),
+                prompt_logprobs=None if choice else params.prompt_logprobs,
+                priority=priority,
+                cache_salt=cache_salt,
+            )
+            for choice in range(params.n)
+        ]
 
     def _tokens(
         self, prompt: str | Iterable[int], params: SamplingParams, add_special: bool
@@ -119,6 +156,7 @@ class RequestBuilder:
                 f"{opening}, and the prompt has at least {prompt_len}, "
                 "which leaves no room for an answer: shorten it.",
                 "prompt",
+                Overflow(prompt_len + 1, limit),
             )
         if wanted is None or shorten:
             name, needed = "min_tokens", params.min_tokens
@@ -129,6 +167,7 @@ class RequestBuilder:
                 f"{opening}, but the request needs {prompt_len + needed}: {prompt_len} for the "
                 f"prompt and {needed} for {name}. Shorten the prompt or lower {name}.",
                 name,
+                Overflow(prompt_len + needed, limit),
             )
         return room if wanted is None else min(wanted, room)
 
@@ -160,26 +199,43 @@ class RequestBuilder:
         grammar = None
         if params.structured_outputs is not None:
             added_tokens = self.need_tokenizer("structured_outputs").added_tokens
-            grammar = build_grammar(params.structured_outputs, added_tokens)
+            grammar = build_grammar(
+                params.structured_outputs, added_tokens, config=self._structured_outputs_config
+            )
+        bad_words = None
+        if params.bad_words:
+            tokenizer = self.need_tokenizer("bad_words")
+            bad_words = self._spellings(tokenizer, tuple(params.bad_words), self.info.vocab_size)
         rules = TokenRules(
             grammar=grammar,
             min_tokens=params.min_tokens,
             allowed_token_ids=list(allowed) if allowed else None,
-            bad_words=self._spellings(params.bad_words) if params.bad_words else None,
+            bad_words=bad_words,
             bans=self._model_rules.bans,
         )
         return None if rules == TokenRules() else rules
 
-    def _spellings(self, words: list[str]) -> list[list[int]]:
-        """A word has other tokens at the start of a text than after a space."""
-        tokenizer = self.need_tokenizer("bad_words")
-        texts = (space + word.lstrip() for word in words for space in ("", " "))
-        spellings = {tuple(tokenizer.encode(text, add_special_tokens=False)) for text in texts}
-        return [
-            validation.checked_tokens("bad_words", tokens, self.info.vocab_size).tolist()
-            for tokens in sorted(spellings)
-            if tokens
-        ]
+
+@contextmanager
+def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
+    """Makes a refusal say which of several prompts it is about."""
+    try:
+        yield
+    except InvalidRequest as error:
+        if num_prompts > 1:
+            error.args = (f"The prompt at index {index}: {error}",)
+        raise
+
+
+def _spellings(tokenizer: Tokenizer, words: tuple[str, ...], vocab_size: int) -> list[list[int]]:
+    """A word has other tokens at the start of a text than after a space."""
+    texts = (space + word.lstrip() for word in words for space in ("", " "))
+    spellings = {tuple(tokenizer.encode(text, add_special_tokens=False)) for text in texts}
+    return [
+        validation.checked_tokens("bad_words", tokens, vocab_size).tolist()
+        for tokens in sorted(spellings)
+        if tokens
+    ]
 
 
 def _seeded(sampling: Sampling, seed: int | None, choice: int) -> Sampling:

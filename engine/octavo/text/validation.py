@@ -14,6 +14,7 @@ from octavo.text.stop_strings import stop_strings
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 64
 MAX_BAD_WORDS = 1024
+MAX_BAD_WORDS_CHARS = 65_536  # of all bad words together
 MAX_STRING_CHARS = 1024  # of a stop string, a bad word or a cache salt
 MAX_LISTED_TOKENS = 1024  # in `logit_bias` or `stop_token_ids`
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
@@ -56,6 +57,12 @@ def check_params(params: SamplingParams, vocab_size: int) -> None:
 
     check_strings("stop", stop_strings(params), MAX_STOP_STRINGS)
     check_strings("bad_words", params.bad_words or (), MAX_BAD_WORDS)
+    if (num_chars := sum(map(len, params.bad_words or ()))) > MAX_BAD_WORDS_CHARS:
+        raise InvalidRequest(
+            f"bad_words has {num_chars:,} characters in all, "
+            f"and the limit is {MAX_BAD_WORDS_CHARS:,}.",
+            "bad_words",
+        )
     for name, most in (
         ("stop_token_ids", MAX_LISTED_TOKENS),
         ("logit_bias", MAX_LISTED_TOKENS),

@@ -29,17 +29,15 @@ class StructuredOutputs(Struct):
     choice: list[str] | None = None
     grammar: str | None = None
     structural_tag: dict[str, Any] | str | None = None
-    # Known only so that they can be refused.
-    whitespace_pattern: None = None
+    disable_any_whitespace: bool | None = None
     disable_additional_properties: bool | None = None
+    # Known only so that it can be refused.
+    whitespace_pattern: None = None
 
     def arguments(self) -> dict[str, Any]:
-        """For `StructuredOutputsParams`."""
+        """For `StructuredOutputsParams`. They are empty if no shape is asked for."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
-        if given.pop("disable_additional_properties", False):
-            param = "structured_outputs.disable_additional_properties"
-            raise InvalidRequest(f"{param} is not supported: say so in the schema.", param)
-        return given
+        return given if any(not name.startswith("disable_") for name in given) else {}
 
 
 class GenerationFields(Struct, kw_only=True):

@@ -25,6 +25,8 @@ class Job:
 
     tool_choice: Literal["auto", "none", "required"] = "auto"
     forced_tool: str | None = None  # with "required", the only tool that may be called
+    # The tools that may be called, if they are not just those that the template is given.
+    callable_tools: Sequence[Mapping[str, Any]] | None = None
     parallel_tool_calls: bool = True
     thinking_token_budget: int | None = None
 

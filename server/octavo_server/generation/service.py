@@ -150,4 +150,4 @@ def _in_clients_words(error: InvalidRequest, field_names: Mapping[str, str]) -> 
         message = message.replace(ours, theirs)
     elif message.startswith(ours):
         message = theirs + message.removeprefix(ours)
-    return ApiError(400, message, theirs)
+    return ApiError(400, message, theirs, error.overflow)

@@ -18,9 +18,8 @@ _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error"}
 def error_body(error: ApiError) -> Json:
     default = "server_error" if error.status >= 500 else "invalid_request_error"
     kind = _ERROR_TYPES.get(error.status, default)
-    return {
-        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.status}
-    }
+    code = "context_length_exceeded" if error.overflow else error.status
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": code}}
 
 
 def token_ids(deltas: Sequence[Delta]) -> list[int]:
