@@ -25,6 +25,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    _reopen_closed_streams()
     try:
         args = parse_args(sys.argv[1:] if argv is None else argv)
         args.run(args)
@@ -38,6 +39,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # the reader has left, as `head` does; the last flush must not fail
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(141) from None
+
+
+def _reopen_closed_streams() -> None:
+    """Libraries expect all three, and a socket that got one's number would be sent the log."""
+    for number, (name, mode) in enumerate([("stdin", "r"), ("stdout", "w"), ("stderr", "w")]):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, os.fdopen(number, mode, errors="backslashreplace", closefd=False))
 
 
 def parse_args(words: Sequence[str]) -> argparse.Namespace:

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from octavo.cgroups import usable_cpus
 from octavo.errors import StartupError
 from octavo.options import DTYPES, EngineOptions
 
@@ -55,9 +56,13 @@ def choose_dtype(name: str, stored: str | None, device: torch.device) -> torch.d
 
 
 def choose_num_threads(num_ranks: int) -> int:
-    """Ranks on a CPU divide its cores."""
-    cores = psutil.cpu_count(logical=False) or 1
-    return min(torch.get_num_threads(), max(cores // num_ranks, 1))
+    """PyTorch counts the machine's cores, whatever a container's quota is. Ranks divide them."""
+    if num_ranks == 1 and os.environ.get("OMP_NUM_THREADS"):
+        return torch.get_num_threads()
+    cpus = usable_cpus()
+    if num_ranks > 1:
+        cpus = min(cpus, psutil.cpu_count(logical=False) or 1) // num_ranks
+    return min(torch.get_num_threads(), max(cpus, 1))
 
 
 def limit_onednn_caches() -> None:

@@ -1,11 +1,10 @@
 """Whether the weights fit, and how many blocks and states the rest of the memory holds."""
 
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
+from octavo.cgroups import available_memory
 from octavo.errors import StartupError
 from octavo.layers.kv_cache import KVCache
 from octavo.loading.weights import Weights
@@ -15,7 +14,6 @@ from octavo.scheduling.layout import CacheLayout
 GIB = 1 << 30
 _CPU_POOL_BYTES = 768 << 20
 _CPU_STEP_BYTES = 512 << 20
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _FEWEST_STATES = 2  # a request that resumes reads one and writes another
 
 
@@ -94,10 +92,7 @@ def _available_bytes(
     device: torch.device, options: EngineOptions, step: StepBytes = _NO_STEP
 ) -> int:
     if device.type == "cpu":
-        available = psutil.virtual_memory().available
-        if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
-            available = min(available, int(limit) - psutil.Process().memory_info().rss)
-        return available // options.tensor_parallel_size
+        return available_memory() // options.tensor_parallel_size
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     # The share counts tensors. The context, kernels, graphs and gaps live in what it leaves over.

@@ -5,6 +5,7 @@ auth         the guard for keys, and each key's own prefix cache
 origins      the guard against other web pages
 root_path    a proxy's prefix
 bodies       reads a request's JSON, within `body_limits`
+unreadable   says why a body is no JSON
 reply        runs a job, sends its answer, and watches for a client that leaves
 sending      ids, JSON and server-sent events
 fields       the sampling fields that every protocol takes

@@ -88,9 +88,8 @@ async def _handle(request: Request, error: Exception) -> Response:
             asked = f"{request.method} {route_path(scope):.200}"
             failure = ApiError(error.status_code, f"{error.detail}: {asked}")
         case _:
-            return _error_response(
-                ApiError(500, "The server failed. Its log has the cause."), scope
-            )
+            failure = ApiError(500, "The server failed. Its log has the cause.")
+            return _error_response(failure, scope)
     _release_frames(error)
     return _error_response(failure, scope)
 

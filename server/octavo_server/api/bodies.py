@@ -1,15 +1,18 @@
 """Request bodies. msgspec reads them, several times faster than pydantic for lists of token ids."""
 
+import codecs
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Request
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 
 from octavo_server.api.body_limits import check_structure
 from octavo_server.api.sending import service_of
+from octavo_server.api.unreadable import check_is_plain, explain_syntax
 from octavo_server.errors import ApiError
 from octavo_server.generation.threads import Lane
 
@@ -27,8 +30,12 @@ async def read_body(request: Request, kind: type[_Body]) -> _Body:
             content += chunk
     except ClientDisconnect:
         raise ApiError(499, "The client closed the connection.") from None
-    is_large = request.state.is_large = len(content) > _LARGE_BYTES
-    return await in_thread(request, _decode, content, kind) if is_large else _decode(content, kind)
+    if content.startswith(codecs.BOM_UTF8):  # as in a file from Windows
+        del content[: len(codecs.BOM_UTF8)]
+    request.state.is_large = len(content) > _LARGE_BYTES
+    if request.state.is_large:
+        return await in_thread(request, _decode, content, request.headers, kind)
+    return _decode(content, request.headers, kind)
 
 
 def lane_of(request: Request) -> Lane:
@@ -47,14 +54,15 @@ def takes(kind: type[msgspec.Struct]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": content}}
 
 
-def _decode(content: bytearray, kind: type[_Body]) -> _Body:
+def _decode(content: bytearray, headers: Headers, kind: type[_Body]) -> _Body:
+    check_is_plain(content, headers)
     check_structure(content)
     try:
         return msgspec.json.decode(content, type=kind, strict=False)
     except msgspec.ValidationError as error:
         raise _naming_the_field(str(error)) from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+        raise ApiError(400, explain_syntax(content, headers, error)) from None
 
 
 def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:

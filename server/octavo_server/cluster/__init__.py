@@ -2,6 +2,7 @@
 
 command      `octavo cluster`
 local_ray    a private Ray on this machine
+proxy        gives Ray's HTTP proxy the connections of `octavo serve`
 application  the two deployments, and what they ask of Ray
 ingress      guards the API, and passes each request to a replica
 replica      the ordinary app and engine process, inside an actor

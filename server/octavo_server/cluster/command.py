@@ -10,6 +10,7 @@ import signal
 import time
 from typing import TYPE_CHECKING, Any
 
+from octavo.cgroups import usable_cpus
 from octavo.errors import StartupError
 from octavo.logs import log_to_stderr, logger
 from octavo.options import EngineOptions
@@ -79,7 +80,7 @@ def _run_locally(
         port = listener.getsockname()[1]
     num_ranks = num_replicas * options.tensor_parallel_size
     # Ray would give each engine one thread.
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // num_ranks)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cpus() // num_ranks)))
     address = start_local_ray(num_cpus=num_ranks)
 
     import ray

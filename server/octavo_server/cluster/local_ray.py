@@ -20,11 +20,16 @@ _FOR_A_BUSY_MACHINE = {
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
 }
+_PROXY = {
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": (
+        "octavo_server.cluster.proxy.use_octavo_connections"
+    )
+}
 
 
 def start_local_ray(num_cpus: int) -> str:
     """Returns its address. Call this before importing Ray, which reads its settings then."""
-    os.environ.update(_FOR_A_BUSY_MACHINE | os.environ | _PRIVATE)
+    os.environ.update(_FOR_A_BUSY_MACHINE | _PROXY | os.environ | _PRIVATE)
     import ray
     from ray._private.node import Node
 

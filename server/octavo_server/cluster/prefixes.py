@@ -1,5 +1,6 @@
 """Recognises prompts that begin alike, from a request's JSON and without a tokenizer."""
 
+import codecs
 import hashlib
 import re
 
@@ -31,9 +32,10 @@ def prefix_keys(body: bytes, tenant: bytes = b"") -> list[bytes]:
     Tenants have separate caches, so they have no keys in common.
     """
     try:
-        fields = msgspec.structs.astuple(msgspec.json.decode(body, type=_Prompt))
+        prompt = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=_Prompt)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return []  # a replica will say what is wrong with it
+    fields = msgspec.structs.astuple(prompt)
     text = b"".join(memoryview(field)[:_MAX_BYTES] for field in fields)[:_MAX_BYTES]
     text = _BILLING_LINE.sub(b"", text, count=1)
     keys, digest, start = [], hashlib.blake2b(digest_size=8, key=tenant), 0
