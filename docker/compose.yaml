@@ -14,7 +14,7 @@ services:
     stop_grace_period: 35s # the drain, and time to exit
     environment:
       - HF_TOKEN
-      - OCTAVO_API_KEY
+      - OCTAVO_API_KEY # if it is unset there is no key, and if it is empty the start fails
     ports:
       - 127.0.0.1:8000:8000
     volumes:

@@ -38,8 +38,12 @@ spec:
           args:
             - Qwen/Qwen3-8B
             - --shutdown-timeout=120
+          env:
+            - name: OCTAVO_API_KEY # named, so that the pod does not start if the secret lacks it
+              valueFrom:
+                secretKeyRef: {name: octavo, key: OCTAVO_API_KEY}
           envFrom:
-            - secretRef: # with OCTAVO_API_KEY, and HF_TOKEN for a gated model
+            - secretRef: # for HF_TOKEN, which a gated model needs
                 name: octavo
           ports:
             - name: http
@@ -58,7 +62,7 @@ spec:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
-          livenessProbe: # for a stuck front end: if the engine is stuck, the server exits
+          livenessProbe: # for a stuck front end, and an engine that is past --engine-timeout
             httpGet: {path: /health, port: http}
             periodSeconds: 10
             timeoutSeconds: 10

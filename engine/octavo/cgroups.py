@@ -41,7 +41,7 @@ def available_memory(process: Path = _PROCESS) -> int:
 
 def _groups(controller: str, process: Path) -> Iterator[Path]:
     """The folders of the process's group and of those above it, whose limits hold too."""
-    paths = {}
+    paths: dict[str, PurePosixPath] = {}
     for line in _read(process / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))  # v2 names none

@@ -31,6 +31,7 @@ class EngineOptions:
 
     model: str
     revision: str | None = None
+    download_dir: str | None = None
     tokenizer: str | None = None
     skip_tokenizer_init: bool = False
     load_format: str = "auto"

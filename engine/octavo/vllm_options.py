@@ -48,10 +48,7 @@ VLLM_OPTIONS = {
         "Octavo has one engine process behind one front end",
         valued="api_server_count distributed_executor_backend",
     ),
-    **_ignored(
-        "constrained output always uses llguidance",
-        valued="guided_decoding_backend structured_outputs_config",
-    ),
+    **_ignored("constrained output always uses llguidance", valued="guided_decoding_backend"),
     **_ignored(
         "Octavo logs no line for a request unless --enable-log-requests is given",
         switches="disable_log_requests disable_uvicorn_access_log",
@@ -62,7 +59,6 @@ VLLM_OPTIONS = {
     **_ignored("a request's priority always counts", valued="scheduling_policy"),
     **_ignored("a request may ask for up to 20 logprobs", valued="max_logprobs"),
     **_ignored("the queue is bounded by --max-num-queued-reqs", valued="max_num_queued_tokens"),
-    **_ignored("set HF_HUB_CACHE to move the downloads", valued="download_dir"),
     **_ignored("content reaches the template as text", valued="chat_template_content_format"),
     "pipeline_parallel_size": _refused("split the model with --tensor-parallel-size", "1"),
     "data_parallel_size": _refused("use octavo cluster --num-replicas", "1"),

@@ -3,25 +3,16 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
 
 import octavo
 from octavo.errors import StartupError
 from octavo_server.bench import cli as bench
 from octavo_server.cluster import command as cluster
 from octavo_server.commands import chat, config_file, serve
-from octavo_server.commands.spelling import respell
+from octavo_server.commands.parsing import Parser, parse, sort_out
 
-
-class _Parser(argparse.ArgumentParser):
-    """Takes no abbreviations, which a new flag could break, and reports a mistake in one line."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**{**options, "allow_abbrev": False})
-
-    def error(self, message: str) -> NoReturn:
-        raise argparse.ArgumentError(None, message)
+_ReadArgs = Callable[[argparse.Namespace], object]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -30,15 +21,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         args = parse_args(sys.argv[1:] if argv is None else argv)
         args.run(args)
     except argparse.ArgumentError as error:
-        print(f"octavo: {error} (see --help)", file=sys.stderr)
+        print(f"{_as_report(error)} (see --help)", file=sys.stderr)
         raise SystemExit(2) from None
     except StartupError as error:
-        raise SystemExit(f"octavo: {error}") from None
+        raise SystemExit(_as_report(error)) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     except BrokenPipeError:  # the reader has left, as `head` does; the last flush must not fail
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(141) from None
+
+
+def _as_report(error: Exception) -> str:
+    return "\n".join(f"octavo: {line}" for line in str(error).split("\n"))
 
 
 def _reopen_closed_streams() -> None:
@@ -51,34 +46,41 @@ def _reopen_closed_streams() -> None:
 
 
 def parse_args(words: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(prog="octavo", description="A small, fast LLM inference server.")
+    parser = Parser(prog="octavo", description="A small, fast LLM inference server.")
     parser.add_argument("--version", action="store_true", help="print the version")
     parser.set_defaults(
         run=lambda args: print(octavo.__version__) if args.version else parser.print_help()
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    configurable = {
-        serve.run: serve.add_parser(commands),
-        cluster.run: cluster.add_parser(commands),
+    configurable: dict[str, tuple[argparse.ArgumentParser, _ReadArgs]] = {
+        "serve": (serve.add_parser(commands), serve.read_args),
+        "cluster": (cluster.add_parser(commands), cluster.read_args),
     }
     chat.add_parser(commands)
     bench.add_parser(commands)
+    if words and words[0] in configurable:
+        return _parse_with_config(words[1:], *configurable[words[0]])
+    return parse(parser, words)
 
-    args = _parse(parser, words)
-    if (command := configurable.get(args.run)) and args.config:
-        try:
-            from_file = _parse(command, config_file.read_flags(args.config))
-        except argparse.ArgumentError as error:
-            raise StartupError(f"{args.config}: {error}.") from None
+
+def _parse_with_config(
+    words: Sequence[str],
+    command: argparse.ArgumentParser,
+    read_args: _ReadArgs,
+) -> argparse.Namespace:
+    """If a flag cannot be parsed, the others are still checked, for one report of all problems."""
+    words, typos = sort_out(command, words)
+    problems: list[str] = []
+    if paths := parse(command, words).config:
+        from_file, problems = config_file.read_args(command, paths)
         command.set_defaults(**vars(from_file))
-        args = _parse(parser, words)
-    return args
-
-
-def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
-    args, unknown = parser.parse_known_args(respell(words))
-    if unknown:
-        # Only the flag is shown: its value might be a key.
-        first = next((word for word in unknown if word.startswith("-")), unknown[0])
-        parser.error(f"{first.partition('=')[0]} is not a known option")
-    return args
+    args = parse(command, words)
+    if not (typos or problems):
+        return args
+    args.model = args.model or "MODEL"  # it may have been left out with a bad flag
+    try:
+        read_args(args)
+    except StartupError as error:
+        problems.append(str(error))
+    report = "\n".join(problems + typos)
+    raise argparse.ArgumentError(None, report) if typos else StartupError(report)

@@ -13,6 +13,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     """Adds every option but the model, which the command supplies as `args.model`."""
     add = parser.add_argument_group("engine").add_argument
     add("--revision", help="branch, tag or commit on the hub")
+    add("--download-dir", metavar="DIR", help="the cache for the hub (default: Hugging Face's)")
     add("--tokenizer", metavar="NAME", help="take the tokenizer from another folder or hub name")
     add(
         "--skip-tokenizer-init",

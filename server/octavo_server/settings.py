@@ -4,12 +4,20 @@ import argparse
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 from octavo.errors import StartupError
+
+_KEY_VARIABLES = ("OCTAVO_API_KEY", "VLLM_API_KEY")
+_BLANK_KEYS = ("", '""', "''")  # Docker's env files keep a value's quotes
+# What a shell, Compose or Kubernetes was meant to replace.
+_UNEXPANDED = re.compile(r"\$\{.+\}|\$\(\w+\)|\$[A-Z_]*KEY[A-Z_]*")
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[\w.:\[\]-]*|\*|null")
+_ROOT_PATH = re.compile(r"(/[\w.~@:+=,-]+)*", re.ASCII)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +38,7 @@ class Settings:
     reasoning_parser: str | None = None
     generation_config: str = "auto"
     override_generation_config: Mapping[str, Any] | None = None
+    structured_outputs_config: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.max_num_queued_reqs < 1:
@@ -38,14 +47,64 @@ class Settings:
             raise StartupError("--shutdown-timeout must be 0 or more.")
         if not 1 <= self.engine_timeout < math.inf:
             raise StartupError("--engine-timeout must be a number of seconds, 1 or more.")
-        if not all(self.api_key):
-            raise StartupError("--api-key is empty: give a key, or leave the flag out.")
+        if not all(name.strip() for name in self.served_model_name):
+            raise StartupError("--served-model-name is empty: give a name, or leave the flag out.")
+        if not _ROOT_PATH.fullmatch(self.root_path):
+            raise StartupError(f"--root-path must be a path such as /llm, not {self.root_path!r}.")
+        for origin in self.allowed_origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise StartupError(
+                    f"--allowed-origins cannot hold {origin!r}: give a scheme and a host, such as "
+                    "https://app.example or http://localhost:3000, or * for all."
+                )
+        for key in self.api_key:
+            _check_key(key)
 
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> "Settings":
-        values = {each.name: getattr(args, each.name) for each in dataclasses.fields(cls)}
-        values["allowed_origins"] = list(chain.from_iterable(args.allowed_origins or ()))
-        key = os.environ.get("OCTAVO_API_KEY") or os.environ.get("VLLM_API_KEY")
-        if key and not values["api_key"]:
-            values["api_key"] = [key]
-        return cls(**{name: value for name, value in values.items() if value is not None})
+        return cls(**given_settings(args))
+
+
+def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields that the flags and the environment set, each in its one spelling."""
+    values = {each.name: getattr(args, each.name) for each in dataclasses.fields(Settings)}
+    values["api_key"] = _given_keys(args.api_key)
+    origins = chain.from_iterable(args.allowed_origins or ())
+    values["allowed_origins"] = [_as_browsers_spell(origin) for origin in origins]
+    values["root_path"] = f"/{(args.root_path or '').strip('/')}".rstrip("/")
+    parser = (args.structured_outputs_config or {}).get("reasoning_parser")
+    if parser and isinstance(parser, str) and not args.reasoning_parser:
+        values["reasoning_parser"] = parser
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _given_keys(from_flag: list[str] | None) -> list[str] | None:
+    """If a key was asked for and none was given, the result is one empty key.
+
+    A key is stripped, as a secret's file often ends in a line break that no header could hold.
+    """
+    if from_flag:
+        return [key.strip() for key in from_flag]
+    variables = [os.environ[name].strip() for name in _KEY_VARIABLES if name in os.environ]
+    if from_flag is None and not variables:
+        return None
+    return [next((key for key in variables if key not in _BLANK_KEYS), "")]
+
+
+def _check_key(key: str) -> None:
+    source = "The API key (--api-key, OCTAVO_API_KEY or VLLM_API_KEY)"
+    if key in _BLANK_KEYS:
+        raise StartupError(
+            f"{source} is empty: give one, or remove the setting to serve without a key. "
+            "In YAML, put quotes around a key that begins with #."
+        )
+    if _UNEXPANDED.fullmatch(key):
+        raise StartupError(f"{source} is a variable's name that nothing replaced: give the key.")
+    if "\n" in key:
+        raise StartupError(f"{source} has several lines: give several keys as a list.")
+
+
+def _as_browsers_spell(origin: str) -> str:
+    """In lower case, and with neither a final slash nor the scheme's default port."""
+    origin = re.sub(r"(?<=[^/])/$", "", origin.strip().lower())
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)

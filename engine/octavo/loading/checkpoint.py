@@ -41,7 +41,7 @@ class Checkpoint:
 
     @classmethod
     def of(cls, options: EngineOptions) -> Checkpoint:
-        return cls.open(options.model, options.revision)
+        return cls.open(options.model, options.revision, options.download_dir)
 
     @classmethod
     def open(

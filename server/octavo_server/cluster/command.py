@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import time
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from octavo.cgroups import usable_cpus
@@ -43,9 +44,13 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> argparse.Argument
 
 
 def read_args(args: argparse.Namespace) -> tuple[EngineOptions, Settings, int]:
-    if args.num_replicas < 1:
+    options, settings = serve_command.read_args(args, partial(_check_replicas, args.num_replicas))
+    return options, settings, args.num_replicas
+
+
+def _check_replicas(num_replicas: int) -> None:
+    if num_replicas < 1:
         raise StartupError("--num-replicas must be at least 1.")
-    return *serve_command.read_args(args), args.num_replicas
 
 
 def run(args: argparse.Namespace) -> None:

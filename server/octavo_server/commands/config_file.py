@@ -1,15 +1,33 @@
 """Reads `--config`: a YAML mapping from the names of flags to their values."""
 
+import argparse
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from octavo.errors import StartupError
+from octavo_server.commands.parsing import parse, sort_out
 
 
-def read_flags(path: Path) -> list[str]:
+def read_args(
+    command: argparse.ArgumentParser, paths: Sequence[Path]
+) -> tuple[argparse.Namespace, list[str]]:
+    """The settings that `command` takes, and a message for each of the others."""
+    path = paths[0]
+    try:
+        words, mistakes = sort_out(command, _read_flags(path))
+        problems = [f"{path}: {mistake}." for mistake in mistakes]
+    except StartupError as error:
+        words, problems = [], [str(error)]
+    args = parse(command, words)
+    if len(paths) > 1 or args.config:  # the file that is not read might be the one with the key
+        problems.append("--config is given twice: put all the settings in one file.")
+    return args, problems
+
+
+def _read_flags(path: Path) -> list[str]:
     """The file's settings as the words of a command line."""
     import yaml
 
@@ -39,6 +57,8 @@ def as_flags(typed: Mapping[str, Any], spelled: Mapping[str, Any]) -> list[str]:
     for name, value in typed.items():
         flag = re.sub("^no_", "no-", name.lstrip("-"))
         match value:
+            case _ if flag.replace("_", "-") == "api-key":
+                words += ["--api-key", *_keys(value, spelled.get(name, value))]
             case None:
                 continue
             case bool():
@@ -51,3 +71,13 @@ def as_flags(typed: Mapping[str, Any], spelled: Mapping[str, Any]) -> list[str]:
             case _:
                 words.append(f"--{flag}={spelled.get(name, value)}")
     return words
+
+
+def _keys(value: Any, spelled: Any) -> list[str]:
+    """What is no text counts as an empty key, which stops the start."""
+    if value is None:
+        return []
+    pairs = zip(value, spelled, strict=True) if isinstance(value, list) else [(value, spelled)]
+    keys = ["" if isinstance(key, bool | dict | list | None) else str(text) for key, text in pairs]
+    # The space, which is stripped later, keeps a key that begins with a dash from being a flag.
+    return [f" {key}" if key.startswith("-") else key for key in keys]

@@ -6,23 +6,19 @@ import os
 import signal
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from octavo.errors import StartupError
 from octavo.logs import log_to_stderr
 from octavo.options import EngineOptions
-from octavo.vllm_options import VLLM_OPTIONS, review_vllm_option
+from octavo_server.commands.checks import Check, flag_checks, run_checks
+from octavo_server.commands.vllm_flags import add_vllm_flags, review_vllm_flags
 from octavo_server.engine_flags import add_engine_flags, engine_options
 from octavo_server.settings import Settings
 
 _SWITCH = argparse.BooleanOptionalAction
-_SHORT_FLAGS = {
-    "pipeline_parallel_size": ["-pp"],
-    "data_parallel_size": ["-dp"],
-    "compilation_config": ["-cc"],
-    "optimization_level": ["-O"],
-}
 
 
 def add_parser(commands: "argparse._SubParsersAction[Any]") -> argparse.ArgumentParser:
@@ -38,14 +34,13 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> argparse.Argument
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a folder or a name on the hub")
     parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
-    parser.add_argument("--config", type=Path, metavar="FILE", help="take flags from a YAML file")
+    parser.add_argument(
+        "--config", action="append", type=Path, metavar="FILE", help="take flags from a YAML file"
+    )
     _add_server_flags(parser)
     _add_model_flags(parser)
     add_engine_flags(parser)
-    for name, option in VLLM_OPTIONS.items():
-        flags = [_flag(name), *_SHORT_FLAGS.get(name, ())]
-        action = _SWITCH if option.is_switch else "store"
-        parser.add_argument(*flags, action=action, help=argparse.SUPPRESS)
+    add_vllm_flags(parser)
 
 
 def _add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +49,7 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8000, help="0 takes any free port (default: 8000)")
     add(
         "--api-key",
-        nargs="+",
+        nargs="*",
         metavar="KEY",
         help="require one of these keys (default: $OCTAVO_API_KEY or $VLLM_API_KEY)",
     )
@@ -102,7 +97,7 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--reasoning-parser", metavar="NAME", help="default: recognised from the chat template")
     add(
         "--generation-config",
-        metavar="{auto,vllm}",
+        choices=("auto", "vllm"),
         help="vllm ignores the sampling defaults in generation_config.json",
     )
     add(
@@ -110,6 +105,12 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
         type=_json_object,
         metavar="JSON",
         help="sampling defaults, such as temperature; max_new_tokens is also a limit",
+    )
+    add(
+        "--structured-outputs-config",
+        type=_json_object,
+        metavar="JSON",
+        help="settings for constrained answers, such as disable_any_whitespace",
     )
 
 
@@ -128,22 +129,11 @@ def run(args: argparse.Namespace) -> None:
         serve(listener, engine, options, settings)
 
 
-def read_args(args: argparse.Namespace) -> tuple[EngineOptions, Settings]:
+def read_args(args: argparse.Namespace, *more_checks: Check) -> tuple[EngineOptions, Settings]:
+    """Raises `StartupError`, with a line for each bad flag."""
     args.model = args.model or args.model_flag
-    if not args.model:
-        raise StartupError("Name a model: octavo serve HuggingFaceTB/SmolLM2-135M-Instruct")
-    review_vllm_flags(args)
+    run_checks([partial(review_vllm_flags, args), *flag_checks(args), *more_checks])
     return engine_options(args), Settings.from_args(args)
-
-
-def review_vllm_flags(args: argparse.Namespace) -> None:
-    for name, option in VLLM_OPTIONS.items():
-        if (value := getattr(args, name)) is None:
-            continue
-        as_typed = _flag(f"no_{name}" if value is False else name)
-        if not option.is_switch:
-            as_typed += " " + " ".join(value.split())  # JSON may span lines
-        review_vllm_option(name, value, as_typed)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -164,10 +154,6 @@ def keep_front_end_light() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # The engine fetches the same files, and one progress bar is enough.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _json(text: str) -> Any:
