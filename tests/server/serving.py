@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import openai
 import psutil
@@ -18,6 +19,8 @@ OCTAVO = [sys.executable, "-P", "-m", "octavo_server"]
 PATIENCE_S = 180
 # A small pool, so that several servers can share one GPU.
 SMALL = ["--dtype=float32", "--num-gpu-blocks-override=512", "--enforce-eager"]
+_PATHS = [str(Path(__file__).with_name("faults")), os.environ.get("PYTHONPATH")]
+FAULTS = {"PYTHONPATH": os.pathsep.join(filter(None, _PATHS))}  # a server's environment
 
 
 def wait_for(condition):

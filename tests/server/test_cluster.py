@@ -4,6 +4,7 @@ import importlib.util
 import ipaddress
 import random
 import re
+import signal
 import string
 from functools import partial
 
@@ -12,7 +13,7 @@ import openai
 import psutil
 import pytest
 
-from server.serving import SMALL, Server, has_ended, wait_for
+from server.serving import FAULTS, SMALL, Server, has_ended, wait_for
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
 
@@ -51,9 +52,15 @@ def words(process):
 @pytest.fixture(scope="module")
 def cluster(model_folder, tmp_path_factory):
     config = tmp_path_factory.mktemp("cluster") / "config.yaml"
-    config.write_text(f"model: {model_folder}\nserved-model-name: tiny\napi-key: secret\n")
-    flags = [f"--config={config}", "--device=cpu", "--engine-timeout=180", *SMALL]
-    with Cluster(*flags, key="secret") as running:
+    config.write_text(f"model: {model_folder}\nserved-model-name: tiny\napi-key: [secret, b]\n")
+    flags = [
+        f"--config={config}",
+        "--device=cpu",
+        "--engine-timeout=30",
+        "--root-path=/llm",
+        *SMALL,
+    ]
+    with Cluster(*flags, key="secret", env=FAULTS) as running:
         yield running.ready()
 
 
@@ -81,7 +88,7 @@ def test_the_api_is_the_one_of_a_single_server(cluster, server):
         ("/v1/completions", b"{"),
         ("/tokenize", {"prompt": "a " * 100_000}),
         ("/v1/completions", None),
-        *((path, None) for path in ("/", "/health", "/version", "/openapi.json", "/missing")),
+        *((path, None) for path in ("/", "/health", "/version", "/missing")),
     ]:
         assert answer(cluster, path, body) == answer(server, path, body), path
 
@@ -91,6 +98,17 @@ def test_the_ingress_guards(cluster):
     assert (status, body["error"]["type"]) == (401, "authentication_error")
     status, body = cluster.call("/v1/completions", b" " * (16 * 2**20 + 1))
     assert (status, body["error"]["code"]) == (413, 413)
+    key = {"x-api-key": "secret"}
+    assert cluster.call("/version", None, key | {"origin": "https://other.example"})[0] == 403
+    own_page = {"origin": "http://llm.example", "host": "llm.example"}
+    assert cluster.call("/version", None, key | own_page)[0] == 200
+
+
+def test_a_root_path_and_an_offer_to_upgrade(cluster):
+    assert cluster.call("/llm/health", headers={})[0] == 200
+    assert cluster.call("/llm/openapi.json")[1]["servers"] == [{"url": "/llm"}]
+    headers = {"x-api-key": "secret", "connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c"}
+    assert cluster.call("/llm/v1/completions", {"prompt": [5], "max_tokens": 1}, headers)[0] == 200
 
 
 def test_conversations_spread_out_and_return_to_their_caches(cluster):
@@ -108,6 +126,26 @@ def test_conversations_spread_out_and_return_to_their_caches(cluster):
     assert [hits > 0 for hits in cluster.by_replica("prefix_cache_hits_total").values()] == [
         True
     ] * 2
+
+
+def test_keys_share_no_cache_on_any_replica(cluster):
+    def cached(key):
+        body = {"prompt": [11] * 300, "max_tokens": 1}
+        usage = cluster.call("/v1/completions", body, {"x-api-key": key})[1]["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached("secret"), cached("secret")] == [0, 256]
+    cluster.call("/v1/completions", {"prompt": [5], "max_tokens": 1})  # the other replica's turn
+    assert [cached("b"), cached("b")] == [0, 256]
+
+
+def test_health_fails_when_every_engine_is_past_its_timeout(cluster):
+    for engine in cluster.engines:
+        engine.send_signal(signal.SIGPROF)
+    wait_for(lambda: cluster.call("/health")[0] == 503)
+    for engine in cluster.engines:
+        engine.send_signal(signal.SIGPROF)
+        wait_for(lambda: cluster.call("/health")[0] == 200)
 
 
 @pytest.mark.parametrize("stream", [True, False])

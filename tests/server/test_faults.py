@@ -5,20 +5,26 @@ import os
 import shutil
 import signal
 import socket
-from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from octavo_server.process.watchdog import Watchdog
-from server.serving import PATIENCE_S, SMALL, Server, bulky, has_ended, is_readable, wait_for
+from server.serving import (
+    FAULTS,
+    PATIENCE_S,
+    SMALL,
+    Server,
+    bulky,
+    has_ended,
+    is_readable,
+    wait_for,
+)
 
 COMPLETIONS = "/v1/completions"
 POISON = 505  # a token whose embedding is NaN
 POOL_TOKENS = 640
 HEALTHY = {"prompt": [9] * 70, "logit_bias": {POISON: -100}, "ignore_eos": True, "logprobs": 0}
-PATHS = [str(Path(__file__).with_name("faults")), os.environ.get("PYTHONPATH")]
-FAULTS = {"PYTHONPATH": os.pathsep.join(filter(None, PATHS))}
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +98,16 @@ def test_the_watchdog_spares_a_slow_step_and_a_slow_grammar(troubled):
     assert troubled.call(COMPLETIONS, HEALTHY)[0] == 200
 
 
+def test_health_fails_while_a_busy_engine_is_past_its_timeout(troubled):
+    assert troubled.call("/health")[0] == 200
+    troubled.engine.send_signal(signal.SIGPROF)
+    wait_for(lambda: troubled.call("/health")[0] == 503)
+    assert "no step for 2 s" in troubled.call("/health")[1]["error"]["message"]
+    waiting = troubled.send(COMPLETIONS, HEALTHY)
+    troubled.engine.send_signal(signal.SIGPROF)
+    assert waiting.getresponse().status == troubled.call("/health")[0] == 200
+
+
 def test_at_last_the_engine_wedges_and_the_server_exits(troubled):
     engine = troubled.engine
     engine.send_signal(signal.SIGUSR2)
@@ -127,3 +143,12 @@ def test_an_engine_that_spins_is_given_longer(monkeypatch, device, cpu_share, si
     watchdog.reset()
     num_looks = next(look for look in range(1000) if watchdog.note_silence())
     assert num_looks * watchdog.interval_s == silence_s
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_an_engine_is_overdue_after_one_timeout_on_any_device(device):
+    watchdog, silence_s = Watchdog(os.getpid(), 30, device), 0
+    while not watchdog.is_overdue:
+        watchdog.note_silence()
+        silence_s += watchdog.interval_s
+    assert silence_s == 30

@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -13,6 +15,7 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 CHAT = "**/v1/chat/completions"
 MARKUP = "<img src=x onerror=alert(1)><b>é</b> &amp;"
 ENDLESS = {"ignore_eos": True, "max_tokens": CONTEXT - 500}
+NAMES = ["--host-resolver-rules=MAP *.example 127.0.0.1", "--no-proxy-server"]
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
 expect.set_options(timeout=1000 * PATIENCE_S)
@@ -21,7 +24,7 @@ expect.set_options(timeout=1000 * PATIENCE_S)
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=NAMES)
 
 
 @pytest.fixture
@@ -156,3 +159,57 @@ def test_a_guarded_server_that_then_shuts_down(browser, model_folder):
         expect(page.locator("#waiting")).to_have_text("offline")
         say(page, "Anyone?")
         expect(alert).to_contain_text("cannot be reached")
+
+
+@pytest.fixture
+def proxy(server):
+    """The address of a site that has the server under /llm. Like nginx, it replaces Host."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, headers, content = 200, [("content-type", "text/html")], b"<p>A site"
+            if self.path.startswith("/llm/"):
+                body = self.rfile.read(int(self.headers.get("content-length", 0))) or None
+                del self.headers["host"]
+                answer = server.send(self.path[4:], body, dict(self.headers)).getresponse()
+                status, content = answer.status, answer.read()
+                headers = [each for each in answer.getheaders() if each[0].startswith("content-")]
+            self.send_response_only(status)
+            for header in headers:
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(content)
+
+        do_POST = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as site:
+        threading.Thread(target=site.serve_forever, daemon=True).start()
+        yield f"http://site.example:{site.server_port}"
+        site.shutdown()
+
+
+def test_it_works_behind_a_proxy(browser, proxy):
+    with browser.new_page() as page:
+        page.goto(f"{proxy}/llm/")
+        expect(page.locator("#model")).to_have_text("tiny")
+        steer(page, max_tokens=2)
+        with page.expect_response(CHAT) as answer:
+            say(page, "Hello")
+        assert answer.value.status == 200
+
+
+def test_other_pages_run_nothing_even_under_a_name_that_leads_to_the_server(browser, server, proxy):
+    post = """url => Promise.allSettled([
+        fetch(url, {method: "POST", body: '{"prompt": "a"}', mode: "no-cors"}),
+        fetch(url, {method: "POST", body: '{"prompt": "a"}', headers: {"x-octavo-playground": 1}}),
+    ])"""
+    rebound = f"http://other.example:{server.port}"
+    before = server.metric("prompt_tokens_total")
+    with browser.new_page() as page:
+        for address, api in [(proxy, server.url), (f"{rebound}/version", f"{rebound}/v1")]:
+            page.goto(address)
+            page.evaluate(post, f"{api}/completions")
+        assert server.metric("prompt_tokens_total") == before
+        page.goto(f"{home(server)}version")
+        page.evaluate(post, f"{server.url}/completions")
+        assert server.metric("prompt_tokens_total") > before

@@ -3,9 +3,11 @@
 import ctypes
 import signal
 import sys
+import threading
 import time
 
 SLOW_S = 4.5  # over twice the `--engine-timeout` of these tests
+spinning = threading.Event()
 
 
 def take_long():
@@ -21,6 +23,16 @@ def dawdle(*_):
     """Holds up the engine's loop as a long step would."""
     print("dawdling", file=sys.stderr, flush=True)
     take_long()
+
+
+def spin(*_):
+    """Keeps a core busy, as the wait for a hung GPU does, until the signal comes again."""
+    if spinning.is_set():
+        spinning.clear()
+        return
+    spinning.set()
+    while spinning.is_set():
+        pass
 
 
 def lose_the_thread(*_):
@@ -48,6 +60,7 @@ if "octavo_server.process.worker" in sys.orig_argv:
 
     llguidance.LLMatcher = compile_slowly
     signal.signal(signal.SIGUSR1, dawdle)
+    signal.signal(signal.SIGPROF, spin)
     signal.signal(signal.SIGUSR2, wedge)
     signal.signal(signal.SIGALRM, lose_the_thread)
 elif "octavo_server" in sys.orig_argv:
