@@ -77,14 +77,10 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"ty
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input[0].content[0].type",
         ),
-        (
-            RESPONSES,
-            {"input": [{"type": "function_call", "call_id": "1", **BAD_CALL["function"]}]},
-            "input[0].arguments",
-        ),
+        (RESPONSES, {"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"background": True}, "background"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (RESPONSES, {"tools": [{"type": "file_search"}]}, "tools[0].type"),
         (RESPONSES, {"max_output_tokens": CONTEXT}, "max_output_tokens"),
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
         (RESPONSES, {"text": {"format": BAD_SCHEMA | BAD_SCHEMA["json_schema"]}}, "text.format"),
@@ -96,7 +92,8 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"ty
 def test_a_400_names_the_field_before_any_event(server, path, change, param):
     status, body = server.call(path, GOOD[path] | change | {"stream": True})
     error = body["error"]
-    assert (status, error["code"], error["type"]) == (400, 400, "invalid_request_error")
+    code = "context_length_exceeded" if "context length" in error["message"] else 400
+    assert (status, error["code"], error["type"]) == (400, code, "invalid_request_error")
     assert error["param"] == param
     assert param in error["message"]
 

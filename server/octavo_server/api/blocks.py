@@ -4,6 +4,8 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+import msgspec
+
 from octavo_server.api.reply import Writer
 from octavo_server.api.sending import Json, data_event
 from octavo_server.errors import ApiError
@@ -21,6 +23,14 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+
+def arguments_object(call: Block) -> Json:
+    """For a protocol that has room only for an object. Unfinished or malformed text is empty."""
+    try:
+        return msgspec.json.decode(call.text, type=dict)
+    except (msgspec.DecodeError, RecursionError):
+        return {}
 
 
 class BlockWriter(Writer):

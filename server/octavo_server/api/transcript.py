@@ -1,6 +1,16 @@
-"""Builds the messages and tools that chat templates expect, from the shapes of other protocols."""
+"""Builds the messages that chat templates expect, from the shapes of other protocols.
 
+Clients resend their whole history, so whatever is refused here is refused on every later turn.
+Anything that has already happened is therefore written down, if only as a note.
+"""
+
+import json
+import re
 from typing import Any
+
+from octavo.errors import InvalidRequest
+
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 class Transcript:
@@ -13,15 +23,22 @@ class Transcript:
         self._append(role, "content", text)
 
     def add_reasoning(self, text: str) -> None:
-        self._append("assistant", "reasoning", text)
+        if text:
+            self._append("assistant", "reasoning", text)
 
-    def add_call(self, call_id: str, name: str, arguments: dict[str, Any]) -> None:
+    def add_call(self, call_id: str, name: str, arguments: dict[str, Any] | str) -> None:
         function = {"name": name, "arguments": arguments}
         calls = self._turn("assistant").setdefault("tool_calls", [])
         calls.append({"id": call_id, "type": "function", "function": function})
 
     def add_result(self, call_id: str, text: str) -> None:
         self.messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+
+    @property
+    def follows_result(self) -> bool:
+        """Whether a user's text would come right after a tool's result."""
+        roles = [message["role"] for message in self.messages[-2:]]
+        return roles[-1:] == ["tool"] or roles == ["tool", "user"]
 
     def _append(self, role: str, key: str, text: str) -> None:
         message = self._turn(role)
@@ -37,8 +54,37 @@ class Transcript:
         return self.messages[-1]
 
 
-def function_tool(
-    name: str, description: str | None, parameters: dict[str, Any] | None
-) -> dict[str, Any]:
-    given = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": {k: v for k, v in given.items() if v is not None}}
+def media_note(kind: str) -> str:
+    """Stands in for an image or the like, so that the model knows what it has not seen."""
+    return f"[{kind} left out: this model reads only text]"
+
+
+def media_refusal(kind: str, param: str) -> InvalidRequest:
+    """For media that the user is asking about. At these words Claude Code stops resending it."""
+    message = f"{param} is not supported. Could not process {kind}: this model reads only text."
+    return InvalidRequest(message, param)
+
+
+def without_billing_header(system: str) -> str:
+    """Claude Code opens its system prompt with a line that changes, which defeats the cache."""
+    return _BILLING_HEADER.sub("", system)
+
+
+def record_text(record: Any) -> str:
+    """What a tool of another server returned, as text."""
+    return record if isinstance(record, str) else json.dumps(_readable(record), ensure_ascii=False)
+
+
+def _readable(value: Any) -> Any:
+    """Encrypted and encoded bytes would fill the context and tell the model nothing."""
+    match value:
+        case {"type": "base64"}:
+            return media_note("file")
+        case str() if value.startswith("data:") and ";base64," in value[:100]:
+            return media_note("file")
+        case dict():
+            keys = [key for key in value if not key.startswith("encrypted_")]
+            return {key: _readable(value[key]) for key in keys if value[key] is not None}
+        case list():
+            return [_readable(entry) for entry in value]
+    return value

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-import msgspec
-
-from octavo_server.api.blocks import Block, BlockWriter
+from octavo_server.api.anthropic.signature import UNSIGNED, signature_with
+from octavo_server.api.blocks import Block, BlockWriter, arguments_object
 from octavo_server.api.sending import Json
 from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta
@@ -13,6 +12,7 @@ from octavo_server.parsing import CallStart, Content, Reasoning
 
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     500: "api_error",
@@ -25,13 +25,17 @@ _DELTAS = {
     Reasoning: ("thinking_delta", "thinking"),
     CallStart: ("input_json_delta", "partial_json"),
 }
-# Nothing is signed, but some clients drop a thinking block that has no signature.
-_SIGNATURE = "unsigned"
+_PIECES_PER_PING = 128
 
 
 def error_body(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    message = str(error)
+    if error.overflow:
+        # Claude Code compacts its history at these words, and reads the numbers.
+        num_tokens, limit = error.overflow
+        message = f"prompt is too long: {num_tokens} tokens > {limit} maximum"
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 class MessageWriter(BlockWriter):
@@ -52,12 +56,14 @@ class MessageWriter(BlockWriter):
     def grow(self, block: Block, text: str) -> Iterator[Json]:
         if self._shows_thinking or not isinstance(block.opening, Reasoning):
             yield _delta_event(block, *_DELTAS[type(block.opening)], text)
+        elif len(block.pieces) % _PIECES_PER_PING == 0:
+            yield {"type": "ping"}  # or long thinking would look like a dead connection
 
     def close(self, block: Block, is_whole: bool) -> Iterator[Json]:
         content = self._content_block(block)
         if isinstance(block.opening, Reasoning):
-            content["signature"] = _SIGNATURE
-            yield _delta_event(block, "signature_delta", "signature", _SIGNATURE)
+            content["signature"] = UNSIGNED if self._shows_thinking else signature_with(block.text)
+            yield _delta_event(block, "signature_delta", "signature", content["signature"])
         self._content.append(content)
         yield {"type": "content_block_stop", "index": block.index}
 
@@ -87,7 +93,8 @@ class MessageWriter(BlockWriter):
     def _content_block(self, block: Block) -> Json:
         match block.opening:
             case CallStart(_, call_id, name):
-                return {"type": "tool_use", "id": call_id, "name": name, "input": _input(block)}
+                arguments = arguments_object(block)
+                return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
             case Reasoning():
                 text = block.text if self._shows_thinking else ""
                 return {"type": "thinking", "thinking": text, "signature": ""}
@@ -106,11 +113,3 @@ class MessageWriter(BlockWriter):
 
 def _delta_event(block: Block, kind: str, key: str, text: str) -> Json:
     return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
-
-
-def _input(call: Block) -> Json:
-    """The protocol has room only for an object, so anything unfinished or malformed is empty."""
-    try:
-        return msgspec.json.decode(call.text, type=dict)
-    except (msgspec.DecodeError, RecursionError):
-        return {}

@@ -9,41 +9,10 @@ from msgspec import Struct
 
 from octavo.errors import InvalidRequest
 from octavo.text.chat import Conversation
+from octavo_server.api.anthropic.content import Text, Tool, Turn
+from octavo_server.api.anthropic.history import History
 from octavo_server.api.fields import Constraints, GenerationFields
-from octavo_server.api.transcript import Transcript, function_tool
 from octavo_server.generation.job import Job
-
-
-class Text(Struct, tag="text"):
-    text: str
-
-
-class Thought(Struct, tag="thinking"):
-    thinking: str
-
-
-class ToolUse(Struct, tag="tool_use"):
-    id: str
-    name: str
-    input: dict[str, Any]
-
-
-class ToolResult(Struct, tag="tool_result"):
-    tool_use_id: str
-    content: str | list[Text] | None = None
-    is_error: bool | None = None
-
-
-class Turn(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Text | Thought | ToolUse | ToolResult]
-
-
-class CustomTool(Struct):
-    name: str
-    input_schema: dict[str, Any]
-    description: str | None = None
-    type: Literal["custom"] | None = None
 
 
 class ToolChoice(Struct):
@@ -53,7 +22,7 @@ class ToolChoice(Struct):
 
 
 class Thinking(Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = None
     display: str | None = None
 
@@ -68,11 +37,15 @@ class OutputConfig(Struct):
     effort: str | None = None
 
 
+class Thread(Struct):
+    type: Literal["create"]  # nothing is stored, so no thread can be continued
+
+
 class MessagesRequest(GenerationFields, kw_only=True):
     messages: list[Turn]
     system: str | list[Text] | None = None
     stop_sequences: list[str] | None = None
-    tools: list[CustomTool] | None = None
+    tools: list[Tool] | None = None
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
@@ -82,6 +55,8 @@ class MessagesRequest(GenerationFields, kw_only=True):
     # Known only so that they can be refused.
     container: dict[str, Any] | str | None = None
     mcp_servers: list[Any] | None = None
+    compaction: dict[str, Any] | None = None
+    thread: Thread | None = None
 
     def constraints(self) -> Constraints:
         formats = {
@@ -93,7 +68,7 @@ class MessagesRequest(GenerationFields, kw_only=True):
 
 
 def to_job(body: MessagesRequest) -> Job:
-    conversation = to_conversation(body)
+    history = _history(body)
     sampling: dict[str, Any] = {}
     field_names = {"prompt": "messages"}
     if body.stop_sequences:
@@ -108,26 +83,33 @@ def to_job(body: MessagesRequest) -> Job:
     return body.job(
         sampling,
         field_names,
-        source=conversation,
+        source=_conversation(body, history),
         shorten_to_fit=True,  # the protocol requires a limit, so clients send a generous one
         tool_choice="required" if choice.type in ("any", "tool") else choice.type,
         forced_tool=choice.name if choice.type == "tool" else None,
+        callable_tools=list(history.toolbox.callable.values()),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         thinking_token_budget=budget,
     )
 
 
 def to_conversation(body: MessagesRequest) -> Conversation:
-    body.refuse("container", "mcp_servers")
+    return _conversation(body, _history(body))
+
+
+def _history(body: MessagesRequest) -> History:
+    body.refuse("container", "mcp_servers", "compaction")
     if not body.messages:
         raise InvalidRequest("messages must not be empty.", "messages")
-    transcript = Transcript()
-    if body.system:
-        transcript.add_text("system", _joined(body.system))
-    for index, turn in enumerate(body.messages):
-        _add_turn(transcript, turn, f"messages[{index}]")
-    messages = transcript.messages
-    if messages[-1] == {"role": "assistant"}:
+    history = History(body.system or "", body.messages, body.tools or [])
+    if body.tool_choice and body.tool_choice.name:
+        history.toolbox.show([body.tool_choice.name])  # it may be a deferred one
+    return history
+
+
+def _conversation(body: MessagesRequest, history: History) -> Conversation:
+    messages = history.transcript.messages
+    if messages[-1:] == [{"role": "assistant"}]:
         messages.pop()  # an empty prefill
     is_prefill = (
         bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
@@ -135,36 +117,13 @@ def to_conversation(body: MessagesRequest) -> Conversation:
     kwargs: dict[str, Any] = {}
     if body.thinking:
         kwargs["enable_thinking"] = body.thinking.type != "disabled"
-    if body.output_config and body.output_config.effort:
-        kwargs["reasoning_effort"] = body.output_config.effort
+    for config in (body.output_config, *(turn.output_config for turn in body.messages)):
+        if config and config.effort:
+            kwargs["reasoning_effort"] = config.effort
     return Conversation(
         messages=messages,
-        tools=[function_tool(t.name, t.description, t.input_schema) for t in body.tools or ()],
+        tools=history.toolbox.for_template,
         add_generation_prompt=not is_prefill,
         continue_final_message=is_prefill,
         template_kwargs=kwargs | (body.chat_template_kwargs or {}),
     )
-
-
-def _add_turn(transcript: Transcript, turn: Turn, param: str) -> None:
-    blocks = turn.content or ""
-    for index, block in enumerate([Text(blocks)] if isinstance(blocks, str) else blocks):
-        match turn.role, block:
-            case role, Text(text):
-                transcript.add_text(role, text)
-            case "assistant", Thought(text):
-                transcript.add_reasoning(text)
-            case "assistant", ToolUse(call_id, name, arguments):
-                transcript.add_call(call_id, name, arguments)
-            case "user", ToolResult(call_id, content, is_error):
-                # Templates have no place for the flag, and the model has to know.
-                transcript.add_result(call_id, ("Error: " if is_error else "") + _joined(content))
-            case _:
-                place = f"{param}.content[{index}]"
-                raise InvalidRequest(f"{place} cannot come from the role {turn.role}.", place)
-
-
-def _joined(content: str | list[Text] | None) -> str:
-    if isinstance(content, list):
-        return "\n".join(block.text for block in content)
-    return content or ""

@@ -1,8 +1,22 @@
 """The fields that make up a conversation, in the routes that share them."""
 
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
+from msgspec import Struct
+
+from octavo.errors import InvalidRequest
 from octavo.text.chat import Conversation
+from octavo_server.api.transcript import media_note, without_billing_header
+
+Message = dict[str, Any]
+
+_MEDIA = {
+    "image_url": "image",
+    "input_audio": "audio",
+    "audio_url": "audio",
+    "video_url": "video",
+    "file": "file",
+}
 
 
 class ConversationFields(Protocol):
@@ -12,16 +26,35 @@ class ConversationFields(Protocol):
     chat_template_kwargs: dict[str, Any] | None
 
 
+class FunctionName(Struct):
+    name: str
+
+
+class NamedTool(Struct):
+    function: FunctionName
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
+
+
+class ToolChoice(Struct):
+    type: Literal["function", "allowed_tools"] | None = None
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
+
+
 class NamedChoice(Protocol):
     @property
     def name(self) -> str: ...
 
 
-def to_conversation(messages: list[dict[str, Any]], body: ConversationFields) -> Conversation:
+def to_conversation(messages: list[Message], body: ConversationFields) -> Conversation:
     continues = bool(body.continue_final_message)
     opens_turn = body.add_generation_prompt
     return Conversation(
-        messages=messages,
+        messages=_as_text(messages),
         tools=body.tools,
         add_generation_prompt=not continues if opens_turn is None else opens_turn,
         continue_final_message=continues,
@@ -32,6 +65,64 @@ def to_conversation(messages: list[dict[str, Any]], body: ConversationFields) ->
 def effort_kwargs(effort: str | None) -> dict[str, Any]:
     """Some templates take the effort, and others only a switch."""
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+
+
+def choice_fields(
+    choice: str | ToolChoice | None, tools: list[dict[str, Any]] | None
+) -> dict[str, Any]:
+    """A `Job`'s fields for `tool_choice`."""
+    match choice:
+        case ToolChoice(allowed_tools=AllowedTools(mode, allowed)):
+            names = {tool.function.name for tool in allowed}
+            callable_tools = [tool for tool in tools or () if _name_of(tool) in names]
+            return {"tool_choice": mode, "callable_tools": callable_tools}
+        case ToolChoice(function=FunctionName(name)):
+            return {"tool_choice": "required", "forced_tool": name}
+        case ToolChoice(kind):
+            param = f"tool_choice.{kind or 'function'}"
+            raise InvalidRequest(f"{param} is required.", param)
+    return {"tool_choice": choice or "auto"}
+
+
+def _name_of(tool: dict[str, Any]) -> str | None:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    return None
+
+
+def _as_text(messages: list[Message]) -> list[Message]:
+    """Media become notes, except in the user's newest message, where they will be refused.
+
+    A tool's message cannot hold an image, so agents send one in a user's message right after it.
+    """
+    roles = [message.get("role") for message in messages]
+    newest = max((index for index, role in enumerate(roles) if role == "user"), default=None)
+    if newest and roles[newest - 1] in ("tool", "function"):
+        newest = None
+    return [m if index == newest else _with_notes(m) for index, m in enumerate(messages)]
+
+
+def _with_notes(message: Message) -> Message:
+    content = message.get("content")
+    if message.get("audio"):  # an earlier spoken answer
+        return message | {"audio": None, "content": content or media_note("audio")}
+    is_system = message.get("role") == "system"
+    if isinstance(content, list):
+        parts = [_part_or_note(part, is_system) for part in content]
+        return message | {"content": [part for part in parts if part is not None]}
+    if is_system and isinstance(content, str):
+        return message | {"content": without_billing_header(content)}
+    return message
+
+
+def _part_or_note(part: Any, is_system: bool) -> Any:
+    match part:
+        case {"type": str(kind)} if kind in _MEDIA:
+            return media_note(_MEDIA[kind])
+        case {"type": "text", "text": str(text)} if is_system and text:
+            return without_billing_header(text) or None  # gateways pass Claude Code's through
+    return part
 
 
 def tool_fields(choice: str | NamedChoice | None, parallel: bool | None) -> dict[str, Any]:

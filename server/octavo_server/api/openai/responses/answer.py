@@ -5,9 +5,11 @@ import time
 import uuid
 from collections.abc import Iterator
 
-from octavo_server.api.blocks import Block, BlockWriter
+from octavo_server.api.blocks import Block, BlockWriter, arguments_object
 from octavo_server.api.openai.logprobs import LogprobWriter
+from octavo_server.api.openai.responses.custom_input import CustomInput
 from octavo_server.api.openai.responses.request import ResponsesRequest
+from octavo_server.api.openai.responses.tools import Callee, Tools
 from octavo_server.api.openai.shapes import error_body
 from octavo_server.api.sending import Json
 from octavo_server.errors import ApiError
@@ -15,24 +17,31 @@ from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation
 from octavo_server.parsing import CallStart, Content, Reasoning
 
-# The prefix of an item's id, and the name of its `delta` and `done` events.
+# For each type of item, the prefix of its id, and the name of its `delta` and `done` events.
 _NAMES = {
-    Content: ("msg", "output_text"),
-    Reasoning: ("rs", "reasoning_text"),
-    CallStart: ("fc", "function_call_arguments"),
+    "message": ("msg", "output_text"),
+    "reasoning": ("rs", "reasoning_text"),
+    "function_call": ("fc", "function_call_arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input"),
+    "tool_search_call": ("tsc", None),
 }
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, generation: Generation, response_id: str, body: ResponsesRequest) -> None:
+    def __init__(
+        self, generation: Generation, response_id: str, body: ResponsesRequest, tools: Tools
+    ) -> None:
         super().__init__(generation)
+        self._tools = tools
         self._sequence_numbers = itertools.count()
         self._logprob_writer = LogprobWriter(generation, False) if body.wants_logprobs else None
         self._unreported: list[Delta] = []  # tokens whose text the parser has not given out yet
         self._num_reasoning_tokens = 0
         # Of the open item.
-        self._item_id = ""
+        self._item_id = self._item_type = ""
         self._logprobs: list[Json] = []
+        self._callee = Callee("function_call", "")
+        self._custom_input = CustomInput()
         self._response: Json = {
             "id": response_id,
             "object": "response",
@@ -51,7 +60,7 @@ class ResponseWriter(BlockWriter):
             "reasoning": body.reasoning,
             "temperature": generation.params.temperature,
             "top_p": generation.params.top_p,
-            "text": {"format": (body.text and body.text.format) or {"type": "text"}},
+            "text": {"format": body.text_format or {"type": "text"}},
             "tool_choice": body.tool_choice or "auto",
             "tools": body.tools or [],
             "truncation": body.truncation or "disabled",
@@ -69,7 +78,12 @@ class ResponseWriter(BlockWriter):
         yield {"type": "response.in_progress", "response": self._response}
 
     def open(self, block: Block) -> Iterator[Json]:
-        self._item_id = f"{_NAMES[type(block.opening)][0]}_{uuid.uuid4().hex}"
+        if isinstance(block.opening, CallStart):
+            self._callee = self._tools.callee(block.opening.name)
+            self._item_type, self._custom_input = self._callee.item_type, CustomInput()
+        else:
+            self._item_type = "reasoning" if isinstance(block.opening, Reasoning) else "message"
+        self._item_id = f"{_NAMES[self._item_type][0]}_{uuid.uuid4().hex}"
         self._logprobs = []
         item = self._item(block, "in_progress", [])
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
@@ -77,7 +91,10 @@ class ResponseWriter(BlockWriter):
             yield self._event(block, "content_part.added", part=self._part(block))
 
     def grow(self, block: Block, text: str) -> Iterator[Json]:
-        event = self._event(block, f"{_NAMES[type(block.opening)][1]}.delta", delta=text)
+        if self._item_type == "custom_tool_call":
+            text = self._custom_input.feed(text)
+        stem = _NAMES[self._item_type][1]
+        event = self._event(block, f"{stem}.delta", delta=text)
         deltas, self._unreported = self._unreported, []
         if isinstance(block.opening, Reasoning):
             self._num_reasoning_tokens += len(deltas)
@@ -85,16 +102,22 @@ class ResponseWriter(BlockWriter):
             writer = self._logprob_writer
             event["logprobs"] = writer.for_chat(deltas)["content"] if writer else []
             self._logprobs += event["logprobs"]
-        yield event
+        if stem and text:
+            yield event
 
     def close(self, block: Block, is_whole: bool) -> Iterator[Json]:
-        done, part = f"{_NAMES[type(block.opening)][1]}.done", self._part(block)
-        match block.opening:
-            case CallStart(name=name):
-                yield self._event(block, done, name=name, arguments=block.text)
-            case Reasoning():
+        stem, part = _NAMES[self._item_type][1], self._part(block)
+        done = f"{stem}.done"
+        match self._item_type:
+            case "function_call":
+                yield self._event(block, done, name=self._callee.name, arguments=block.text)
+            case "custom_tool_call":
+                if rest := self._custom_input.finish():
+                    yield self._event(block, f"{stem}.delta", delta=rest)
+                yield self._event(block, done, input=self._custom_input.text)
+            case "reasoning":
                 yield self._event(block, done, text=block.text)
-            case Content():
+            case "message":
                 yield self._event(block, done, text=block.text, logprobs=self._logprobs)
         if not isinstance(block.opening, CallStart):
             yield self._event(block, "content_part.done", part=part)
@@ -125,14 +148,22 @@ class ResponseWriter(BlockWriter):
         return {"type": f"response.{kind}", **place, **fields}
 
     def _item(self, block: Block, status: str, parts: list[Json]) -> Json:
-        head = {"id": self._item_id, "status": status}
+        head = {"type": self._item_type, "id": self._item_id, "status": status}
         match block.opening:
-            case CallStart(_, call_id, name):
-                call = {"call_id": call_id, "name": name, "arguments": block.text}
-                return {"type": "function_call", **head, **call}
+            case CallStart(_, call_id):
+                return {**head, "call_id": call_id, **self._call_fields(block)}
             case Reasoning():
-                return {"type": "reasoning", **head, "summary": [], "content": parts}
-        return {"type": "message", **head, "role": "assistant", "content": parts}
+                return {**head, "summary": [], "content": parts}
+        return {**head, "role": "assistant", "content": parts}
+
+    def _call_fields(self, block: Block) -> Json:
+        item_type, name, namespace = self._callee
+        if item_type == "tool_search_call":
+            return {"execution": "client", "arguments": arguments_object(block)}
+        fields = {"name": name, "namespace": namespace} if namespace else {"name": name}
+        if item_type == "custom_tool_call":
+            return fields | {"input": self._custom_input.text}
+        return fields | {"arguments": block.text}
 
     def _part(self, block: Block) -> Json:
         if isinstance(block.opening, Reasoning):

@@ -2,61 +2,22 @@
 
 from typing import Any, Literal
 
-import msgspec
-from msgspec import Struct
-
 from octavo.errors import InvalidRequest
 from octavo.text.chat import Conversation
 from octavo_server.api.fields import Constraints, GenerationFields
-from octavo_server.api.openai.conversation import effort_kwargs, tool_fields
-from octavo_server.api.transcript import Transcript, function_tool
+from octavo_server.api.openai.conversation import effort_kwargs
+from octavo_server.api.openai.responses.history import History
+from octavo_server.api.openai.responses.items import (
+    Item,
+    ReasoningConfig,
+    TextConfig,
+    TextFormat,
+    Tool,
+    ToolChoice,
+    required,
+)
+from octavo_server.api.openai.responses.tools import Tools
 from octavo_server.generation.job import Job
-
-
-class Part(Struct):
-    type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
-    text: str | None = None
-    refusal: str | None = None
-
-
-class Item(Struct):
-    """One class for every kind, because a message may leave out its `type`."""
-
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] | None = None
-    role: Literal["user", "assistant", "system", "developer"] | None = None
-    content: str | list[Part] | None = None
-    summary: list[Part] | None = None
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str | None = None
-    output: str | list[Part] | None = None
-
-
-class FunctionTool(Struct):
-    type: Literal["function"]
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class FunctionChoice(Struct):
-    type: Literal["function"]
-    name: str
-
-
-class TextFormat(Struct, omit_defaults=True):
-    type: Literal["text", "json_object", "json_schema"]
-    name: str | None = None
-    schema: dict[str, Any] | None = None
-
-
-class TextConfig(Struct):
-    format: TextFormat | None = None
-
-
-class ReasoningConfig(Struct):
-    effort: str | None = None
 
 
 class ResponsesRequest(GenerationFields, kw_only=True):
@@ -66,8 +27,8 @@ class ResponsesRequest(GenerationFields, kw_only=True):
     truncation: Literal["auto", "disabled"] | None = None
     text: TextConfig | None = None
     reasoning: ReasoningConfig | None = None
-    tools: list[FunctionTool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | FunctionChoice | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     include: list[str] | None = None
     top_logprobs: int | None = None
@@ -86,17 +47,35 @@ class ResponsesRequest(GenerationFields, kw_only=True):
     def wants_logprobs(self) -> bool:
         return bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ())
 
+    @property
+    def items(self) -> list[Item]:
+        return (
+            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        )
+
+    @property
+    def text_format(self) -> TextFormat | None:
+        """A `configuration_update` item wins over the request's field and over earlier items."""
+        configs = [self.text, *(item.text for item in self.items)]
+        return next((c.format for c in reversed(configs) if c and c.format), None)
+
+    @property
+    def effort(self) -> str | None:
+        configs = [self.reasoning, *(item.reasoning for item in self.items)]
+        return next((c.effort for c in reversed(configs) if c and c.effort), None)
+
     def constraints(self) -> Constraints:
         asked = super().constraints()
-        match self.text and self.text.format:
+        match self.text_format:
             case TextFormat("json_object"):
                 asked["text.format"] = {"json_object": True}
             case TextFormat("json_schema") as wanted:
-                asked["text.format"] = {"json": _required(wanted, "schema", "text.format")}
+                asked["text.format"] = {"json": required(wanted, "schema", "text.format")}
         return asked
 
 
-def to_job(body: ResponsesRequest) -> Job:
+def to_job(body: ResponsesRequest, tools: Tools) -> Job:
+    """Fills `tools`, which the answer needs to tell what the model called."""
     for name in ("previous_response_id", "conversation"):
         if getattr(body, name):
             raise InvalidRequest(
@@ -109,59 +88,19 @@ def to_job(body: ResponsesRequest) -> Job:
     if body.max_output_tokens is not None:
         sampling["max_tokens"] = body.max_output_tokens
         field_names["max_tokens"] = "max_output_tokens"
+    tools.declare(body.tools or [], "tools")
+    history = History(body.instructions, body.items, tools)
+    tool_fields = tools.job_fields(body.tool_choice or "auto")
+    conversation = Conversation(
+        messages=history.transcript.messages,
+        tools=tools.toolbox.for_template,
+        template_kwargs=effort_kwargs(body.effort) | (body.chat_template_kwargs or {}),
+    )
     return body.job(
         sampling,
         field_names,
-        source=_conversation(body),
+        source=conversation,
         shorten_to_fit=body.truncation == "auto",
-        **tool_fields(body.tool_choice, body.parallel_tool_calls),
+        parallel_tool_calls=body.parallel_tool_calls is not False,
+        **tool_fields,
     )
-
-
-def _conversation(body: ResponsesRequest) -> Conversation:
-    transcript = Transcript()
-    if body.instructions:
-        transcript.add_text("system", body.instructions)
-    items = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
-    for index, item in enumerate(items):
-        _add_item(transcript, item, f"input[{index}]")
-    kwargs = effort_kwargs(body.reasoning.effort if body.reasoning else None)
-    return Conversation(
-        messages=transcript.messages,
-        tools=[function_tool(t.name, t.description, t.parameters) for t in body.tools or ()],
-        template_kwargs=kwargs | (body.chat_template_kwargs or {}),
-    )
-
-
-def _add_item(transcript: Transcript, item: Item, param: str) -> None:
-    match item.type:
-        case "reasoning":
-            transcript.add_reasoning(_joined(item.content or item.summary or ""))
-        case "function_call":
-            call_id, name = _required(item, "call_id", param), _required(item, "name", param)
-            transcript.add_call(call_id, name, _arguments(item, f"{param}.arguments"))
-        case "function_call_output":
-            output = _required(item, "output", param)
-            transcript.add_result(_required(item, "call_id", param), _joined(output))
-        case _:
-            role, content = _required(item, "role", param), _required(item, "content", param)
-            transcript.add_text("system" if role == "developer" else role, _joined(content))
-
-
-def _arguments(call: Item, param: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(call.arguments or "{}", type=dict)
-    except (msgspec.DecodeError, RecursionError):
-        raise InvalidRequest(f"{param} must be a JSON object, as text.", param) from None
-
-
-def _joined(content: str | list[Part]) -> str:
-    if isinstance(content, str):
-        return content
-    return "\n".join(part.text or part.refusal or "" for part in content)
-
-
-def _required(holder: Struct, name: str, param: str) -> Any:
-    if (value := getattr(holder, name)) is None:
-        raise InvalidRequest(f"{param}.{name} is required.", f"{param}.{name}")
-    return value

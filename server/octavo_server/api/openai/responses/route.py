@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from octavo_server.api.bodies import read_body, takes
 from octavo_server.api.openai.responses.answer import ResponseWriter
 from octavo_server.api.openai.responses.request import ResponsesRequest, to_job
+from octavo_server.api.openai.responses.tools import Tools
 from octavo_server.api.reply import Reply
 from octavo_server.api.sending import answer_id
 
@@ -17,5 +18,6 @@ router = APIRouter()
 async def create_response(request: Request) -> Response:
     """Answers a text or a list of items. Nothing is stored."""
     body = await read_body(request, ResponsesRequest)
-    writer = partial(ResponseWriter, response_id=f"resp_{answer_id(request, body)}", body=body)
-    return Reply(to_job(body), writer, body.stream)
+    response_id, tools = f"resp_{answer_id(request, body)}", Tools()
+    writer = partial(ResponseWriter, response_id=response_id, body=body, tools=tools)
+    return Reply(to_job(body, tools), writer, body.stream)

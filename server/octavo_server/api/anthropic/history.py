@@ -1,0 +1,173 @@
+"""Writes a Messages request's turns and tools down for the chat template."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import asdict
+
+from octavo.errors import InvalidRequest
+from octavo_server.api.anthropic.content import (
+    Block,
+    BrowserState,
+    ChangedTool,
+    Compaction,
+    Document,
+    Image,
+    ResultPart,
+    SearchResult,
+    ServerResult,
+    Skipped,
+    Text,
+    Thought,
+    Tool,
+    ToolAddition,
+    ToolReference,
+    ToolRemoval,
+    ToolResult,
+    ToolUse,
+    Turn,
+    Upload,
+)
+from octavo_server.api.anthropic.signature import thinking_in
+from octavo_server.api.toolbox import Function, Toolbox, built_in_refusal, function_tool
+from octavo_server.api.transcript import (
+    Transcript,
+    media_note,
+    media_refusal,
+    record_text,
+    without_billing_header,
+)
+
+# Agents offer these server tools beside their own, and the model can work without them.
+_OPTIONAL_TOOLS = ("web_search_", "web_fetch_", "tool_search_tool_", "advisor_", "wait_")
+
+
+class History:
+    def __init__(self, system: str | list[Text], turns: list[Turn], tools: list[Tool]) -> None:
+        self.toolbox = Toolbox()
+        self._declare(tools)
+        texts = [system] if isinstance(system, str) else [block.text for block in system]
+        self._system = "\n".join(filter(None, map(without_billing_header, texts)))
+        self._start_transcript()
+        newest = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=-1)
+        for index, turn in enumerate(turns):
+            if turn.clear_at != "next_user_message" or index > newest:
+                self._add_turn(turn, f"messages[{index}]", is_newest=index == newest)
+
+    def _start_transcript(self) -> None:
+        self.transcript = Transcript()
+        if self._system:
+            self.transcript.add_text("system", self._system)
+
+    def _declare(self, tools: list[Tool]) -> None:
+        is_deferred = {}
+        for index, tool in enumerate(tools):
+            if function := _function(tool, f"tools[{index}]"):
+                is_deferred[self.toolbox.define(function)] = tool.defer_loading
+            elif not (tool.type or "").startswith(_OPTIONAL_TOOLS):
+                raise built_in_refusal(tool.type, f"tools[{index}].type")
+        if tools and not is_deferred:
+            # The request exists to use that tool, as when Claude Code searches the web.
+            raise built_in_refusal(tools[0].type, "tools[0].type")
+        # Only a tool of the client can load a deferred one, as the server searches for none.
+        server_searches = any((tool.type or "").startswith("tool_search_tool_") for tool in tools)
+        shows_all = server_searches or all(is_deferred.values())
+        self.toolbox.show(name for name in is_deferred if shows_all or not is_deferred[name])
+
+    def _add_turn(self, turn: Turn, param: str, is_newest: bool) -> None:
+        if turn.role == "system" and not turn.content:
+            return  # it only sets the effort
+        content = turn.content or ""
+        for index, block in enumerate([Text(content)] if isinstance(content, str) else content):
+            if is_newest and not self.transcript.follows_result:
+                _refuse_media(block, f"{param}.content[{index}]")
+            self._add_block(turn.role, block, f"{param}.content[{index}]")
+
+    def _add_block(self, role: str, block: Block, param: str) -> None:
+        transcript = self.transcript
+        match block:
+            case Text() | Image() | Document() | SearchResult() | Upload():
+                transcript.add_text(role, self._part_text(block))
+            case Thought(thinking, signature) if role == "assistant":
+                transcript.add_reasoning(thinking or thinking_in(signature or ""))
+            case ToolUse(call_id, name, arguments) if role == "assistant":
+                transcript.add_call(call_id, name, arguments)
+            case ToolResult(call_id, content, is_error):
+                # Templates have no place for the flag, and the model has to know.
+                transcript.add_result(
+                    call_id, ("Error: " if is_error else "") + self._text(content)
+                )
+            case ServerResult(call_id, content):
+                transcript.add_result(call_id, record_text(content))
+            case ToolAddition() | ToolRemoval():
+                if text := self._change_tools(block, param):
+                    transcript.add_text(role, text)
+            case Compaction(str(summary), changes):
+                # The summary takes the place of all that came before it.
+                self._start_transcript()
+                self.transcript.add_text("user", f"The conversation so far:\n{summary}")
+                for index, change in enumerate(changes or ()):
+                    self._add_block("user", change, f"{param}.tool_changes[{index}]")
+            case Compaction() | Skipped():
+                pass
+            case _:
+                raise InvalidRequest(f"{param} cannot come from the role {role}.", param)
+
+    def _change_tools(self, change: ToolAddition | ToolRemoval, param: str) -> str:
+        names = []
+        match change.tool:
+            case ChangedTool("tool_reference", name=str(name)):
+                names = [name]
+            case ChangedTool("tool_definition", definition=Tool() as tool):
+                function = _function(tool, f"{param}.tool.definition")
+                names = [self.toolbox.define(function)] if function else []
+        if isinstance(change, ToolAddition):
+            return self.toolbox.load(names)
+        return self.toolbox.remove(names)
+
+    def _text(self, content: str | Sequence[ResultPart] | None) -> str:
+        if content is None or isinstance(content, str):
+            return content or ""
+        return "\n".join(map(self._part_text, content))
+
+    def _part_text(self, part: ResultPart | Upload) -> str:
+        match part:
+            case Text(text):
+                return text
+            case ToolReference(name):
+                return self.toolbox.load([name])
+            case SearchResult(source, title, content):
+                return f"{title} ({source})\n{self._text(content)}"
+            case BrowserState():
+                return record_text(asdict(part))
+            case Document(source, title, context):
+                body = source.data if source.type == "text" else self._text(source.content)
+                if source.type not in ("text", "content"):
+                    body = media_note("PDF")
+                return "\n".join(filter(None, (title, context, body)))
+        return media_note("image" if isinstance(part, Image) else "file")
+
+
+def _refuse_media(block: Block, param: str) -> None:
+    match block:
+        case Image():
+            raise media_refusal("image", f"{param}.type")
+        case Upload():
+            raise media_refusal("file", f"{param}.type")
+        case Document(source) if source.type not in ("text", "content"):
+            raise media_refusal("PDF", f"{param}.source.type")
+        case Document(source) if isinstance(source.content, list):
+            for index, part in enumerate(source.content):
+                _refuse_media(part, f"{param}.source.content[{index}]")
+
+
+def _function(tool: Tool, param: str) -> Function | None:
+    """None for a built-in tool."""
+    if tool.type not in (None, "custom"):
+        return None
+    if not tool.name or tool.input_schema is None:
+        missing = f"{param}.input_schema" if tool.name else f"{param}.name"
+        raise InvalidRequest(f"{missing} is required.", missing)
+    description = tool.description
+    if tool.input_examples:
+        description = f"{description or ''}\nExample inputs: {record_text(tool.input_examples)}"
+    return function_tool(tool.name, description, tool.input_schema)
