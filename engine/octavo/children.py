@@ -1,6 +1,8 @@
 """What Octavo's child processes have in common."""
 
+import atexit
 import ctypes
+import gc
 import os
 import signal
 import subprocess
@@ -16,6 +18,15 @@ def die_with_parent(parent_id: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent_id:  # it has ended already
         os._exit(0)
+
+
+def freeze_objects() -> None:
+    """Keeps full collections from walking all that was loaded, in the middle of a step.
+
+    Nothing that exists by now is ever collected, so this is only for a process of Octavo's own.
+    """
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # Triton reports frozen objects as leaks
 
 
 def describe_exit(process: subprocess.Popen[bytes]) -> str:

@@ -47,7 +47,11 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._open or self._preparing or self._in_flight)
+        return bool(self._has_active or self._preparing or self._in_flight)
+
+    @property
+    def _has_active(self) -> bool:
+        return len(self._open) > self._scheduler.num_paused
 
     def on_failure(self, report: Callable[[str], None]) -> None:
         """Have another thread `report` a lost rank, even between steps. One device has none."""
@@ -66,6 +70,15 @@ class Engine:
             preparing[2].cancel()
         if request_id in self._open:
             self._close(request_id)
+
+    def pause(self, request_id: int) -> None:
+        """Stops its tokens, after any in flight. One whose rules are not ready is left alone."""
+        if entry := self._open.get(request_id):
+            self._scheduler.pause(entry.request)
+
+    def resume(self, request_id: int) -> None:
+        if entry := self._open.get(request_id):
+            self._scheduler.resume(entry.request)
 
     def stats(self) -> EngineStats:
         stats = self._scheduler.stats()
@@ -99,7 +112,7 @@ class Engine:
         return self._runner.forward(step)
 
     def _add_prepared(self) -> list[Update]:
-        if not self._open:
+        if not self._has_active:
             wait([future for *_, future in self._preparing.values()], _IDLE_WAIT_S, FIRST_COMPLETED)
         failures = []
         for spec, added_at, future in [
@@ -185,6 +198,7 @@ class Engine:
         if num_outputs == 1:
             scored = None if spec.prompt_logprobs is None else entry.prompt_logprobs
             update.start = Start(request.num_cached or 0, entry.queued_s or 0.0, scored)
+            entry.prompt_logprobs = []
         if spec.max_tokens == 0:
             update.token, update.logprobs, update.finish_reason = None, None, "length"
         elif token in spec.stop_token_ids or (constraint is not None and constraint.is_complete):

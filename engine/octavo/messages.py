@@ -84,8 +84,17 @@ class TokenLogprobs(Struct, array_like=True, gc=False):
 
     logprob: float  # of the token that stands there
     rank: int  # of that token, from 1
-    top_ids: list[int]  # most likely first
-    top_logprobs: list[float]
+    # The alternatives, most likely first. As lists they would take ten times the memory.
+    packed_ids: bytes  # int32
+    packed_logprobs: bytes  # float32
+
+    @property
+    def top_ids(self) -> list[int]:
+        return array("i", self.packed_ids).tolist()
+
+    @property
+    def top_logprobs(self) -> list[float]:
+        return array("f", self.packed_logprobs).tolist()
 
 
 class Start(Struct, array_like=True, gc=False):

@@ -1,5 +1,6 @@
 """What `LLM` returns, under vLLM's names, and how it is put together from the engine's updates."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from octavo.logs import logger
@@ -43,8 +44,8 @@ def logprobs_by_id(
 ) -> dict[int, Logprob]:
     """The token that stands at a position, then the likeliest ones."""
     entries = {token: Logprob(found.logprob, found.rank)}
-    for index, other in enumerate(found.top_ids):
-        entries.setdefault(other, Logprob(found.top_logprobs[index], index + 1))
+    for rank, (other, logprob) in enumerate(zip(found.top_ids, found.top_logprobs, strict=True), 1):
+        entries.setdefault(other, Logprob(logprob, rank))
     if tokenizer:
         for other, entry in entries.items():
             entry.decoded_token = tokenizer.token_text(other)
@@ -52,10 +53,11 @@ def logprobs_by_id(
 
 
 def prompt_logprobs_by_id(
-    prompt: list[int], found: list[TokenLogprobs], tokenizer: Tokenizer | None
-) -> list[dict[int, Logprob] | None]:
-    positions = zip(prompt[1:], found, strict=True)
-    return [None, *(logprobs_by_id(token, each, tokenizer) for token, each in positions)]
+    prompt: Sequence[int], found: list[TokenLogprobs], tokenizer: Tokenizer | None
+) -> Iterator[dict[int, Logprob] | None]:
+    yield None
+    for token, each in zip(prompt[1:], found, strict=True):
+        yield logprobs_by_id(token, each, tokenizer)
 
 
 class OutputCollector:
@@ -102,6 +104,8 @@ class OutputCollector:
         output = self._output
         output.num_cached_tokens = start.num_cached_tokens
         if start.prompt_logprobs is not None:
-            output.prompt_logprobs = prompt_logprobs_by_id(
-                output.prompt_token_ids, start.prompt_logprobs, self._tokenizer
+            output.prompt_logprobs = list(
+                prompt_logprobs_by_id(
+                    output.prompt_token_ids, start.prompt_logprobs, self._tokenizer
+                )
             )

@@ -1,5 +1,7 @@
 """The engine's loop under random arrivals, aborts and a tiny pool, on a make-believe device."""
 
+import tracemalloc
+from collections import Counter
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 
 from driving import Answer, run
 from octavo.engine import Engine
-from octavo.messages import EngineRequest
+from octavo.messages import EngineRequest, token_array
 from octavo.running.draws import StepResult
 from octavo.scheduling.block_tables import BlockTables
 from octavo.scheduling.layout import CacheLayout
@@ -115,10 +117,19 @@ def start(
         return Engine(None), device
 
 
+def choices(first_id, n, prompt, max_tokens, **fields):
+    """One client's request, as the server sends it."""
+    prompt, group = token_array(prompt), first_id if n > 1 else None
+    return [
+        EngineRequest(first_id + index, prompt, max_tokens, group=group, **fields)
+        for index in range(n)
+    ]
+
+
 def one_at_a_time(spec):
     outputs = []
     while True:
-        token = next_token(spec.prompt + outputs)
+        token = next_token([*spec.prompt, *outputs])
         if token is None:
             return outputs, "error"
         if spec.max_tokens == 0:
@@ -139,6 +150,9 @@ ARRIVALS = st.fixed_dictionaries(
         "max_tokens": st.integers(0, 27),
         "stop_token_ids": st.sampled_from([frozenset(), frozenset([3])]),
         "priority": st.integers(0, 1),
+        "n": st.sampled_from([1, 1, 1, 2, 5]),
+        "pause_after": st.none() | st.none() | st.integers(0, 8),
+        "pause_for": st.integers(0, 4),
         "prompt_logprobs": st.sampled_from([None, None, None, 0]),
     }
 )
@@ -146,7 +160,7 @@ ARRIVALS = st.fixed_dictionaries(
 
 @settings(max_examples=400)
 @given(
-    arrivals=st.lists(ARRIVALS, min_size=1, max_size=14),
+    arrivals=st.lists(ARRIVALS, min_size=1, max_size=10),
     spare_blocks=st.integers(0, 6),
     windows=st.sampled_from([(0,), (0,), (20,), (0, 1), (0, 0, 17), (0, 5, 33)]),
     num_states=st.sampled_from([0, 0, 2, 3, 9]),
@@ -156,24 +170,26 @@ ARRIVALS = st.fixed_dictionaries(
     runs_ahead=st.booleans(),
     caching=st.booleans(),
 )
-@patch("octavo.scheduling.scheduler._PACED_TOKENS", 24)
+@patch("octavo.scheduling.policy._PACED_TOKENS", 24)
 def test_same_outputs_as_one_at_a_time(arrivals, spare_blocks, **limits):
     layout = CacheLayout(BLOCK_SIZE, limits["windows"], limits["max_num_tokens"])
     engine, device = start(layout.most_blocks(80) + spare_blocks, **limits)
-    specs = [
-        EngineRequest(
-            index,
-            each["prefix"] + each["own"],
-            **{name: each[name] for name in each.keys() & EngineRequest.__struct_fields__},
-        )
-        for index, each in enumerate(arrivals)
-    ]
+    specs, plans = [], []
+    for each in arrivals:
+        fields = {name: each[name] for name in each.keys() & EngineRequest.__struct_fields__}
+        specs += choices(len(specs), each["n"], each["prefix"] + each["own"], **fields)
+        plans += [each] * each["n"]
     answers, aborted, now = [Answer() for _ in specs], set(), 0
     while now <= 42 or engine.has_work:
-        for spec, each in zip(specs, arrivals, strict=True):
-            if now == each["at"]:
+        for spec, each in zip(specs, plans, strict=True):
+            age = now - each["at"]
+            if age == 0:
                 engine.add(spec)
-            if now - each["at"] == each["abort_after"]:
+            if age == each["pause_after"]:
+                engine.pause(spec.id)
+            if age - each["pause_for"] == each["pause_after"]:
+                engine.resume(spec.id)
+            if age == each["abort_after"]:
                 engine.abort(spec.id)
                 aborted.add(spec.id)
         for update in engine.step():
@@ -189,7 +205,7 @@ def test_same_outputs_as_one_at_a_time(arrivals, spare_blocks, **limits):
         else:
             assert (answer.tokens, answer.finish_reason) == (tokens, reason)
             if spec.prompt_logprobs is not None and reason != "error":
-                assert answer.start.prompt_logprobs == spec.prompt[1:]
+                assert answer.start.prompt_logprobs == list(spec.prompt[1:])
     stats = engine.stats()
     assert (stats.num_running, stats.num_waiting, stats.kv_usage) == (0, 0, 0)
     assert not device.state_slots or device.state_slots.pool.num_free == limits["num_states"]
@@ -328,3 +344,159 @@ def test_a_state_is_saved_where_prompts_part_and_evicted_like_a_block():
 def test_choices_that_arrive_together_wait_for_one_state():
     engine, _ = start(num_states=8)
     assert cached_counts(engine, *[[1] * 60] * 3) == [0, 48, 48]
+
+
+def add_all(engine, specs):
+    for spec in specs:
+        engine.add(spec)
+
+
+def step_times(engine, count):
+    for _ in range(count):
+        engine.step()
+
+
+def run_to_end(engine):
+    updates = []
+    while engine.has_work:
+        updates += engine.step()
+    return updates
+
+
+def steps_until_done(engine, spec):
+    engine.add(spec)
+    for count in range(1, 1000):
+        if any(each.request_id == spec.id and each.finish_reason for each in engine.step()):
+            return count
+    raise AssertionError("it never finished")
+
+
+def rows_by_request(device):
+    """In the last step. A request's ids are within one thousand."""
+    return Counter(request_id // 1000 for request_id, _ in device.steps[-1])
+
+
+@settings(max_examples=60)
+@given(
+    hogs=st.lists(st.sampled_from([3, 16, 100]), min_size=1, max_size=3),
+    hog_prompt=st.sampled_from([1, 40]),
+    num_blocks=st.sampled_from([24, 400]),
+    num_states=st.sampled_from([0, 8]),
+    delay=st.integers(5, 60),
+    runs_ahead=st.booleans(),
+)
+def test_a_brief_request_never_waits_for_large_ones(hogs, hog_prompt, delay, **limits):
+    engine, _ = start(max_num_seqs=16, **limits)
+    for index, n in enumerate(hogs):
+        add_all(engine, choices(1000 * index, n, [index] * hog_prompt, 200))
+    step_times(engine, delay)
+    assert steps_until_done(engine, EngineRequest(9000, [5] * 20, 1)) <= 4
+
+
+def test_a_few_choices_that_fill_the_pool_make_room_too():
+    engine, _ = start(num_blocks=16, max_num_seqs=64)
+    add_all(engine, choices(0, 8, [1], 200))
+    step_times(engine, 20)
+    assert engine.stats().kv_usage == 1
+    assert steps_until_done(engine, EngineRequest(9000, [5] * 20, 1)) == 2
+
+
+def test_large_requests_share_the_rows_evenly_and_then_preempt_no_more():
+    engine, device = start(num_blocks=400, max_num_seqs=12)
+    for index, shares in enumerate([[12], [6, 6], [4, 4, 4]]):
+        add_all(engine, choices(1000 * index, 40, [index], 30))
+        step_times(engine, 3)
+        assert list(rows_by_request(device).values()) == shares
+    run_to_end(engine)
+    assert engine.stats().num_preemptions == 6 + 4
+
+
+def test_a_large_request_keeps_a_row_among_endless_small_ones():
+    engine, _ = start(num_blocks=400)
+    add_all(engine, choices(0, 20, [1], 3))
+    num_finished = 0
+    for index in range(100):
+        add_all(engine, [EngineRequest(1000 + 8 * index + each, [2], 3) for each in range(8)])
+        num_finished += sum(u.request_id < 20 and bool(u.finish_reason) for u in engine.step())
+    assert num_finished == 20
+
+
+def test_modest_requests_run_in_order_of_arrival_without_preemption():
+    engine, device = start(num_blocks=400, max_num_seqs=32)
+    for index in range(20):
+        add_all(engine, choices(1000 * index, 4, [index], 5))
+    engine.step()
+    assert rows_by_request(device) == dict.fromkeys(range(8), 4)
+    run_to_end(engine)
+    assert engine.stats().num_preemptions == 0
+
+
+def test_large_requests_with_long_prompts_do_not_fill_the_pool_with_prompts():
+    engine, device = start(num_blocks=80, max_num_seqs=16, max_num_tokens=2000)
+    device.check_pages = lambda *_: None
+    for index in range(8):
+        add_all(engine, choices(1000 * index, 16, [index] * 321, 9))  # a quarter of the pool each
+    step_times(engine, 3)
+    assert list(rows_by_request(device).values()) == [5, 5, 5]
+
+
+@pytest.mark.parametrize("limits", [{"max_num_seqs": 4}, {"num_blocks": 8}, {"num_states": 4}])
+def test_priority_preempts_the_youngest_of_the_least_urgent(limits):
+    engine, device = start(**limits)
+    for index, priority in enumerate([1000, 1000, 0, 0]):
+        engine.add(EngineRequest(index, [index] * 17, 14, priority=priority))
+    step_times(engine, 3)
+    assert steps_until_done(engine, EngineRequest(9, [9] * 9, 1, priority=-1000)) == 2
+    assert [request_id for request_id, _ in device.steps[-1]] == [2, 3, 0]
+
+
+def test_nothing_is_preempted_for_a_request_that_would_still_not_fit():
+    engine, _ = start(num_blocks=8)
+    add_all(
+        engine, [EngineRequest(0, [1] * 70, 9, priority=-1), EngineRequest(1, [2], 9, priority=1)]
+    )
+    engine.step()
+    engine.add(EngineRequest(2, [3] * 70, 1))
+    run_to_end(engine)
+    assert engine.stats().num_preemptions == 0
+
+
+def test_an_urgent_long_prompt_does_not_wait_for_another():
+    engine, _ = start(max_num_tokens=20)
+    engine.add(EngineRequest(0, [1] * 400, 1))
+    engine.step()
+    assert steps_until_done(engine, EngineRequest(1, [2] * 45, 1, priority=-1)) == 4
+
+
+@pytest.mark.parametrize("priority", [0, -1])
+def test_a_series_of_brief_requests_preempts_once(priority):
+    engine, _ = start(num_blocks=400, caching=False)
+    add_all(engine, choices(0, 8, [1], 99))
+    engine.step()
+    for index in range(12):
+        steps_until_done(engine, EngineRequest(1000 + index, [2], 1, priority=priority))
+        step_times(engine, 2)
+    assert engine.stats().num_preemptions == 1
+    step_times(engine, 20)
+    assert engine.stats().num_running == 8
+
+
+def test_a_paused_request_holds_nothing_and_is_no_work():
+    engine, _ = start()
+    engine.add(spec := EngineRequest(0, [1] * 20, 9))
+    updates = engine.step()
+    engine.pause(0)
+    updates += engine.step()
+    assert (engine.has_work, engine.stats().kv_usage, engine.stats().num_waiting) == (False, 0, 1)
+    engine.resume(0)
+    assert Answer(updates + run_to_end(engine)).tokens == one_at_a_time(spec)[0]
+
+
+def test_choices_keep_one_copy_of_their_prompt():
+    engine, _ = start(num_blocks=8000)
+    specs = choices(0, 1024, [1] * 100_000, 1)
+    tracemalloc.start()
+    add_all(engine, specs)
+    num_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert num_bytes < 2 * 2**20  # a copy for each would take 390 MiB

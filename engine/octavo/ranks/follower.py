@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from octavo.children import die_with_parent
+from octavo.children import die_with_parent, freeze_objects
 from octavo.errors import StartupError
 from octavo.loading.shard import Shard
 from octavo.options import EngineOptions
@@ -52,6 +52,7 @@ def follow(rank: int, options: EngineOptions, channel: Connection) -> None:
 
         leader, steps = Leader(channel, rank, options.tensor_parallel_size), StepDecoder()
         runner, *_ = start(options, leader)
+        freeze_objects()
         leader.least()
         while True:
             runner.sampler.draw(runner.forward(steps.decode(channel.recv_bytes())), None)

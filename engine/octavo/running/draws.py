@@ -27,10 +27,11 @@ class Scores:
         self._tensors = [download(tensor) for tensor in top_logprobs(logits, tokens, most)]
 
     def read(self) -> list[TokenLogprobs]:
-        columns = (tensor.tolist() for tensor in self._tensors)
+        logprobs, ranks, top_ids = (tensor.numpy() for tensor in self._tensors)
+        columns = self._counts, logprobs[:, 0].tolist(), ranks.tolist(), top_ids, logprobs[:, 1:]
         return [
-            TokenLogprobs(logprobs[0], rank, top_ids[:count], logprobs[1 : count + 1])
-            for count, logprobs, rank, top_ids in zip(self._counts, *columns, strict=True)
+            TokenLogprobs(logprob, rank, ids[:count].tobytes(), others[:count].tobytes())
+            for count, logprob, rank, ids, others in zip(*columns, strict=True)
         ]
 
 

@@ -1,7 +1,5 @@
 """From options to an engine that is ready: load, compile, measure, size the pool, capture."""
 
-import atexit
-import gc
 import re
 import time
 from functools import partial
@@ -49,8 +47,6 @@ def start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Engi
             "Too little memory: free some, or lower --max-num-batched-tokens, "
             "--max-num-seqs or --gpu-memory-utilization."
         ) from None
-    gc.freeze()  # or a full collection would walk all that was imported, in the middle of a step
-    atexit.register(gc.unfreeze)  # Triton reports frozen objects as leaks
     logger.info(f"Engine started in {time.monotonic() - started_at:.1f} s")
     return started
 

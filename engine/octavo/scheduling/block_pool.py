@@ -1,7 +1,7 @@
 """Reference-counted blocks, or slots for states. One is found by its hash until it is reused."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 
 class BlockPool:
@@ -20,6 +20,9 @@ class BlockPool:
     def is_free(self, block: int) -> bool:
         return not self._references[block]
 
+    def num_references(self, block: int) -> int:
+        return self._references[block]
+
     def find(self, block_hash: Hashable) -> int | None:
         return self._block_of.get(block_hash)
 
@@ -37,14 +40,17 @@ class BlockPool:
             del self._evictable[block]
         self._references[block] += 1
 
-    def release(self, block: int) -> None:
-        assert self._references[block] > 0
-        self._references[block] -= 1
-        if self.is_free(block):
-            if block in self._hash_of:
-                self._evictable[block] = None
-            else:
-                self._empty.append(block)
+    def release(self, blocks: Iterable[int]) -> None:
+        """A batch may let go of a million references at once, so this loop calls nothing."""
+        references = self._references
+        for block in blocks:
+            assert references[block] > 0
+            references[block] -= 1
+            if not references[block]:
+                if block in self._hash_of:
+                    self._evictable[block] = None
+                else:
+                    self._empty.append(block)
 
     def publish(self, block: int, block_hash: Hashable) -> None:
         if block_hash not in self._block_of:

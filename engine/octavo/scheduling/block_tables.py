@@ -1,5 +1,6 @@
 """Gives each request its blocks, and shares those of a common prefix."""
 
+from collections import Counter
 from itertools import chain
 
 from octavo.scheduling.block_pool import BlockPool
@@ -20,7 +21,7 @@ class BlockTables:
         """The longest prefix that the tables without a window have cached."""
         if not self._prefix_caching or request.scores_prompt:
             return 0
-        most = (len(request.tokens) - 1) // self._size  # the last token is computed for its logits
+        most = (request.num_tokens - 1) // self._size  # the last token is computed for its logits
         for index in range(most):
             for table in self._lasting:
                 if self._find(request, table, index) is None:
@@ -37,23 +38,34 @@ class BlockTables:
 
     def attach(self, request: Request, prefix: int) -> bool:
         """Start a request from a cached prefix, if the rest of its tokens would fit."""
-        hits = [
-            [
-                block
-                for index in self._seen_after(prefix, window)
-                if (block := self._find(request, table, index)) is not None
-            ]
-            for table, window in enumerate(self.layout.windows)
-        ]
-        num_in_use = sum(not self.pool.is_free(block) for block in chain(*hits))
-        start = prefix * self._size
-        if self.layout.most_blocks(len(request.tokens), start) - num_in_use > self.pool.num_free:
+        hits = self._hits(request, prefix)
+        if self._shortfall(request, prefix, hits) > 0:
             return False
         for block in chain(*hits):
             self.pool.share(block)
         request.blocks = [[NO_BLOCK] * (prefix - len(blocks)) + blocks for blocks in hits]
-        request.num_published, request.num_computed = prefix, start
+        request.num_published, request.num_computed = prefix, prefix * self._size
         return True
+
+    def num_to_evict(self, request: Request, prefix: int, victims: list[Request]) -> int | None:
+        """How many of `victims` must go before `attach` succeeds, or None if all are too few."""
+        hits = self._hits(request, prefix)
+        shortfall = self._shortfall(request, prefix, hits)
+        if shortfall <= 0:
+            return 0
+        if shortfall > sum(len(blocks) for victim in victims for blocks in victim.blocks):
+            return None
+        kept = {NO_BLOCK, *chain(*hits)}
+        num_released: Counter[int] = Counter()
+        for count, victim in enumerate(victims, 1):
+            blocks = set(chain(*victim.blocks)) - kept
+            num_released.update(blocks)
+            shortfall -= sum(
+                num_released[each] == self.pool.num_references(each) for each in blocks
+            )
+            if shortfall <= 0:
+                return count
+        return None
 
     def grow(self, request: Request, num_tokens: int) -> bool:
         """Hold blocks for a request's next `num_tokens`, or say that there are too few."""
@@ -61,7 +73,7 @@ class BlockTables:
             blocks = request.blocks[table]
             index = self.layout.first_seen(window, request.num_computed) - 1
             while index >= 0 and blocks[index] != NO_BLOCK:
-                self.pool.release(blocks[index])
+                self.pool.release([blocks[index]])
                 blocks[index] = NO_BLOCK
                 index -= 1
         num_new = -(-(request.num_computed + num_tokens) // self._size) - len(request.blocks[0])
@@ -78,7 +90,7 @@ class BlockTables:
         Each layer stores all of a step's keys before it attends, so a request later in the same
         step can already read them.
         """
-        num_full = min(request.num_computed, len(request.tokens)) // self._size
+        num_full = min(request.num_computed, request.num_tokens) // self._size
         if num_full > request.num_published and self._prefix_caching:
             for index in range(request.num_published, num_full):
                 block_hash = request.block_hash(index, self._size)
@@ -89,9 +101,8 @@ class BlockTables:
 
     def release(self, request: Request) -> None:
         # Last first, so that a prefix outlives what follows it.
-        for block in chain(*reversed(list(zip(*request.blocks, strict=True)))):
-            if block != NO_BLOCK:
-                self.pool.release(block)
+        blocks = chain.from_iterable(zip(*map(reversed, request.blocks), strict=True))
+        self.pool.release([block for block in blocks if block != NO_BLOCK])
         request.blocks, request.num_computed = [], 0
 
     def withdraw(self, request: Request) -> None:
@@ -99,6 +110,22 @@ class BlockTables:
         for block_hash in request.block_hashes:
             for table in range(len(self.layout.windows)):
                 self.pool.withdraw((block_hash, table))
+
+    def _hits(self, request: Request, prefix: int) -> list[list[int]]:
+        """For each table, the cached blocks that the token after a prefix reads."""
+        return [
+            [
+                block
+                for index in self._seen_after(prefix, window)
+                if (block := self._find(request, table, index)) is not None
+            ]
+            for table, window in enumerate(self.layout.windows)
+        ]
+
+    def _shortfall(self, request: Request, prefix: int, hits: list[list[int]]) -> int:
+        num_in_use = sum(not self.pool.is_free(block) for block in chain(*hits))
+        num_needed = self.layout.most_blocks(request.num_tokens, prefix * self._size)
+        return num_needed - num_in_use - self.pool.num_free
 
     def _find(self, request: Request, table: int, index: int) -> int | None:
         return self.pool.find((request.block_hash(index, self._size), table))

@@ -43,7 +43,7 @@ class States:
         if (source := self._source(request, prefix)) != NO_BLOCK:
             self.pool.share(source)
         # Where this request parts from an earlier one, a third is likely to part too.
-        ends = {matched, (len(request.tokens) - _UNSETTLED_TOKENS) // self._size}
+        ends = {matched, (request.num_tokens - _UNSETTLED_TOKENS) // self._size}
         cuts = sorted(end * self._size for end in ends if end > prefix)
         self._held[request] = _Holding(source, self.pool.allocate(), cuts)
 
@@ -53,7 +53,7 @@ class States:
         if not self._prefix_caching:
             return num_tokens
         end = start + num_tokens
-        if end < len(request.tokens) and end - end % self._size > start:
+        if end < request.num_tokens and end - end % self._size > start:
             end -= end % self._size
         return min([end, *(cut for cut in self._held[request].cuts if cut > start)]) - start
 
@@ -63,7 +63,7 @@ class States:
         if self._prefix_caching:
             if held.source == held.target and start % self._size == 0 and self.pool.num_free:
                 self._save(request, held, start)
-            if end % self._size == 0 and end < len(request.tokens):
+            if end % self._size == 0 and end < request.num_tokens:
                 self._coming.add(self._hash(request, end // self._size))
         move = StateMove(held.source, held.target)
         if held.source not in (held.target, NO_BLOCK):
@@ -72,13 +72,12 @@ class States:
         return move
 
     def close_step(self) -> None:
-        for slot in self._read_now:
-            self.pool.release(slot)
+        self.pool.release(self._read_now)
         self._read_now.clear()
         self._coming.clear()
 
     def release(self, request: Request) -> None:
-        self.pool.release(self._held.pop(request).target)
+        self.pool.release([self._held.pop(request).target])
 
     def withdraw(self, request: Request) -> None:
         for block_hash in request.block_hashes:

@@ -1,5 +1,6 @@
 """The texts at which an answer ends."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from octavo.sampling_params import SamplingParams
@@ -16,7 +17,7 @@ class StopStrings:
     """
 
     def __init__(self, stops: Sequence[str], keep_match: bool) -> None:
-        self._stops = stops
+        self._stops = tuple(sorted(stops))
         self._keep_match = keep_match
         self._first_chars = frozenset(stop[0] for stop in stops)
         self.held = ""
@@ -29,15 +30,11 @@ class StopStrings:
         text, num_seen = self.held + piece, len(self.held)
         if may_stop:
             # The one that ends first wins, so the result does not depend on the pieces.
-            matches = [
-                (start + len(stop), start, stop)
-                for stop in self._stops
-                if (start := text.find(stop, max(0, num_seen - len(stop) + 1))) >= 0
-            ]
-            if matches:
-                end, start, self.match = min(matches)
-                self.held = ""
-                return text[: end if self._keep_match else start]
+            for end in range(num_seen + 1, len(text) + 1):
+                if text.endswith(self._stops, 0, end):
+                    matches = (stop for stop in self._stops if text.endswith(stop, 0, end))
+                    self.match, self.held = max(matches, key=len), ""
+                    return text[: end if self._keep_match else end - len(self.match)]
         cut = next((at for at in range(len(text)) if self._opens_stop(text, at)), len(text))
         self.held = text[cut:]
         return text[:cut]
@@ -46,4 +43,6 @@ class StopStrings:
         if text[at] not in self._first_chars:
             return False
         rest = text[at:]
-        return any(stop.startswith(rest) for stop in self._stops)
+        # If any stop string starts with it, then so does the next one in sorted order.
+        place = bisect_left(self._stops, rest)
+        return place < len(self._stops) and self._stops[place].startswith(rest)

@@ -2,20 +2,23 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from octavo_server.api.auth import with_private_cache
 from octavo_server.api.bodies import lane_of
-from octavo_server.api.sending import Json, encode_json, service_of
+from octavo_server.api.lazy_json import json_pieces
+from octavo_server.api.sending import Json, service_of
 from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta
+from octavo_server.generation.delta_log import DeltaLog
 from octavo_server.generation.generation import Generation
 from octavo_server.generation.job import Job
 
 _MAX_TOKENS_ON_LOOP = 512  # more are written in a thread, so that other streams go on
+_CHUNK_BYTES = 2**20  # the next chunk is written once the client has taken this one
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -32,10 +35,12 @@ class Writer(ABC):
         self.generation = generation
 
     @abstractmethod
-    def write_whole(self, deltas: list[Delta]) -> Json: ...
+    def write_whole(self, deltas: DeltaLog) -> Json:
+        """The answer, in which any long list should be a lazy one."""
 
     @abstractmethod
-    def write_events(self, deltas: list[Delta]) -> bytes: ...
+    def write_events(self, deltas: list[Delta]) -> Iterable[bytes]:
+        """The pieces of their events, written as they are asked for."""
 
     @abstractmethod
     def write_ending(self, error: ApiError | None) -> bytes:
@@ -54,18 +59,20 @@ class Reply(Response):
         self.background = None
         self._job = job
         self._make_writer = make_writer
-        self._send_answer = _send_stream if stream else _send_whole
+        self._is_streamed = bool(stream)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         job = with_private_cache(self._job, scope)
         request, task = Request(scope), asyncio.current_task()
         assert task
+        service = service_of(request)
+        send_answer = _send_stream if self._is_streamed else _send_whole
         watcher = asyncio.create_task(_cancel_on_disconnect(task, receive))
         try:
             # In a burst, this reaches the engine before the next request's body is parsed.
-            async with service_of(request).generate(job, lane_of(request)) as generation:
+            async with service.generate(job, lane_of(request), self._is_streamed) as generation:
                 # In a task of its own, a token wakes fewer frames.
-                await asyncio.create_task(self._send_answer(self._make_writer(generation), send))
+                await asyncio.create_task(send_answer(self._make_writer(generation), send))
         except asyncio.CancelledError:
             if not watcher.done():
                 raise
@@ -81,13 +88,24 @@ async def _cancel_on_disconnect(task: asyncio.Task[None], receive: Receive) -> N
 
 
 async def _send_whole(writer: Writer, send: Send) -> None:
-    deltas: list[Delta] = []
-    while more := await writer.generation.take():
-        deltas += more
-    body = await _written(lambda all_: encode_json(writer.write_whole(all_)), writer, deltas)
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    generation = writer.generation
+    deltas = DeltaLog(len(generation.sequences))
+    while more := await generation.take():
+        deltas.extend(more)
+
+    def write() -> Iterator[bytes]:
+        yield from json_pieces(writer.write_whole(deltas))
+
+    num_tokens = generation.num_output_tokens
+    if writer.repeats_prompt:
+        num_tokens += generation.num_prompt_tokens * generation.params.n
+    pieces = write()
+    body = await _first_chunk(pieces, num_tokens)
+    headers = [(b"content-type", b"application/json")]
+    if len(body) < _CHUNK_BYTES:
+        headers.append((b"content-length", b"%d" % len(body)))
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send({"type": "http.response.body", "body": body, "more_body": True})
+    await _send_chunks(body, pieces, send)
     await send({"type": "http.response.body"})  # waits until the client has caught up
 
 
@@ -98,21 +116,38 @@ async def _send_stream(writer: Writer, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:
         while deltas := deltas or await generation.take():
-            body, deltas = await _written(writer.write_events, writer, deltas), None
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+            num_tokens = len(deltas)
+            if writer.repeats_prompt:
+                started = (generation.sequences[delta.index] for delta in deltas if delta.start)
+                num_tokens += sum(len(each.request.prompt) for each in started)
+            events = writer.write_events(deltas)
+            pieces, deltas = iter([events] if isinstance(events, bytes) else events), None
+            await _send_chunks(await _first_chunk(pieces, num_tokens), pieces, send)
         ending = writer.write_ending(None)
     except ApiError as error:
         ending = writer.write_ending(error)
     await send({"type": "http.response.body", "body": ending})
 
 
-async def _written(
-    write: Callable[[list[Delta]], bytes], writer: Writer, deltas: list[Delta]
-) -> bytes:
-    num_tokens = len(deltas)
-    if writer.repeats_prompt:
-        sequences = writer.generation.sequences
-        num_tokens += sum(len(sequences[d.index].request.prompt) for d in deltas if d.start)
+async def _send_chunks(chunk: bytes, rest: Iterator[bytes], send: Send) -> None:
+    """Sends `chunk` and then the `rest`, of which there is none after a short chunk."""
+    while True:
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        if len(chunk) < _CHUNK_BYTES:
+            return
+        chunk = await asyncio.to_thread(_chunk_of, rest)
+
+
+async def _first_chunk(pieces: Iterator[bytes], num_tokens: int) -> bytes:
     if num_tokens > _MAX_TOKENS_ON_LOOP:
-        return await asyncio.to_thread(write, deltas)
-    return write(deltas)
+        return await asyncio.to_thread(_chunk_of, pieces)
+    return _chunk_of(pieces)
+
+
+def _chunk_of(pieces: Iterator[bytes]) -> bytes:
+    taken, size = [], 0
+    for piece in pieces:
+        taken.append(piece)
+        if (size := size + len(piece)) >= _CHUNK_BYTES:
+            break
+    return b"".join(taken)

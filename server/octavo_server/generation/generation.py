@@ -1,6 +1,9 @@
 """One job in flight: its sequences turn updates into deltas, which wait here for the protocol."""
 
 import asyncio
+from collections.abc import Callable
+
+from msgspec import msgpack
 
 from octavo.messages import EngineRequest, TokenLogprobs, Update
 from octavo.text.answer import Answer
@@ -10,6 +13,8 @@ from octavo_server.generation.choice import Delta, FinishReason
 from octavo_server.generation.model import Plan
 from octavo_server.metrics import Timeline
 from octavo_server.parsing import Event
+
+MAX_BACKLOG = 32_768  # deltas that wait for a reader, at up to 700 bytes each
 
 
 class Generation:
@@ -29,7 +34,8 @@ class Generation:
         # In both of these each prompt counts once, however many choices share it.
         self.num_prompt_tokens = sum(len(each.prompt) for each in plan.requests[:: plan.params.n])
         self.num_cached_tokens = 0
-        self._prompt_logprobs: dict[int, list[TokenLogprobs]] = {}  # by the prompt's first choice
+        self.resume: Callable[[], None] | None = None  # is set while the engine has it paused
+        self._prompt_logprobs: dict[int, bytes] = {}  # packed, by the prompt's first choice
         self._early: dict[int, list[Delta]] = {}  # of choices that started before that one
         if plan.params.prompt_logprobs is not None:
             self._early = {first: [] for first in range(0, self.num_open, plan.params.n)}
@@ -43,7 +49,13 @@ class Generation:
 
     def prompt_logprobs_of(self, index: int) -> list[TokenLogprobs]:
         """Known by the time that any of the choice's deltas is given out."""
-        return self._prompt_logprobs.get(index - index % self.params.n, [])
+        packed = self._prompt_logprobs.get(index - index % self.params.n)
+        return msgpack.decode(packed, type=list[TokenLogprobs]) if packed else []
+
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether its reader is so far behind that the engine should wait."""
+        return len(self._ready) > MAX_BACKLOG
 
     @property
     def may_be_impossible(self) -> bool:
@@ -58,6 +70,9 @@ class Generation:
 
     async def take(self) -> list[Delta]:
         """Waits for deltas. The list is empty only when there will be no more."""
+        if resume := self.resume:
+            self.resume = None
+            resume()
         if not self._ready and self.num_open and not self._failure:
             self._waiter = self._loop.create_future()
             await self._waiter
@@ -75,7 +90,9 @@ class Generation:
             self.num_open -= 1
         if delta.start and delta.index % self.params.n == 0:
             self.num_cached_tokens += delta.start.num_cached_tokens
-            self._prompt_logprobs[delta.index] = delta.start.prompt_logprobs or []
+            if scored := delta.start.prompt_logprobs:
+                self._prompt_logprobs[delta.index] = msgpack.encode(scored)
+                delta.start.prompt_logprobs = None
             self._ready += self._early.pop(delta.index, ())
         elif self._early and (first := delta.index - delta.index % self.params.n) in self._early:
             self._early[first].append(delta)

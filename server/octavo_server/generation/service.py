@@ -3,17 +3,19 @@
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 
 from octavo.errors import InvalidRequest
 from octavo.logs import logger
 from octavo.messages import Update
 from octavo_server.errors import ApiError
+from octavo_server.generation.budget import fit_to_budget
 from octavo_server.generation.generation import Generation, Sequence
 from octavo_server.generation.job import Job
 from octavo_server.generation.model import Plan, ServedModel
 from octavo_server.generation.threads import Lane, Threads
 from octavo_server.metrics import Metrics
-from octavo_server.process.wire import Abort, Add, Command, Step
+from octavo_server.process.wire import Abort, Add, Command, Pause, Resume, Step
 from octavo_server.settings import Settings
 
 
@@ -34,12 +36,12 @@ class Service:
         self._sent_vocabulary = False
 
     @asynccontextmanager
-    async def generate(self, job: Job, lane: Lane) -> AsyncIterator[Generation]:
+    async def generate(self, job: Job, lane: Lane, is_streamed: bool) -> AsyncIterator[Generation]:
         """Raises `ApiError` if the job is refused. Leaving the block aborts what still runs."""
         arrived_at = time.monotonic()
         name = self.model.resolve_name(job.model)
         with self._admitted(1):
-            plan = await self._plan(job, lane)
+            plan = await self._plan(job, lane, is_streamed)
         with self._admitted(len(plan.requests)):
             if self._settings.enable_log_requests:
                 logger.info("Request %d: %.2000r", plan.requests[0].id, job.source)
@@ -57,15 +59,20 @@ class Service:
     def on_step(self, step: Step) -> None:
         now = time.monotonic()
         self.metrics.engine = step.stats
+        served: set[Generation] = set()
         for update in step.updates:
             # The engine may have made a few more tokens before it heard of an abort.
             if found := self._running.get(update.request_id):
                 generation, sequence = found
+                served.add(generation)
                 try:
                     self._route(generation, sequence, update, now)
                 except Exception:
                     logger.exception("Request %d failed in the front end", update.request_id)
                     self._fail(generation, 500, "The answer could not be decoded.")
+        for generation in served:
+            if generation.is_backed_up:
+                self._pause(generation)
 
     def stop_admitting(self, reason: str) -> None:
         """Jobs that have not reached the engine get a 503 too."""
@@ -94,13 +101,15 @@ class Service:
         finally:
             self.num_open -= num_sequences
 
-    async def _plan(self, job: Job, lane: Lane) -> Plan:
+    async def _plan(self, job: Job, lane: Lane, is_streamed: bool) -> Plan:
         try:
             if job.has_grammar:
-                return await self.threads.run("grammar", self.model.plan, job)
-            if lane == "large" or job.has_text:
-                return await self.threads.run(lane, self.model.plan, job)
-            return self.model.plan(job)  # checking token ids is quicker than waking a thread
+                plan = await self.threads.run("grammar", self.model.plan, job)
+            elif lane == "large" or job.has_text:
+                plan = await self.threads.run(lane, self.model.plan, job)
+            else:
+                plan = self.model.plan(job)  # checking token ids is quicker than waking a thread
+            return fit_to_budget(plan, job, is_streamed)
         except InvalidRequest as error:
             raise _in_clients_words(error, job.field_names) from None
 
@@ -123,6 +132,12 @@ class Service:
             if not generation.num_open:
                 longest = max(each.answer.num_tokens for each in generation.sequences)
                 self.metrics.record_longest_choice(longest)
+
+    def _pause(self, generation: Generation) -> None:
+        """Its sequences leave the batch to others until the client has caught up."""
+        request_ids = [each.request.id for each in generation.sequences]
+        self._send(Pause(request_ids))
+        generation.resume = partial(self._send, Resume(request_ids))
 
     def _fail(self, generation: Generation, status: int, message: str) -> None:
         self._abort(generation)

@@ -44,11 +44,19 @@ class Abort(Struct, array_like=True, tag=True):
     request_ids: list[int]
 
 
+class Pause(Struct, array_like=True, tag=True):
+    request_ids: list[int]
+
+
+class Resume(Struct, array_like=True, tag=True):
+    request_ids: list[int]
+
+
 class Ping(Struct, array_like=True, tag=True):
     """Asks an idle engine for a `Step`, although there is no news."""
 
 
-Command = Add | Abort | Ping | Vocabulary
+Command = Add | Abort | Pause | Resume | Ping | Vocabulary
 
 
 class Started(Struct):

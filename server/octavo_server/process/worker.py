@@ -10,13 +10,23 @@ from typing import TYPE_CHECKING, NoReturn
 import msgspec
 import zmq
 
-from octavo.children import die_with_parent
+from octavo.children import die_with_parent, freeze_objects
 from octavo.errors import StartupError
 from octavo.launch import launch_engine
 from octavo.logs import log_to_stderr, logger
 from octavo.messages import EngineStats, Vocabulary
 from octavo.options import EngineOptions
-from octavo_server.process.wire import Abort, Add, Command, Ping, Started, Step, open_sockets
+from octavo_server.process.wire import (
+    Abort,
+    Add,
+    Command,
+    Pause,
+    Ping,
+    Resume,
+    Started,
+    Step,
+    open_sockets,
+)
 
 if TYPE_CHECKING:
     from octavo.engine import Engine
@@ -39,6 +49,7 @@ def main(parent_id: str, folder: str, options_json: str) -> None:
         reports.send(msgspec.msgpack.encode(Started(error=str(error))))
         lifeline.join()
         return
+    freeze_objects()
     engine.on_failure(_exit_failed)
     reports.send(msgspec.msgpack.encode(Started(engine.info)))
     _serve(engine, commands, reports)
@@ -58,6 +69,13 @@ def _serve(engine: "Engine", commands: zmq.Socket, reports: zmq.Socket) -> NoRet
                     for request_id in request_ids:
                         engine.abort(request_id)
                     reported = None
+                case Pause(request_ids):
+                    for request_id in request_ids:
+                        engine.pause(request_id)
+                    reported = None
+                case Resume(request_ids):
+                    for request_id in request_ids:
+                        engine.resume(request_id)
                 case Ping() if not engine.has_work:  # or else only progress shows that it is well
                     reported = None
                 case Vocabulary() as vocabulary:

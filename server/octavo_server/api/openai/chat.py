@@ -1,7 +1,7 @@
 """`/v1/chat/completions`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from octavo_server.api.openai.logprobs import LogprobWriter, prompt_logprobs
 from octavo_server.api.reply import Reply
 from octavo_server.api.sending import Json, answer_id
 from octavo_server.generation.choice import Delta, Message
+from octavo_server.generation.delta_log import ChoiceLog
 from octavo_server.generation.generation import Generation
 from octavo_server.generation.job import Job
 from octavo_server.parsing import Arguments, CallStart, Content
@@ -120,9 +121,9 @@ class _Writer(shapes.ChoicesWriter):
                 _add_arguments(change.setdefault("tool_calls", []), event)
             elif self._shows_reasoning:
                 _set_reasoning(change, change.get("reasoning", "") + event.text)
-        return self._write((delta,), "delta", change)
+        return self._write((delta,), delta, "delta", change)
 
-    def for_deltas(self, deltas: Sequence[Delta]) -> Json:
+    def for_deltas(self, deltas: ChoiceLog) -> Json:
         whole = Message.from_deltas(deltas)
         message: Json = {"role": "assistant", "content": self._echo + whole.content}
         if whole.tool_calls:
@@ -131,7 +132,7 @@ class _Writer(shapes.ChoicesWriter):
                 _tool_call(call.id, call.name, call.arguments) for call in whole.tool_calls
             ]
         _set_reasoning(message, (self._shows_reasoning and whole.reasoning) or None)
-        return self._write(deltas, "message", message)
+        return self._write(deltas, deltas.last, "message", message)
 
     def about_prompt(self, first: Delta) -> Json:
         fields: Json = {}
@@ -141,8 +142,7 @@ class _Writer(shapes.ChoicesWriter):
             fields["prompt_token_ids"] = self.generation.prompt_of(first.index)
         return fields
 
-    def _write(self, deltas: Sequence[Delta], key: str, message: Json) -> Json:
-        last = deltas[-1]
+    def _write(self, deltas: Iterable[Delta], last: Delta, key: str, message: Json) -> Json:
         choice = {
             "index": last.index,
             key: message,

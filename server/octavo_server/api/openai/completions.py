@@ -1,6 +1,6 @@
 """`/v1/completions`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -17,6 +17,7 @@ from octavo_server.api.openai.logprobs import LogprobWriter, Position, prompt_lo
 from octavo_server.api.reply import Reply
 from octavo_server.api.sending import Json, answer_id, service_of
 from octavo_server.generation.choice import Delta
+from octavo_server.generation.delta_log import ChoiceLog
 from octavo_server.generation.generation import Generation
 from octavo_server.generation.job import Job, Prompts
 
@@ -80,13 +81,14 @@ class _Writer(shapes.ChoicesWriter):
         self._echo_lengths: dict[int, int] = {}
 
     def for_delta(self, delta: Delta) -> Json:
-        return self._write((delta,), delta.text)
+        return self._write((delta,), delta, delta, delta.text)
 
-    def for_deltas(self, deltas: Sequence[Delta]) -> Json:
-        return self._write(deltas, "".join(delta.text for delta in deltas))
+    def for_deltas(self, deltas: ChoiceLog) -> Json:
+        text = "".join(delta.text for delta in deltas)
+        return self._write(deltas, deltas.first, deltas.last, text)
 
-    def _write(self, deltas: Sequence[Delta], text: str) -> Json:
-        body, first, last = self._body, deltas[0], deltas[-1]
+    def _write(self, deltas: Iterable[Delta], first: Delta, last: Delta, text: str) -> Json:
+        body = self._body
         choice: Json = {
             "index": first.index,
             "text": text,
@@ -94,10 +96,10 @@ class _Writer(shapes.ChoicesWriter):
             "finish_reason": last.finish_reason,
             "stop_reason": last.stop_reason,
         }
-        positions: list[Position] = []
+        of_prompt: list[Position] = []
         if first.start:
             if body.echo:
-                echoed, positions = self._echo(first)
+                echoed, of_prompt = self._echo(first)
                 choice["text"] = echoed + text
                 self._echo_lengths[first.index] = len(echoed)
             if body.prompt_logprobs is not None:
@@ -106,11 +108,13 @@ class _Writer(shapes.ChoicesWriter):
                 choice["prompt_token_ids"] = self.generation.prompt_of(first.index)
         if self._logprobs:
             shift = self._echo_lengths.get(first.index, 0)
-            positions += [
-                (delta.token, delta.logprobs, shift + delta.offset)
-                for delta in deltas
-                if delta.token is not None
-            ]
+
+            def positions() -> Iterator[Position]:
+                yield from of_prompt
+                for delta in deltas:
+                    if delta.token is not None:
+                        yield delta.token, delta.logprobs, shift + delta.offset
+
             choice["logprobs"] = self._logprobs.for_completion(positions)
         if body.return_token_ids:
             choice["token_ids"] = shapes.token_ids(deltas)

@@ -1,10 +1,11 @@
 """Log probabilities in their three shapes: that of completions, that of chat, and vLLM's."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from octavo.messages import TokenLogprobs
-from octavo.outputs import prompt_logprobs_by_id
+from octavo.outputs import Logprob, prompt_logprobs_by_id
+from octavo_server.api.lazy_json import LazyList, list_of
 from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation
 
@@ -18,25 +19,27 @@ class LogprobWriter:
         self._tokenizer = generation.tokenizer
         self._as_ids = as_ids
 
-    def for_completion(self, positions: Sequence[Position]) -> dict[str, Any]:
+    def for_completion(self, positions: Callable[[], Iterable[Position]]) -> dict[str, Any]:
         return {
-            "tokens": [self._name(token) for token, _, _ in positions],
-            "token_logprobs": [found and max(found.logprob, _LOWEST) for _, found, _ in positions],
-            "top_logprobs": [
-                found and self._by_name(token, found) for token, found, _ in positions
-            ],
-            "text_offset": [offset for _, _, offset in positions],
+            "tokens": list_of(lambda: (self._name(token) for token, _, _ in positions())),
+            "token_logprobs": list_of(
+                lambda: (found and max(found.logprob, _LOWEST) for _, found, _ in positions())
+            ),
+            "top_logprobs": list_of(
+                lambda: (found and self._by_name(token, found) for token, found, _ in positions())
+            ),
+            "text_offset": list_of(lambda: (offset for _, _, offset in positions())),
         }
 
-    def for_chat(self, deltas: Sequence[Delta]) -> dict[str, Any]:
-        return {
-            "content": [
-                self._entry(delta.token, found.logprob)
-                | {"top_logprobs": [self._entry(*other) for other in _top(found)]}
-                for delta in deltas
-                if delta.token is not None and (found := delta.logprobs)
-            ]
-        }
+    def for_chat(self, deltas: Iterable[Delta]) -> dict[str, Any]:
+        """`deltas` may be read again, each time that the result is written."""
+        return {"content": list_of(lambda: self._entries(deltas))}
+
+    def _entries(self, deltas: Iterable[Delta]) -> Iterator[dict[str, Any]]:
+        for delta in deltas:
+            if delta.token is not None and (found := delta.logprobs):
+                alternatives = [self._entry(*other) for other in _top(found)]
+                yield self._entry(delta.token, found.logprob) | {"top_logprobs": alternatives}
 
     def _by_name(self, token: int, found: TokenLogprobs) -> dict[str, float]:
         """Where tokens have the same text, the likeliest of them stands for it."""
@@ -59,11 +62,14 @@ def _top(found: TokenLogprobs) -> Iterable[tuple[int, float]]:
     return zip(found.top_ids, found.top_logprobs, strict=True)
 
 
-def prompt_logprobs(generation: Generation, index: int) -> list[Any]:
+def prompt_logprobs(generation: Generation, index: int) -> list[Any] | LazyList:
     """vLLM's `prompt_logprobs`, for one choice."""
-    positions = prompt_logprobs_by_id(
-        generation.prompt_of(index), generation.prompt_logprobs_of(index), generation.tokenizer
-    )
-    for entry in (entry for position in positions if position for entry in position.values()):
-        entry.logprob = max(entry.logprob, _LOWEST)
-    return positions
+    prompt, found = generation.prompt_of(index), generation.prompt_logprobs_of(index)
+
+    def positions() -> Iterator[dict[int, Logprob] | None]:
+        for position in prompt_logprobs_by_id(prompt, found, generation.tokenizer):
+            for entry in (position or {}).values():
+                entry.logprob = max(entry.logprob, _LOWEST)
+            yield position
+
+    return list_of(positions)

@@ -2,13 +2,15 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 
+from octavo_server.api.lazy_json import LazyList, json_pieces
 from octavo_server.api.openai.fields import ChoiceFields, StreamOptions
 from octavo_server.api.reply import Writer
 from octavo_server.api.sending import Json, data_event, encode_json
 from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta
+from octavo_server.generation.delta_log import ChoiceLog, DeltaLog
 from octavo_server.generation.generation import Generation
 
 _DONE = b"data: [DONE]\n\n"
@@ -22,7 +24,7 @@ def error_body(error: ApiError) -> Json:
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": code}}
 
 
-def token_ids(deltas: Sequence[Delta]) -> list[int]:
+def token_ids(deltas: Iterable[Delta]) -> list[int]:
     return [delta.token for delta in deltas if delta.token is not None]
 
 
@@ -52,26 +54,22 @@ class ChoicesWriter(Writer):
         """The choice in a stream's event."""
 
     @abstractmethod
-    def for_deltas(self, deltas: Sequence[Delta]) -> Json:
+    def for_deltas(self, deltas: ChoiceLog) -> Json:
         """A whole choice."""
 
     def about_prompt(self, first: Delta) -> Json:
         """More fields for the envelope around a choice's first delta."""
         return {}
 
-    def write_whole(self, deltas: list[Delta]) -> Json:
-        choices: list[list[Delta]] = [[] for _ in self.generation.sequences]
-        for delta in deltas:
-            choices[delta.index].append(delta)
+    def write_whole(self, deltas: DeltaLog) -> Json:
         return {
             **self._head,
-            "choices": [self.for_deltas(choice) for choice in choices],
+            "choices": LazyList(lambda: map(self.for_deltas, deltas.choices), batch_size=1),
             "usage": self._usage(self.generation.num_output_tokens),
-            **self.about_prompt(choices[0][0]),
+            **self.about_prompt(deltas.choices[0].first),
         }
 
-    def write_events(self, deltas: list[Delta]) -> bytes:
-        events: list[bytes] = []
+    def write_events(self, deltas: list[Delta]) -> Iterator[bytes]:
         for delta in deltas:
             chunk: Json = {"choices": (self.for_delta(delta),)}
             if delta.start:
@@ -79,8 +77,12 @@ class ChoicesWriter(Writer):
             if self._wants_running_usage:
                 self._num_tokens_written += delta.token is not None
                 chunk["usage"] = self._usage(self._num_tokens_written)
-            events += self._event_opening, encode_json(chunk)[1:], b"\n\n"
-        return b"".join(events)
+            if delta.start and self.repeats_prompt:
+                yield self._event_opening
+                yield from json_pieces(chunk, skip=1)
+                yield b"\n\n"
+            else:
+                yield b"%b%b\n\n" % (self._event_opening, encode_json(chunk)[1:])
 
     def write_ending(self, error: ApiError | None) -> bytes:
         if error:
