@@ -43,7 +43,7 @@ class Writer(ABC):
         """The pieces of their events, written as they are asked for."""
 
     @abstractmethod
-    def write_ending(self, error: ApiError | None) -> bytes:
+    def write_ending(self, error: ApiError | None) -> Iterable[bytes]:
         """What ends a stream."""
 
 
@@ -126,7 +126,10 @@ async def _send_stream(writer: Writer, send: Send) -> None:
         ending = writer.write_ending(None)
     except ApiError as error:
         ending = writer.write_ending(error)
-    await send({"type": "http.response.body", "body": ending})
+    pieces = iter([ending] if isinstance(ending, bytes) else ending)
+    while len(chunk := _chunk_of(pieces)) >= _CHUNK_BYTES:
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+    await send({"type": "http.response.body", "body": chunk})
 
 
 async def _send_chunks(chunk: bytes, rest: Iterator[bytes], send: Send) -> None:

@@ -84,13 +84,13 @@ class ChoicesWriter(Writer):
             else:
                 yield b"%b%b\n\n" % (self._event_opening, encode_json(chunk)[1:])
 
-    def write_ending(self, error: ApiError | None) -> bytes:
+    def write_ending(self, error: ApiError | None) -> Iterator[bytes]:
         if error:
-            return data_event(error_body(error)) + _DONE
-        if not self._wants_usage:
-            return _DONE
-        usage = self._usage(self.generation.num_output_tokens)
-        return data_event({**self._head, "choices": (), "usage": usage}) + _DONE
+            yield data_event(error_body(error))
+        elif self._wants_usage:
+            usage = self._usage(self.generation.num_output_tokens)
+            yield data_event({**self._head, "choices": (), "usage": usage})
+        yield _DONE
 
     def _usage(self, num_output_tokens: int) -> Json:
         num_prompt_tokens = self.generation.num_prompt_tokens
