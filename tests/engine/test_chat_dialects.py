@@ -80,7 +80,7 @@ def seen_by(tokenizer, sign, messages=MESSAGES, **variables):
 
 
 def test_harmony_gets_one_system_message_and_each_call_beside_its_result(load):
-    late = [*MESSAGES, {"role": "developer", "content": "In French."}]
+    late = [*MESSAGES[:2], {"role": "developer", "content": "In French."}, *MESSAGES[2:]]
     messages, tools, effort, _ = seen_by(
         load(), "<|channel|>analysis", late, reasoning_effort="max"
     )
@@ -144,7 +144,7 @@ def test_deepseek_v4_keeps_earlier_reasoning_only_with_tools(load):
         template_kwargs={"thinking": False},
     )
     assert render_chat(tokenizer, continued, None) == head
-    with pytest.raises(InvalidRequest, match="a role must be"):
+    with pytest.raises(InvalidRequest, match="no place for the role"):
         render(tokenizer, [{"role": "critic", "content": "No."}])
 
 

@@ -8,7 +8,9 @@ import re
 
 import pytest
 
+from octavo.text.call_formats import call_writer
 from octavo_server.parsing import Arguments, Content
+from octavo_server.parsing.recognition import TOOL_PARSERS
 from server import markup
 from server.markup import ANALYSIS, FINAL, NEXT
 from server.splitting import MARKED, NOW, OSLO, TOKENIZER, TOOLS, Parsed, check, new_parser, parse
@@ -57,6 +59,12 @@ def test_thinking(prompt, text, expected, tools):
         (tagged('{"name": "now", "arguments": null}'), Parsed("", [NOW])),
         (tagged('{"name": "other" }'), Parsed("", [("other", "{}")])),
         (tagged(f"{OSLO_JSON}\n{NOW_JSON}"), Parsed("", [OSLO, NOW])),
+        (f"<tool_call>[{OSLO_JSON}]</tool_call>", Parsed("", [OSLO])),
+        (tagged(f"[ {OSLO_JSON} , {NOW_JSON}, ]"), Parsed("", [OSLO, NOW])),
+        (f"<tool_call>[{NOW_JSON}</tool_call>", Parsed("", [NOW])),
+        (f"<tool_call>[{NOW_JSON}]</tool_c", Parsed("", [NOW])),
+        ("<tool_call>[]</tool_call>No need.", Parsed("No need.")),
+        ("<tool_call>[1, 2]</tool_call>", Parsed("<tool_call>[1, 2]</tool_call>")),
         (f"<tool_call>{OSLO_JSON}<tool_call>{NOW_JSON}", Parsed("", [OSLO, NOW])),
         (f"Use <tool_call> so: {tagged(NOW_JSON)}", Parsed("Use <tool_call> so:", [NOW])),
         (
@@ -238,3 +246,13 @@ def test_text_and_string_arguments_are_passed_on_as_they_arrive(name):
     parser = new_parser(name)
     parser.feed(WRITERS[name]({"city": "Oslo"}).partition("slo")[0])
     assert parser.feed("sl") == [Arguments(0, "sl")]
+
+
+@pytest.mark.parametrize("template", ["", "<tool_call>"])
+@pytest.mark.parametrize("name", TOOL_PARSERS)
+def test_calls_that_are_written_into_a_prompt_are_in_the_form_that_is_read(name, template):
+    arguments = {"city": 'Zü "rich"', "days": 2, "exact": False, "extra": {"a": ["b", None]}}
+    calls = [("weather", arguments), ("now", {})]
+    parsed = parse(name, [call_writer(template, name)(calls)])
+    assert [(function, json.loads(text)) for function, text in parsed.calls] == calls
+    assert not parsed.content

@@ -49,11 +49,12 @@ def test_chat_has_reasoning_and_then_a_call(harmony):
     assert cut.finish_reason == "length" and cut.message.tool_calls
 
 
-def test_tools_that_the_template_leaves_out_are_not_offered_beside_json(harmony):
+def test_tools_that_the_template_leaves_out_are_offered_beside_json(harmony):
     wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 1}}}
     (c,) = harmony.call("/tokenize", {"prompt": "c", "add_special_tokens": False})[1]["tokens"]
     options = {"tools": TOOLS, "extra_body": BUDGET, "logit_bias": {c: 100}}  # for `commentary`
-    assert chat(harmony, response_format=wanted, **options).choices[0].message.content == "1"
+    (choice,) = chat(harmony, response_format=wanted, **options).choices
+    assert choice.message.tool_calls[0].function.name == "weather"
 
 
 def test_responses_has_reasoning_and_then_structured_output(harmony):

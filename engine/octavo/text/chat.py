@@ -2,13 +2,19 @@
 
 import inspect
 import json
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from octavo.errors import InvalidRequest
-from octavo.text.dialects import TemplateInput, adapt
-from octavo.text.tokenizer import Tokenizer
+from octavo.text.call_formats import call_writer
+from octavo.text.fitting import dialects, render_whole
+from octavo.text.fitting.draft import Draft
+from octavo.text.tokenizer import REPLACEMENT, Tokenizer
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,8 +37,19 @@ def find_template(tokenizer: Tokenizer, has_tools: bool = False) -> str | None:
     return template
 
 
-def render_chat(tokenizer: Tokenizer, conversation: Conversation, template: str | None) -> str:
-    """With no `template`, uses the model's own."""
+def render_chat(
+    tokenizer: Tokenizer,
+    conversation: Conversation,
+    template: str | None,
+    *,
+    call_format: str | None = None,
+    may_call: bool = True,
+) -> str:
+    """With no `template`, uses the model's own.
+
+    Tools that the template leaves out are described if the model `may_call` them. The description
+    asks for `call_format`, or else for the format that the template suggests.
+    """
     template = template or find_template(tokenizer, bool(conversation.tools))
     if not template:
         raise InvalidRequest(
@@ -57,19 +74,35 @@ def render_chat(tokenizer: Tokenizer, conversation: Conversation, template: str 
         _for_template(message, f"messages[{index}]", "developer" in template)
         for index, message in enumerate(conversation.messages)
     ]
-    given = TemplateInput(messages, conversation.tools or [], dict(conversation.template_kwargs))
-    try:
-        adapt(given, template)
-        return apply(
-            given.messages,
-            tools=given.tools or None,
-            documents=conversation.documents,
+    draft = Draft(
+        messages=messages,
+        tools=conversation.tools or [],
+        documents=conversation.documents or [],
+        variables=dict(conversation.template_kwargs),
+        write_calls=call_writer(template, call_format),
+        may_call=may_call,
+        continues=conversation.continue_final_message,
+    )
+
+    def render(draft: Draft) -> str:
+        draft = dialects.adapt(draft, template)
+        prompt = apply(
+            draft.messages,
+            tools=draft.tools or None,
+            documents=draft.documents or None,
             chat_template=template,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             tokenize=False,
-            **given.variables,
+            **draft.variables,
         )
+        return dialects.finish(prompt, template)
+
+    try:
+        # A client that cuts a text by UTF-16 units can leave half a character in its history.
+        return _SURROGATE.sub(REPLACEMENT, render_whole(draft, render))
+    except InvalidRequest:
+        raise
     except Exception as error:  # a template is a program, and may raise anything on odd messages
         cause = str(error).partition("\n")[0][:300]
         raise InvalidRequest(f"The chat template refused messages: {cause}", "messages") from error
@@ -103,36 +136,52 @@ def _for_template(message: Any, param: str, knows_developer: bool) -> dict[str, 
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidRequest(f"{param}.role is required, as a string.", f"{param}.role")
     result = {key: value for key, value in message.items() if value is not None}
-    for key in ("audio", "function_call"):
-        if key in result:
-            raise InvalidRequest(f"{param}.{key} is not supported.", f"{param}.{key}")
+    if "audio" in result:
+        raise InvalidRequest(f"{param}.audio is not supported.", f"{param}.audio")
     if result["role"] == "developer" and not knows_developer:
         result["role"] = "system"
-    result["content"] = content_text(result.get("content"), f"{param}.content")
-    if reasoning := result.get("reasoning") or result.get("reasoning_content"):
-        result["reasoning"] = result["reasoning_content"] = reasoning
+    elif result["role"] == "function":  # the API's older name for a result
+        result["role"] = "tool"
+    content = result.get("content") or result.get("refusal", result.get("content"))
+    result["content"] = content_text(content, f"{param}.content")
+    reasonings = [result.pop(key, None) for key in ("reasoning", "reasoning_content")]
+    if texts := [text for text in reasonings if isinstance(text, str)]:
+        result["reasoning"] = result["reasoning_content"] = texts[0] or texts[-1]
+    if "tool_call_id" in result:
+        result["tool_call_id"] = str(result["tool_call_id"])
     # Templates test whether the key is there, so an empty list must go.
-    if calls := result.pop("tool_calls", None):
-        if not isinstance(calls, list):
-            raise InvalidRequest(f"{param}.tool_calls must be a list.", f"{param}.tool_calls")
-        result["tool_calls"] = [
-            _with_parsed_arguments(call, f"{param}.tool_calls[{index}]")
-            for index, call in enumerate(calls)
-        ]
-    return result
+    calls = result.pop("tool_calls", None) or []
+    if not isinstance(calls, list):
+        raise InvalidRequest(f"{param}.tool_calls must be a list.", f"{param}.tool_calls")
+    calls = [_call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    if function := result.pop("function_call", None):  # the API's older form of a call
+        calls.append(_call({"function": function}, f"{param}.function_call"))
+    return result | {"tool_calls": calls} if calls else result
 
 
-def _with_parsed_arguments(call: Any, param: str) -> dict[str, Any]:
-    """The API carries a call's arguments as JSON text, and templates expect an object."""
+def _call(call: Any, param: str) -> dict[str, Any]:
     match call:
         case {"function": {"name": str()} as function}:
-            arguments = function.get("arguments") or {}
+            function = {**function, "arguments": _arguments(function.get("arguments"))}
+        case {"custom": {"name": str(name), "input": text}}:
+            function = {"name": name, "arguments": {"input": text}}
         case _:
             raise InvalidRequest(f"{param} must have a function with a name.", param)
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            param += ".function.arguments"
-            raise InvalidRequest(f"{param} is not valid JSON.", param) from None
-    return {**call, "function": {**function, "arguments": arguments}}
+    result = {key: value for key, value in call.items() if value is not None and key != "custom"}
+    if "id" in result:
+        result["id"] = str(result["id"])
+    return result | {"type": "function", "function": function}
+
+
+def _arguments(given: Any) -> dict[str, Any]:
+    """The API carries a call's arguments as JSON text, and templates expect an object.
+
+    A model can write any text there, or be cut short, and the client will send that back.
+    """
+    value = given
+    if isinstance(given, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(given.strip() or "null")
+    if isinstance(value, Mapping):
+        return dict(value)
+    return {} if value is None or value == [] else {"invalid_arguments": given}

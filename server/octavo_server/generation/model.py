@@ -47,6 +47,7 @@ class ServedModel:
         self.names = list(settings.served_model_name) or [options.model]
         self._template = read_template(settings.chat_template)
         self._template_kwargs = settings.default_chat_template_kwargs
+        self._call_format = settings.tool_call_parser
         checkpoint = Checkpoint.open(options.model, options.revision)
         self._defaults = sampling_defaults(
             checkpoint, settings.generation_config, settings.override_generation_config
@@ -82,11 +83,17 @@ class ServedModel:
             )
         return name or self.names[0]
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation, may_call: bool = True) -> str:
         tokenizer = self.builder.need_tokenizer("messages")
         kwargs = {**self._template_kwargs, **conversation.template_kwargs}
         conversation = dataclasses.replace(conversation, template_kwargs=kwargs)
-        return render_chat(tokenizer, conversation, self._template)
+        return render_chat(
+            tokenizer,
+            conversation,
+            self._template,
+            call_format=self._call_format,
+            may_call=may_call,
+        )
 
     def plan(self, job: Job) -> Plan:
         plan = self._build(job)
@@ -112,10 +119,10 @@ class ServedModel:
             add_special = job.add_special_tokens is not False
             return Plan(build(job.source, params, add_special_tokens=add_special), params)
 
-        prompt = self.render(job.source)
+        tools = _callable_tools(job, job.source)
+        prompt = self.render(job.source, may_call=bool(tools))
         if job.has_grammar or job.thinking_token_budget is not None:
             prompt = self._chat_format.before_rules(prompt)
-        tools = _callable_tools(job, job.source)
         if job.tool_choice == "required":
             params.structured_outputs = None  # it describes content, and there will be none
         requests = build([prompt], params, add_special_tokens=bool(job.add_special_tokens))
@@ -132,9 +139,8 @@ class ServedModel:
             grammar = self._chat_format.tool_grammar(tools, parallel)
             rules = replace(rules or TokenRules(), grammar=grammar)
         elif rules and rules.grammar:
-            # No call fits a JSON format, so calls are allowed beside it: unless the template
-            # has left the tools out, and the model could open one only by accident.
-            beside = tools if job.wants_json and tools and tools[0].name in prompt else []
+            # No call fits a JSON format, so calls are allowed beside it.
+            beside = tools if job.wants_json else []
             grammar = self._chat_format.content_grammar(
                 rules.grammar, prompt, beside, job.parallel_tool_calls
             )

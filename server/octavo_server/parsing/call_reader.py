@@ -70,6 +70,20 @@ class CallReader:
         yield from self._skip_other_members()
         return True
 
+    def read_json_calls(self) -> Reading[bool]:
+        """Reads a list of calls from its `[`. False if something else comes before its end."""
+        scanner = self.scanner
+        scanner.take(1)
+        while not (yield from scanner.accept_after_space("]")):
+            if not (yield from self.read_json_call()):
+                return False
+            if not (yield from scanner.accept_after_space(",")):
+                yield from scanner.accept("]")
+                break
+            scanner.start_recording()
+        scanner.stop_recording()
+        return True
+
     def read_json_arguments(self) -> Reading[None]:
         self.answer.end_call((yield from _read_arguments(self.scanner, self.answer.arguments)))
 

@@ -1,8 +1,7 @@
 """Which formats a model writes: by its chat template's source, unless a parser is named."""
 
-# ruff: noqa: RUF001  (DeepSeek's tokens have wide bars)
-
 from octavo.errors import StartupError
+from octavo.text.call_formats import recognize_format
 from octavo_server.parsing.formats import gemma, harmony
 from octavo_server.parsing.formats.base import ToolFormat
 from octavo_server.parsing.formats.deepseek import DeepSeekV3, DeepSeekV31
@@ -43,26 +42,10 @@ REASONING_PARSERS = {
     "qwen3": _THINK,
 }
 
-# The first format with all its signs in the template is the model's.
-_TEMPLATE_SIGNS: list[tuple[type[ToolFormat], list[str]]] = [
-    (harmony.Harmony, ["<|channel|>", "<|message|>"]),
-    (gemma.Gemma4, ["<|tool_call>"]),
-    (DeepSeekV32, ["｜DSML｜", "function_calls"]),
-    (DeepSeekV4, ["｜DSML｜"]),
-    (DeepSeekV3, ["<｜tool▁sep｜>", "```json"]),
-    (DeepSeekV31, ["<｜tool▁sep｜>"]),
-    (QwenXml, ["<tool_call>", "<function=", "<parameter="]),
-    (Hermes, ["<tool_call>"]),
-    (Mistral, ["[TOOL_CALLS]"]),
-    (LlamaJson, ["<|start_header_id|>", "ipython"]),
-    (Glm4, ["[gMASK]", "metadata"]),
-]
-
 
 def choose_formats(
     template: str | None, tool_parser: str | None, reasoning_parser: str | None
 ) -> tuple[type[ToolFormat], ThinkTags | None]:
-    """A template that knows no tools gets Hermes, which a grammar can force on any model."""
     for flag, name, known in (
         ("--tool-call-parser", tool_parser, TOOL_PARSERS.keys()),
         ("--reasoning-parser", reasoning_parser, REASONING_PARSERS.keys()),
@@ -72,8 +55,7 @@ def choose_formats(
                 f"{flag} cannot be {name!r}: choose from {', '.join(known)}, or leave it out."
             )
     source = template or ""
-    formats = (found for found, signs in _TEMPLATE_SIGNS if all(s in source for s in signs))
-    tool_format = TOOL_PARSERS[tool_parser] if tool_parser else next(formats, Hermes)
+    tool_format = TOOL_PARSERS[tool_parser or recognize_format(source)]
     known_tags = (gemma.THOUGHT, _THINK, _MISTRAL_THINK)
     tags = next((t for t in known_tags if t.start in source or t.end in source), None)
     tags = REASONING_PARSERS[reasoning_parser] if reasoning_parser else tags

@@ -1,4 +1,7 @@
-"""Hermes, also spoken by Qwen2.5 and Qwen3: a JSON object between `<tool_call>` tags."""
+"""Hermes, also spoken by Qwen2.5 and Qwen3: a JSON object between `<tool_call>` tags.
+
+SmolLM2 writes a list of such objects there.
+"""
 
 from collections.abc import Sequence
 
@@ -34,7 +37,9 @@ class Hermes(ToolFormat):
             reader.scanner.start_recording()
 
     def _read_call(self, reader: CallReader) -> Reading[bool]:
-        return reader.read_json_call()
+        if (yield from reader.scanner.peek_after_space()) == "[":
+            return (yield from reader.read_json_calls())
+        return (yield from reader.read_json_call())
 
     def _call_expression(self, tool: Tool) -> str:
         return json_call(tool)

@@ -38,17 +38,7 @@ def _read_calls(reader: CallReader) -> Reading[None]:
     if (yield from reader.scanner.peek_after_space()) != "[":
         yield from _read_named_call(reader)
     elif not (yield from reader.scanner.sees(_CALLS)):
-        yield from _read_list(reader)
-
-
-def _read_list(reader: CallReader) -> Reading[None]:
-    scanner = reader.scanner
-    scanner.take(1)
-    while (yield from reader.read_json_call()):
-        if not (yield from scanner.accept_after_space(",")):
-            yield from scanner.accept("]")
-            return
-        scanner.start_recording()
+        yield from reader.read_json_calls()
 
 
 def _read_named_call(reader: CallReader) -> Reading[None]:

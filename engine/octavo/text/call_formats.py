@@ -1,0 +1,144 @@
+"""Which format a model calls tools in, and how to write calls in it where its template does not.
+
+Formats go by vLLM's names for their parsers. The server has the parsers.
+"""
+
+# ruff: noqa: RUF001  (DeepSeek's tokens have wide bars)
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+Calls = list[tuple[str, dict[str, Any]]]  # each call's name and arguments
+CallWriter = Callable[[Calls], str]
+
+# The first format with all its signs in the template is the model's.
+_SIGNS = {
+    "openai": ["<|channel|>", "<|message|>"],
+    "gemma4": ["<|tool_call>"],
+    "deepseek_v32": ["｜DSML｜", "function_calls"],
+    "deepseek_v4": ["｜DSML｜"],
+    "deepseek_v3": ["<｜tool▁sep｜>", "```json"],
+    "deepseek_v31": ["<｜tool▁sep｜>"],
+    "qwen3_xml": ["<tool_call>", "<function=", "<parameter="],
+    "hermes": ["<tool_call>"],
+    "mistral": ["[TOOL_CALLS]"],
+    "llama3_json": ["<|start_header_id|>", "ipython"],
+    "glm4": ["[gMASK]", "metadata"],
+}
+
+
+def recognize_format(template: str) -> str:
+    """A template that knows no tools gets Hermes, which any model can be asked to write."""
+    found = (name for name, signs in _SIGNS.items() if all(sign in template for sign in signs))
+    return next(found, "hermes")
+
+
+def call_writer(template: str, call_format: str | None = None) -> CallWriter:
+    """With no `call_format`, writes the one that the template suggests."""
+    name = call_format or recognize_format(template)
+    if name == "hermes" and "<tool_call>" not in template:
+        return _hermes_list
+    return _WRITERS[name]
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _objects(calls: Calls, arguments_key: str = "arguments") -> list[str]:
+    return [to_json({"name": name, arguments_key: arguments}) for name, arguments in calls]
+
+
+def _bare(value: Any) -> str:
+    return value if isinstance(value, str) else to_json(value)
+
+
+def _hermes(calls: Calls) -> str:
+    return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in _objects(calls))
+
+
+def _hermes_list(calls: Calls) -> str:
+    """SmolLM2 was trained on this form, though its template does not say so."""
+    return f"<tool_call>[{', '.join(_objects(calls))}]</tool_call>"
+
+
+def _llama(calls: Calls) -> str:
+    return "; ".join(_objects(calls, "parameters"))
+
+
+def _mistral(calls: Calls) -> str:
+    return f"[TOOL_CALLS][{', '.join(_objects(calls))}]"
+
+
+def _glm4(calls: Calls) -> str:
+    return "<|assistant|>".join(f"{name}\n{to_json(arguments)}" for name, arguments in calls)
+
+
+def _harmony(calls: Calls) -> str:
+    return "<|start|>assistant".join(
+        f"<|channel|>commentary to=functions.{name}<|message|>{to_json(arguments)}<|call|>"
+        for name, arguments in calls
+    )
+
+
+def _qwen_xml(calls: Calls) -> str:
+    blocks = []
+    for name, arguments in calls:
+        body = "".join(f"<parameter={k}>\n{_bare(v)}\n</parameter>\n" for k, v in arguments.items())
+        blocks.append(f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>")
+    return "\n".join(blocks)
+
+
+def _gemma4(calls: Calls) -> str:
+    return "".join(
+        f"<|tool_call>call:{name}{_gemma4_value(arguments)}<tool_call|>"
+        for name, arguments in calls
+    )
+
+
+def _gemma4_value(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_gemma4_value(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_gemma4_value, value)) + "]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else to_json(value)
+
+
+def _deepseek(layout: str, calls: Calls) -> str:
+    body = "".join(
+        f"<｜tool▁call▁begin｜>{layout.format(name, to_json(arguments))}<｜tool▁call▁end｜>"
+        for name, arguments in calls
+    )
+    return f"<｜tool▁calls▁begin｜>{body}<｜tool▁calls▁end｜>"
+
+
+def _dsml(block: str, calls: Calls) -> str:
+    lines = [f"<｜DSML｜{block}>"]
+    for name, arguments in calls:
+        lines.append(f'<｜DSML｜invoke name="{name}">')
+        lines += [
+            f'<｜DSML｜parameter name="{key}" string="{to_json(isinstance(value, str))}">'
+            f"{_bare(value)}</｜DSML｜parameter>"
+            for key, value in arguments.items()
+        ]
+        lines.append("</｜DSML｜invoke>")
+    return "\n".join([*lines, f"</｜DSML｜{block}>"])
+
+
+_WRITERS: dict[str, CallWriter] = {
+    "deepseek_v3": partial(_deepseek, "function<｜tool▁sep｜>{}\n```json\n{}\n```"),
+    "deepseek_v31": partial(_deepseek, "{}<｜tool▁sep｜>{}"),
+    "deepseek_v32": partial(_dsml, "function_calls"),
+    "deepseek_v4": partial(_dsml, "tool_calls"),
+    "gemma4": _gemma4,
+    "glm4": _glm4,
+    "hermes": _hermes,
+    "llama3_json": _llama,
+    "llama4_json": _llama,
+    "mistral": _mistral,
+    "openai": _harmony,
+    "qwen3_coder": _qwen_xml,
+    "qwen3_xml": _qwen_xml,
+}
