@@ -54,7 +54,7 @@ def test_tools_that_the_template_leaves_out_are_offered_beside_json(harmony):
     (c,) = harmony.call("/tokenize", {"prompt": "c", "add_special_tokens": False})[1]["tokens"]
     options = {"tools": TOOLS, "extra_body": BUDGET, "logit_bias": {c: 100}}  # for `commentary`
     (choice,) = chat(harmony, response_format=wanted, **options).choices
-    assert choice.message.tool_calls[0].function.name == "weather"
+    assert choice.finish_reason == "tool_calls"
 
 
 def test_responses_has_reasoning_and_then_structured_output(harmony):

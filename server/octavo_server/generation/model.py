@@ -4,17 +4,17 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
+from octavo.constraints import StructuredOutputsConfig
 from octavo.errors import InvalidRequest
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineInfo, EngineRequest, TokenRules
 from octavo.options import EngineOptions
 from octavo.sampling_params import SamplingParams
 from octavo.text.chat import Conversation, find_template, render_chat
-from octavo.text.defaults import sampling_defaults
+from octavo.text.defaults import read_generation_config
 from octavo.text.prompts import RequestBuilder
 from octavo.text.tokenizer import Tokenizer
 from octavo.text.validation import INT64_MAX, check_integer
@@ -48,26 +48,32 @@ class ServedModel:
         self._template = read_template(settings.chat_template)
         self._template_kwargs = settings.default_chat_template_kwargs
         self._call_format = settings.tool_call_parser
-        checkpoint = Checkpoint.open(options.model, options.revision)
-        self._defaults = sampling_defaults(
+        checkpoint = Checkpoint.of(options)
+        self._generation = read_generation_config(
             checkpoint, settings.generation_config, settings.override_generation_config
         )
         # As in vLLM, the operator's value is a limit, and the checkpoint's only a default.
         self._most_tokens = (settings.override_generation_config or {}).get("max_new_tokens")
+        grammar_config = StructuredOutputsConfig()
         end_token_ids = checkpoint.end_token_ids()
         self.tokenizer: Tokenizer | None = None
-        if not options.skip_tokenizer_init:
+        if options.skip_tokenizer_init:
+            self._generation.stop_strings = None
+        else:
             self.tokenizer = Tokenizer.load(checkpoint, options.tokenizer)
             try_template(self.tokenizer, self._template, self._template_kwargs)
             self._chat_format = ChatFormat.recognize(
                 self._template or find_template(self.tokenizer, has_tools=True),
                 self.tokenizer.pretrained,
                 settings.tool_call_parser,
-                settings.reasoning_parser,
+                settings.reasoning_parser or grammar_config.reasoning_parser,
+                grammar_config,
             )
             end_token_ids |= self._chat_format.end_token_ids
         self.info = get_info()
-        self.builder = RequestBuilder(self.info, self.tokenizer, end_token_ids)
+        self.builder = RequestBuilder(
+            self.info, self.tokenizer, end_token_ids, self._generation, grammar_config
+        )
 
     @property
     def chat_template(self) -> str | None:
@@ -103,10 +109,9 @@ class ServedModel:
 
     def _build(self, job: Job) -> Plan:
         given = {name: value for name, value in job.sampling.items() if value is not None}
-        values: dict[str, Any] = {"max_tokens": None, **self._defaults}
-        if job.default_max_tokens is not None:
-            values["max_tokens"] = max(job.default_max_tokens, given.get("min_tokens", 0))
-        params = SamplingParams(**values | given)
+        params = self._generation.params(given, max_tokens=None)
+        if job.default_max_tokens is not None and "max_tokens" not in given:
+            params.max_tokens = max(job.default_max_tokens, params.min_tokens)
         if self._most_tokens is not None and params.max_tokens is not None:
             params.max_tokens = min(params.max_tokens, self._most_tokens)
         build = partial(
@@ -165,7 +170,8 @@ def _callable_tools(job: Job, conversation: Conversation) -> list[Tool]:
     if job.tool_choice == "none":
         return []
     tools = []
-    for index, tool in enumerate(conversation.tools or ()):
+    offered = conversation.tools if job.callable_tools is None else job.callable_tools
+    for index, tool in enumerate(offered or ()):
         match tool:
             case {"function": {"name": str(name)} as function} if name and isinstance(
                 function.get("parameters") or {}, dict

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from octavo.constraints import lark
+from octavo.constraints import StructuredOutputsConfig, lark
 from octavo.errors import InvalidRequest
 from octavo.messages import TokenRules
 from octavo_server.parsing.formats.base import ToolFormat
@@ -17,8 +17,13 @@ from octavo_server.parsing.tools import Tool
 
 class ChatFormat:
     def __init__(
-        self, tokenizer: Any, tool_format: type[ToolFormat], think_tags: ThinkTags | None
+        self,
+        tokenizer: Any,
+        tool_format: type[ToolFormat],
+        think_tags: ThinkTags | None,
+        config: StructuredOutputsConfig,
     ) -> None:
+        self._config = config
         added = tokenizer.added_tokens_decoder
         ids = {token.content: id_ for id_, token in added.items()}
         self.end_token_ids = frozenset(ids[m] for m in tool_format.stop_markers if m in ids)
@@ -35,9 +40,11 @@ class ChatFormat:
         tokenizer: Any,
         tool_parser: str | None = None,
         reasoning_parser: str | None = None,
+        config: StructuredOutputsConfig | None = None,
     ) -> "ChatFormat":
         """`tokenizer` is transformers'."""
-        return cls(tokenizer, *choose_formats(template, tool_parser, reasoning_parser))
+        formats = choose_formats(template, tool_parser, reasoning_parser)
+        return cls(tokenizer, *formats, config or StructuredOutputsConfig())
 
     def parser(
         self,
@@ -82,14 +89,17 @@ class ChatFormat:
         framed = self._tool_format.content_grammar(grammar, prompt)
         if tools:
             calls = self._calls(tools, parallel)
-            return lark.checked(f"start: {lark.nested(framed)} | {lark.nested(calls)}", "tools")
-        return grammar if framed == grammar else lark.checked(framed, "structured_outputs")
+            either = f"start: {lark.nested(framed)} | {lark.nested(calls)}"
+            return lark.checked(either, "tools", self._config)
+        if framed == grammar:
+            return grammar
+        return lark.checked(framed, "structured_outputs", self._config)
 
     def tool_grammar(self, tools: Sequence[Tool], parallel: bool = True) -> str:
         """A grammar that forces a call of one of `tools`. It may be slow: call it from a thread."""
         if not tools:
             raise InvalidRequest("tool_choice asks for a call, but there are no tools.", "tools")
-        return lark.checked(self._calls(tools, parallel), "tools")
+        return lark.checked(self._calls(tools, parallel), "tools", self._config)
 
     def with_thinking(
         self, rules: TokenRules | None, prompt: str, budget: int | None = None
@@ -106,6 +116,8 @@ class ChatFormat:
                 f"thinking_token_budget needs a model that has one token for {tags.start}.",
                 "thinking_token_budget",
             )
+        if budget is None and self._config.enable_in_reasoning:
+            budget = 0  # nothing may come unconstrained before the answer
         gaps = self._tokens["\n"], self._tokens["\n\n"]
         return replace(
             rules or TokenRules(),

@@ -45,8 +45,11 @@ class Tool:
 
     @property
     def arguments_schema(self) -> dict[str, Any]:
-        """What a forced call must fit. Parameters that the tool does not list are of no use."""
-        schema = {"type": "object", **(self.parameters or {})}
+        """What a forced call must fit. Parameters that the tool does not list are of no use.
+
+        `x-tool` and `x-property` let a refusal of the schema say whose it is.
+        """
+        schema = {"type": "object", **(self.parameters or {}), "x-tool": self.name}
         if self.listed_parameters is not None:
             schema["additionalProperties"] = False
         return schema
@@ -55,12 +58,13 @@ class Tool:
         """Only for one of `listed_parameters`."""
         return parameter in (self.parameters or {}).get("required", [])
 
-    def standalone(self, schema: Any) -> dict[str, Any] | None:
+    def standalone(self, parameter: str, schema: Any) -> dict[str, Any] | None:
         """A parameter's `schema` with what it refers to; None if a reference would be lost."""
         whole = self.arguments_schema
         if not isinstance(schema, dict) or _OUTSIDE_REFERENCE.search(json.dumps(whole)):
             return None
-        return schema | {key: whole[key] for key in _DEFINITIONS if key in whole}
+        definitions = {key: whole[key] for key in _DEFINITIONS if key in whole}
+        return schema | definitions | {"x-tool": self.name, "x-property": parameter}
 
     def types_of(self, parameter: str) -> set[str]:
         """The JSON types that a parameter may have; empty if the schema does not say."""

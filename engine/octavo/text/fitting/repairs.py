@@ -66,18 +66,16 @@ def schemas_as_text(draft: Draft) -> Draft:
     """For templates that translate schemas, and raise on keywords that they did not expect."""
 
     def simplify(function: dict[str, Any]) -> dict[str, Any]:
-        match schema := function.get("parameters"):
-            case {"properties": dict(properties)}:
-                plain = {name: _plain_schema(value) for name, value in properties.items()}
-                required = schema.get("required")
-            case _:
-                plain, required = {}, []
+        schema = function.get("parameters")
+        fields = schema if isinstance(schema, dict) else {}
+        properties, required = fields.get("properties"), fields.get("required")
+        properties = properties if isinstance(properties, dict) else {}
         text = wording.describe_schema(schema) if schema else ""
         return function | {
             "description": joined([str(function.get("description") or ""), text]),
             "parameters": {
                 "type": "object",
-                "properties": plain,
+                "properties": {name: _plain_schema(each) for name, each in properties.items()},
                 "required": required if isinstance(required, list) else [],
             },
         }

@@ -14,11 +14,9 @@ _TOOLS = """\
 You can call functions to get information or to act. These are the tools that you have:
 <tools>{tools}</tools>
 
-When a function can serve the request, reply with the calls alone, in exactly this format:
-{example}
-
-Results come back inside <tool_response> tags. Once you have them, or when no function is needed, \
-answer the user in plain text."""
+If no function is needed, or you already have its result, answer the user in plain text. To call \
+functions, reply with the calls alone, in exactly this format:
+{example}"""
 
 
 def describe_tools(tools: list[dict[str, Any]], write_calls: CallWriter) -> str:

@@ -76,7 +76,7 @@ class DeepSeekV4(ToolFormat):
             value += f' | {other} "null" {closing}' if "null" in tool.types_of(name) else ""
         elif words := bare_values.string_choices(schema, _DSML):
             value = f"{string} {words} {closing}"
-        elif (alone := tool.standalone(schema)) is not None:
+        elif (alone := tool.standalone(name, schema)) is not None:
             value = f"{other} {lark.json_value(alone)} {closing}"
         else:
             return ""

@@ -70,7 +70,7 @@ class Gemma4(ToolFormat):
             return f"({quote} bare_string" + (' | "null")' if "null" in tool.types_of(key) else ")")
         if words := bare_values.string_choices(schema, _QUOTE):
             return f"{quote} {words} {quote}"
-        alone = tool.standalone(schema)
+        alone = tool.standalone(key, schema)
         return None if alone is None else lark.json_value(alone)
 
 

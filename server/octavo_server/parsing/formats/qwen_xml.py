@@ -106,6 +106,6 @@ def _value_expression(tool: Tool, name: str, schema: Any) -> str | None:
         return "bare_string"
     if words := string_choices(schema, _PARAMETER_END):
         return f"{words} {closing}"
-    if types and types <= _NOT_STRINGS and (alone := tool.standalone(schema)):
+    if types and types <= _NOT_STRINGS and (alone := tool.standalone(name, schema)):
         return f"{lark.json_value(alone)} {closing}"
     return None
