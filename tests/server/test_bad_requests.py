@@ -16,7 +16,7 @@ GOOD = {
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 TOOL = {"type": "function", "function": {"name": "weather"}}
-BAD_CALL = {"function": {"name": "weather", "arguments": "{"}}
+BAD_CALL = {"function": {"arguments": "{}"}}
 BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "colour"}}}
 
 
@@ -58,7 +58,7 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"ty
         (
             CHAT,
             {"messages": [{"role": "assistant", "tool_calls": [BAD_CALL]}]},
-            "messages[0].tool_calls[0].function.arguments",
+            "messages[0].tool_calls[0]",
         ),
         (CHAT, {"max_completion_tokens": CONTEXT}, "max_completion_tokens"),
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),

@@ -54,7 +54,7 @@ class ServedModel:
         )
         # As in vLLM, the operator's value is a limit, and the checkpoint's only a default.
         self._most_tokens = (settings.override_generation_config or {}).get("max_new_tokens")
-        grammar_config = StructuredOutputsConfig()
+        grammar_config = StructuredOutputsConfig.from_mapping(settings.structured_outputs_config)
         end_token_ids = checkpoint.end_token_ids()
         self.tokenizer: Tokenizer | None = None
         if options.skip_tokenizer_init:
@@ -66,7 +66,7 @@ class ServedModel:
                 self._template or find_template(self.tokenizer, has_tools=True),
                 self.tokenizer.pretrained,
                 settings.tool_call_parser,
-                settings.reasoning_parser or grammar_config.reasoning_parser,
+                settings.reasoning_parser,
                 grammar_config,
             )
             end_token_ids |= self._chat_format.end_token_ids
