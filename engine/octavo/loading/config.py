@@ -67,7 +67,6 @@ class Config(Struct, kw_only=True):
     tie_word_embeddings: bool = False
     dtype: str | None = None
     rope_parameters: Rope  # where layers differ, that of those that see furthest
-    wrapped: bool = False
 
     @classmethod
     def in_current_names(cls, fields: Fields) -> Fields:
@@ -116,6 +115,7 @@ C = TypeVar("C", bound=Config)
 
 
 def read_config(checkpoint: Checkpoint, families: Mapping[str, type[C]]) -> C:
+    checkpoint.refuse_adapter()
     fields, name = checkpoint.read_json("config.json"), checkpoint.name
     if not fields:
         raise StartupError(f"{name} has no config.json: give a Hugging Face model folder.")
@@ -151,8 +151,8 @@ def _text_fields(fields: Fields) -> Fields:
     """The text model's own fields, with what its wrapper says for it."""
     dtype = fields.get("dtype") or fields.get("torch_dtype")
     if (usual_type := WRAPPERS.get(str(fields.get("model_type")))) is None:
-        return fields | {"dtype": dtype, "wrapped": False}
-    text = {"model_type": usual_type, **(fields.get("text_config") or {}), "wrapped": True}
+        return fields | {"dtype": dtype}
+    text = {"model_type": usual_type, **(fields.get("text_config") or {})}
     text["dtype"] = dtype or text.get("dtype") or text.get("torch_dtype")
     tied = fields.get("tie_word_embeddings")
     if tied or (tied is not None and "tie_word_embeddings" not in text):

@@ -27,8 +27,9 @@ class Repository:
     def newest(self, patterns: Sequence[str]) -> Path:
         """The folder with these files: the hub's version if it answers, and else the cached one."""
         cached = self._cached([])
+        is_usable = cached and not self.lacks("config.json")
         try:
-            return self._fetch(patterns, cached, PATIENCE_IF_CACHED_S if cached else PATIENCE_S)
+            return self._fetch(patterns, cached, PATIENCE_IF_CACHED_S if is_usable else PATIENCE_S)
         except Exception as error:  # the disk's errors, and those of the hub's HTTP client
             if cached is None:
                 raise self._failure(error) from None

@@ -19,15 +19,20 @@ from octavo.loading.quantization import Quantization
 from octavo.loading.shard import ALONE, Shard, Split, Width, held
 from octavo.loading.slot import Convert, Slot
 from octavo.loading.tensors import REMEDY, StoredTensors
+from octavo.logs import logger
 from octavo_kernels import Format, Quantized, allocate_weight
 from octavo_kernels.dense.quantized import Matrix, plain
 
 # Older checkpoints store masks and angles that are not learned. Activations are never quantized,
-# and the cache may not be.
+# and the cache may not be. Transformer Engine saves its training state beside each layer.
 _NOT_WEIGHTS = re.compile(
     r"\.(rotary_emb\.\w+|(attention|attn)\.(masked_)?bias)$"
     r"|[._](input|output|activation|[qkv]|kv|prob)_scale$"
+    r"|\._extra_state$"
 )
+# The part of a model that a tensor belongs to, such as `model.layers` or `lm_head`.
+_PART = re.compile(r"((model|gpt_neox)\.)?[^.]*")
+_ADAPTER = re.compile(r"lora_|ia3_|modules_to_save|prompt_encoder|prompt_embeddings")
 _KV_SCALES = ("{}_scale", "attn.{}_scale", "{0}_proj.{0}_scale", "{}_proj.output_scale", "kv_scale")
 
 
@@ -71,7 +76,14 @@ class Weights:
 
     def rename(self, pattern: str, replacement: str) -> None:
         """Apply `re.sub` to the checkpoint's names. Call it before building any layer."""
+        before = self._stored.by_name
         self._stored.rename(pattern, replacement)
+        if len(self._stored.by_name) < len(before):
+            kept = set(self._stored.by_name.values())
+            key = next(each.values.key for each in before.values() if each not in kept)
+            raise StartupError(
+                f"The checkpoint holds the tensor {key} under a second name too: remove one."
+            )
 
     def skip(self, *prefixes: str) -> None:
         self._skipped += prefixes
@@ -81,6 +93,17 @@ class Weights:
 
     def has(self, name: str) -> bool:
         return name in self._stored.by_name
+
+    def differ(self, first: str, second: str) -> bool:
+        """Whether the checkpoint holds both tensors, and with different values."""
+        if not (self.has(first) and self.has(second)):
+            return False
+        if self._stored.by_name[first].scales or self._stored.by_name[second].scales:
+            return True  # one is rounded
+        one, other = self._stored.read(first), self._stored.read(second)
+        self._stored.close()
+        assert isinstance(one, Tensor) and isinstance(other, Tensor)
+        return one.dtype != other.dtype or not torch.equal(one, other)
 
     @contextmanager
     def used_by(self, share: float) -> Iterator[None]:
@@ -176,7 +199,9 @@ class Weights:
         names = self._checked_names()
         columns = "Loading weights", BarColumn(), DownloadColumn(binary_units=True)
         console = Console(stderr=True, quiet=self.shard.rank > 0)
-        with Progress(*columns, console=console) as progress:
+        # By default rich would take over the streams, which an `LLM` shares with its caller.
+        bar = Progress(*columns, console=console, redirect_stdout=False, redirect_stderr=False)
+        with bar as progress:
             task = progress.add_task("", total=self.num_bytes)
             for name in names:
                 slot = self._slots[name]
@@ -186,22 +211,37 @@ class Weights:
         self._stored.close()
 
     def _checked_names(self) -> list[str]:
-        names = []
-        for name, stored in self._stored.by_name.items():
-            if slot := self._slots.get(name):
-                stored.check(slot.stored_shape, slot.takes_floats)
-                names.append(name)
-            elif not (
-                name in self._unused or name.startswith(self._skipped) or _NOT_WEIGHTS.search(name)
-            ):
-                file, key = stored.values.path.name, stored.values.key
-                raise StartupError(f"{file} holds the unexpected tensor {key}: {REMEDY}")
-        if missing := self._slots.keys() - names:
+        stored = self._stored.by_name
+        self._check_unwanted([name for name in stored if name not in self._slots])
+        if missing := self._slots.keys() - stored.keys():
             raise StartupError(
                 f"The checkpoint lacks the tensor {min(missing)} ({len(missing)} missing in all): "
                 "download it again, or check that config.json belongs to it."
             )
+        names = [name for name in stored if name in self._slots]
+        for name in names:
+            stored[name].check(self._slots[name].stored_shape, self._slots[name].takes_floats)
         return names
+
+    def _check_unwanted(self, names: list[str]) -> None:
+        """What training leaves beside the model, such as a value head, changes no answer.
+
+        A tensor within a part of the model was meant to, so it cannot be left out.
+        """
+        parts = {_part(name) for name in (*self._slots, *self._unused)}
+        leftovers = set()
+        for name in names:
+            if name in self._unused or name.startswith(self._skipped) or _NOT_WEIGHTS.search(name):
+                continue
+            entry = self._stored.by_name[name].values
+            opening = f"{entry.path.name} holds the unexpected tensor {entry.key}"
+            if _ADAPTER.search(name):
+                raise StartupError(f"{opening}: merge the adapter into the weights.")
+            if _part(name) in parts:
+                raise StartupError(f"{opening}: {REMEDY}")
+            leftovers.add(_part(name))
+        if leftovers and self.shard.rank == 0:
+            logger.info(f"Left out, as no part of the model: {', '.join(sorted(leftovers)):.200}")
 
     def _load_kv_scales(self) -> None:
         for attention, scales in self._kv_scales.items():
@@ -213,3 +253,9 @@ class Weights:
                     if not 0 < scale < math.inf:
                         raise StartupError(f"{name} is {scale}, not a positive number: mend it.")
                     scales[index] = scale
+
+
+def _part(name: str) -> str:
+    match = _PART.match(name)
+    assert match
+    return match[0]

@@ -71,8 +71,10 @@ class Family(Config, kw_only=True):
         if dtype == torch.float16 and not self.fits_float16:
             raise StartupError(f"{self.model_type} overflows in float16: pass --dtype bfloat16.")
         weights = Weights(dtype, device, quantization, files, shard)
+        weights.rename(r"^(module\.|_orig_mod\.)+", "")  # saved from inside DDP or torch.compile
         weights.rename(r"^(model\.)?language_model\.lm_head\.", "lm_head.")
         weights.rename(r"^(model\.)?language_model\.(model\.)?", "model.")
+        weights.rename(r"^(?=(embed_tokens|layers|norm)\.)", "model.")  # the body, saved alone
         weights.skip(*(f"{outer}{part}." for outer in ("", "model.") for part in _BESIDE_TEXT))
         return weights
 
@@ -92,8 +94,8 @@ class Family(Config, kw_only=True):
         """The embedding, which every rank holds whole, and the head. They may be one matrix."""
         shape = self.vocab_size, self.hidden_size
         embedding_key, head_key = f"{embedding_name}.weight", f"{head_name}.weight"
-        # A wrapper is saved with its class's default for tying, whatever its text model does.
-        tied = self.tie_word_embeddings and not (self.wrapped and weights.has(head_key))
+        # As in transformers, a head that was trained apart counts, whatever the configuration says.
+        tied = self.tie_word_embeddings and not weights.differ(embedding_key, head_key)
         if tied and weights.has(head_key) and not weights.has(embedding_key):
             embedding_key = head_key  # safetensors keeps just one name of a shared tensor
         shared = weights.matrix(*shape) if tied else None

@@ -29,6 +29,7 @@ class GptNeoX(Family, kw_only=True):
     use_parallel_residual: bool = True
 
     def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+        weights.rename(r"^lm_head\.", "embed_out.")  # its name in memory since transformers 5
         embedding, head = self.vocabulary(weights, "gpt_neox.embed_in", "embed_out")
         width, rope = self.hidden_size, self.rope_parameters
         rotated_dim = int(width // self.num_attention_heads * rope.partial_rotary_factor)

@@ -6,7 +6,11 @@
     dialects      messages -> the shape that a template expects
     deepseek      templates for the models that are published without one
     tokenizer     text <-> token ids
-    defaults      the model's own sampling settings
+    pretrained    a checkpoint's files -> transformers' tokenizer
+    tekken        Mistral's own vocabulary file -> a tokenizer
+    byte_level    bytes <-> the characters that stand for them in a vocabulary
+    defaults      the model's generation config
+    model_rules   the tokens that it forbids -> biases and bans
     validation    the ranges of `SamplingParams`
     prompts       prompt + `SamplingParams` -> `EngineRequest`s
     detokenizer   token ids -> text, as they arrive

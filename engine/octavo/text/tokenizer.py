@@ -5,27 +5,17 @@ import re
 from functools import cached_property
 from typing import Any
 
-from octavo.errors import InvalidRequest, StartupError
+from octavo.errors import InvalidRequest
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import Vocabulary
+from octavo.text.byte_level import BYTE_OF
 from octavo.text.deepseek import deepseek_template
+from octavo.text.pretrained import load_pretrained
 
 REPLACEMENT = "\ufffd"  # what a part of a character decodes to
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _CHARS_PER_TOKEN = 8  # well above what prose has
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a printable byte as itself and the others as U+0100 onwards."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(256) if byte not in printable]
-    alphabet = {chr(byte): byte for byte in printable}
-    return alphabet | {chr(0x100 + index): byte for index, byte in enumerate(others)}
-
-
-_BYTE_LEVEL = _byte_level_alphabet()
 
 
 class Tokenizer:
@@ -44,25 +34,10 @@ class Tokenizer:
     @classmethod
     def load(cls, model: Checkpoint, other: str | None = None) -> "Tokenizer":
         """The model's own, unless `other` names a folder or a hub repository."""
-        source = (
-            Checkpoint.open(other, None, model.download_dir)
-            if other and other != model.name
-            else model
-        )
-        remedy = "name another with --tokenizer, or pass --skip-tokenizer-init to use token ids"
-        # Without its files, transformers would make an empty tokenizer and say nothing.
-        if not any((source.folder / name).exists() for name in _VOCABULARY_FILES):
-            raise StartupError(f"{source.name} has no tokenizer.json: {remedy}.")
-
-        from transformers import AutoTokenizer
-
-        try:
-            tokenizer = cls(AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False))
-        except Exception as error:  # tokenizers raises plain exceptions
-            cause = " ".join(str(error).split())[:200]
-            raise StartupError(
-                f"The tokenizer of {source.name} cannot be loaded ({cause}): {remedy}."
-            ) from None
+        source = model
+        if other and other != model.name:
+            source = Checkpoint.open(other, download_dir=model.download_dir)
+        tokenizer = cls(load_pretrained(source))
         if not tokenizer.pretrained.chat_template:
             tokenizer.pretrained.chat_template = deepseek_template(model)
         return tokenizer
@@ -119,6 +94,6 @@ class Tokenizer:
         piece = self.core.id_to_token(token)
         if match := _BYTE_FALLBACK.fullmatch(piece):
             return bytes.fromhex(match[1])
-        if all(char in _BYTE_LEVEL for char in piece):
-            return bytes(_BYTE_LEVEL[char] for char in piece)
+        if all(char in BYTE_OF for char in piece):
+            return bytes(BYTE_OF[char] for char in piece)
         return alone.encode()
