@@ -9,11 +9,14 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file, save_model
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from driving import run, start_engine
 from octavo.errors import StartupError
+from octavo.layers.kv_cache import KVCache
+from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineRequest, Sampling
+from octavo.models import read_family
 from octavo.options import EngineOptions
 from tiny_models import random_model, save_tiny_model, tiny_config
 
@@ -120,11 +123,11 @@ def test_experts_load_from_one_tensor_too(model_type, tmp_path):
     assert_answers_like(model, tmp_path)
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "bloom"])
+@pytest.mark.parametrize("model_type", ["gpt2", "bloom", "qwen2"])
 def test_the_body_alone_loads_without_its_prefix(model_type, tmp_path):
     model = random_model(tiny_config(model_type))
     model.config.save_pretrained(tmp_path)
-    save_as_in_memory(model.transformer, tmp_path)
+    save_as_in_memory(model.base_model, tmp_path)
     assert_answers_like(model, tmp_path)
 
 
@@ -134,6 +137,58 @@ def test_a_tied_matrix_loads_under_the_heads_name(tmp_path):
     save_model(model, tmp_path / "model.safetensors")
     assert "model.embed_tokens.weight" not in load_file(tmp_path / "model.safetensors")
     assert_answers_like(model, tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "gpt2", "bloom", "gpt_neox", "gemma2"])
+def test_a_head_that_was_trained_apart_counts_though_the_config_ties_it(model_type, tmp_path):
+    model = random_model(tiny_config(model_type, tie_word_embeddings=True))
+    head = model.get_output_embeddings()
+    head.weight = torch.nn.Parameter(head.weight + 0.1 * torch.randn_like(head.weight))
+    model.config.save_pretrained(tmp_path)
+    save_as_in_memory(model, tmp_path)
+    assert_answers_like(model, tmp_path)
+
+
+def test_a_stored_copy_of_a_tied_head_takes_no_memory(tmp_path):
+    model = random_model(tiny_config("qwen2"))
+    model.config.save_pretrained(tmp_path)
+    save_as_in_memory(model, tmp_path)
+    checkpoint, nowhere = Checkpoint.open(str(tmp_path)), torch.device("meta")
+    family = read_family(checkpoint)
+    weights = family.weights(torch.float32, nowhere, files=checkpoint.weight_files())
+    family.build(weights, KVCache(torch.float32, nowhere, 16, 512, 1))
+    assert weights.num_bytes == 4 * model.num_parameters()
+
+
+def test_what_training_leaves_behind_changes_nothing(folder):
+    leftovers = "v_head.summary.weight", "score.weight", "model.value_head.bias", "step"
+    change_tensors(folder, **dict.fromkeys(leftovers, torch.ones(3)))
+    change_tensors(folder, **{"model.layers.0.mlp._extra_state": torch.ones(3, dtype=torch.uint8)})
+    for name in ("optimizer.safetensors", "consolidated.safetensors", "adapter_config.json"):
+        (folder / name).write_text("{}")
+    model = random_model(tiny_config("llama"))
+    assert_answers_like(model, folder)
+
+
+def test_weights_saved_from_inside_a_trainers_wrappers_load(folder):
+    tensors = load_file(folder / "model.safetensors")
+    wrapped = {f"module._orig_mod.{name}": each.clone() for name, each in tensors.items()}
+    save_file(wrapped, folder / "model.safetensors")
+    assert_answers_like(random_model(tiny_config("llama")), folder)
+
+
+def test_the_weight_files_are_those_that_transformers_picks(tmp_path):
+    folder = save_tiny_model("llama", tmp_path, max_shard_size="100KB")
+    shards = sorted(folder.glob("*.safetensors"))
+    other = {name: 2 * each for shard in shards for name, each in load_file(shard).items()}
+    save_file(other, folder / "model-00009-of-00009.safetensors")  # the index does not list it
+    # The last shard also holds a tensor that the index places in the first.
+    name = min(load_file(shards[0]))
+    last = {key: each.clone() for key, each in load_file(shards[-1]).items()}
+    save_file(last | {name: other[name]}, shards[-1])
+    assert_answers_like(AutoModelForCausalLM.from_pretrained(folder), folder)
+    change_config(folder, transformers_weights="model-00009-of-00009.safetensors")
+    assert_answers_like(AutoModelForCausalLM.from_pretrained(folder), folder)
 
 
 def test_gemma_4_skips_the_keys_of_layers_that_share(tmp_path):
@@ -167,6 +222,15 @@ def test_the_plan_says_where_the_context_comes_from(original, options, line, cap
     assert line in caplog.text
 
 
+def adding(name):
+    return lambda folder: change_tensors(folder, **{name: torch.ones(64)})
+
+
+def add_adapter(folder):
+    (folder / "adapter_config.json").write_text("{}")
+    (folder / "adapter_model.safetensors").touch()
+
+
 def cut_off(folder):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
@@ -183,7 +247,12 @@ def cut_off(folder):
             lambda f: change_tensors(f, **{"model.norm.weight": None}),
             "lacks the tensor model.norm.weight",
         ),
-        (lambda f: change_tensors(f, extra=torch.ones(1)), "unexpected tensor extra"),
+        (adding("lm_head.bias"), "unexpected tensor lm_head.bias"),
+        (adding("model.layers.0.self_attn.q_proj.bias"), "unexpected tensor .*q_proj.bias"),
+        (adding("model.layers.2.input_layernorm.weight"), "unexpected tensor model.layers.2"),
+        (adding("base_model.model.lm_head.lora_A.weight"), "merge the adapter"),
+        (adding("_orig_mod.model.norm.weight"), "model.norm.weight under a second name"),
+        (add_adapter, "holds an adapter"),
         (lambda f: change_config(f, intermediate_size=96), r"where floats of shape \[.*96"),
         (lambda f: change_config(f, hidden_size="wide"), "invalid .*hidden_size"),
         (

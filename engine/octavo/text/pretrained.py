@@ -66,11 +66,31 @@ def _load(folder: Path) -> Any:
     # transformers would apply this fix to any large vocabulary of a Mistral, and spoil the others.
     options = {"fix_mistral_regex": whole.exists() and _is_tekken(whole.read_bytes())}
     declared = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
-    if _round_trips(declared) or not whole.exists():
+    if not whole.exists():
+        return _like_sentencepiece(declared, folder / "tokenizer.model")
+    if _round_trips(declared):
         return declared
     # A class builds its own pipeline around the file's vocabulary, even one of another kind.
     as_saved = PreTrainedTokenizerFast.from_pretrained(folder, **options)
     return as_saved if _round_trips(as_saved) else declared
+
+
+def _like_sentencepiece(declared: Any, path: Path) -> Any:
+    """Some releases of transformers drop the space that Mistral's and Phi's texts open with."""
+    if not path.exists():
+        return declared
+
+    from sentencepiece import SentencePieceProcessor
+    from transformers import LlamaTokenizer
+
+    try:
+        expected = SentencePieceProcessor(str(path)).encode(_PROBE)
+    except RuntimeError:  # tiktoken's files go by the same name
+        return declared
+    if declared.encode(_PROBE, add_special_tokens=False) == expected:
+        return declared
+    as_llama = LlamaTokenizer.from_pretrained(path.parent)
+    return as_llama if as_llama.encode(_PROBE, add_special_tokens=False) == expected else declared
 
 
 def _from_tekken(path: Path) -> Any:
