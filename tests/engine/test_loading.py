@@ -191,6 +191,39 @@ def test_the_weight_files_are_those_that_transformers_picks(tmp_path):
     assert_answers_like(AutoModelForCausalLM.from_pretrained(folder), folder)
 
 
+MIXED = ["full_attention", "sliding_attention"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("gpt2", {"num_attention_heads": 2}),
+        ("bloom", {"num_attention_heads": 2}),
+        ("gpt_neox", {"rope_parameters": None, "rope_theta": 50.0, "partial_rotary_factor": 0.5}),
+        ("phi3", {"layer_types": MIXED, "sliding_window": 8}),
+        ("mixtral", {"layer_types": MIXED}),
+        ("qwen3_moe", {"layer_types": MIXED, "use_sliding_window": True, "sliding_window": 8}),
+    ],
+)
+def test_a_key_that_is_unusual_for_its_family_means_what_it_does_to_transformers(
+    model_type, changes, tmp_path
+):
+    change_config(save_tiny_model(model_type, tmp_path), **changes)
+    assert_answers_like(AutoModelForCausalLM.from_pretrained(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "changes"),
+    [("gemma3", {"final_logit_softcapping": 1.0}), ("mistral3", {"layer_types": MIXED})],
+)
+def test_a_key_that_a_wrapper_does_not_apply_is_not_applied(wrapper, changes, tmp_path):
+    text_type, fields = WRAPPED[wrapper]
+    text_config = tiny_config(text_type, pad_token_id=0, **changes).to_dict()
+    config = AutoConfig.for_model(wrapper, text_config=text_config, **copy.deepcopy(fields))
+    random_model(config, AutoModelForImageTextToText).save_pretrained(tmp_path)
+    assert_answers_like(AutoModelForImageTextToText.from_pretrained(tmp_path), tmp_path)
+
+
 def test_gemma_4_skips_the_keys_of_layers_that_share(tmp_path):
     model = random_model(tiny_config("gemma4_text"))
     model.save_pretrained(tmp_path)

@@ -27,6 +27,8 @@ WRAPPERS = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
+# A text model's field that transformers does not apply inside this wrapper.
+_LOST_IN_WRAPPER = {"gemma3": "final_logit_softcapping", "mistral3": "layer_types"}
 # What transformers lets any family say.
 _ALWAYS_ONLY = {"is_causal": (True,), "add_cross_attention": (False,), "per_layer_config": ({},)}
 
@@ -56,6 +58,7 @@ class Config(Struct, kw_only=True):
     rope_defaults: ClassVar[Fields] = {}
     only: ClassVar[Fields] = {}  # a field that is not honoured: the values it may have, beside null
     fits_float16: ClassVar[bool] = True
+    has_several_ropes: ClassVar[bool] = False
     lengthening_ropes: ClassVar[tuple[str, ...]] = ("linear", "yarn")  # the context, by `factor`
 
     model_type: str
@@ -71,9 +74,10 @@ class Config(Struct, kw_only=True):
     @classmethod
     def in_current_names(cls, fields: Fields) -> Fields:
         """A file's fields as this class names them. A family with more history extends this."""
-        fields = fields | {
-            new: fields[old] for old, new in cls.other_names.items() if old in fields
-        }
+        renamed = {new: fields[old] for old, new in cls.other_names.items() if old in fields}
+        if "num_attention_heads" in fields:  # it wins over `n_head`, as in transformers
+            renamed.pop("num_attention_heads", None)
+        fields = fields | renamed
         stated = fields.get("rope_scaling") or fields.get("rope_parameters")
         beside = {name: fields.get(name) for name in ("rope_theta", "partial_rotary_factor")}
         return fields | {"rope_parameters": cls.rope_from(fields, beside, stated)}
@@ -90,6 +94,9 @@ class Config(Struct, kw_only=True):
             rope["original_max_position_embeddings"] = trained
         if rope.get("rope_type") in ("yarn", "longrope"):
             rope.setdefault("factor", longest / rope["original_max_position_embeddings"])
+        # transformers overlooks the setting in such a model, so its meaning is in doubt.
+        if cls.has_several_ropes and rope.get("truncate") is False:
+            raise ValueError("truncate cannot be false where layers have different RoPEs")
         return rope
 
     @classmethod
@@ -153,6 +160,7 @@ def _text_fields(fields: Fields) -> Fields:
     if (usual_type := WRAPPERS.get(str(fields.get("model_type")))) is None:
         return fields | {"dtype": dtype}
     text = {"model_type": usual_type, **(fields.get("text_config") or {})}
+    text.pop(_LOST_IN_WRAPPER.get(fields["model_type"], ""), None)
     text["dtype"] = dtype or text.get("dtype") or text.get("torch_dtype")
     tied = fields.get("tie_word_embeddings")
     if tied or (tied is not None and "tie_word_embeddings" not in text):

@@ -37,6 +37,12 @@ class Bloom(Family, kw_only=True):
 
     tie_word_embeddings: bool = True
     layer_norm_epsilon: float = 1e-5
+    slow_but_exact: bool = False
+    pretraining_tp: int = 1
+
+    def __post_init__(self) -> None:
+        if self.slow_but_exact and self.pretraining_tp > 1:  # transformers then drops two biases
+            raise ValueError("slow_but_exact is not supported")
 
     def build(self, weights: Weights, cache: KVCache) -> CausalModel:
         weights.rename(r"^transformer\.", "")

@@ -52,7 +52,7 @@ class DeepSeekV3(DeepSeek, kw_only=True):
     n_group: Size = 8
     topk_group: Size = 4
     norm_topk_prob: bool = True
-    num_nextn_predict_layers: Count = 1
+    num_nextn_predict_layers: Count | None = 1
     q_lora_rank: Size | None = 1536
     kv_lora_rank: Annotated[int, Meta(gt=0, le=MAX_VALUE_DIM)] = 512
     qk_rope_head_dim: Annotated[int, Meta(gt=0, le=MAX_KEY_ONLY)] = 64
@@ -86,7 +86,7 @@ class DeepSeekV3(DeepSeek, kw_only=True):
     def build(self, weights: Weights, cache: KVCache) -> CausalModel:
         count = self.num_hidden_layers
         # The layers after the last predict further tokens, for speculative decoding.
-        extra = range(count, count + max(self.num_nextn_predict_layers, 1))
+        extra = range(count, count + (self.num_nextn_predict_layers or 1))
         weights.skip(*(f"model.layers.{index}." for index in extra))
         embedding, head = self.vocabulary(weights, "model.embed_tokens", "lm_head")
         angles = angle_table(self.rope_parameters, self.qk_rope_head_dim, cache)
@@ -118,6 +118,8 @@ class DeepSeekV3(DeepSeek, kw_only=True):
 
 
 class DeepSeekV32(DeepSeekV3, kw_only=True):
+    only: ClassVar = DeepSeekV3.only | {"rope_interleave": (True,)}
+
     max_position_embeddings: Size = 163840
     q_lora_rank: Size = 1536
     index_n_heads: IndexerSize = 64

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Annotated, Literal, get_args
+from typing import Annotated, ClassVar, Literal, get_args
 
 import torch
 from msgspec import Meta
@@ -53,6 +53,8 @@ _RENAMES = {
 
 
 class DeepSeekV4(DeepSeek, kw_only=True):
+    has_several_ropes: ClassVar = True
+
     max_position_embeddings: Size = 1048576
     num_experts_per_tok: Size = 6
     routed_scaling_factor: Positive = 1.5

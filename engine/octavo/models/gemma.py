@@ -93,6 +93,7 @@ class Gemma2(Gemma, kw_only=True):
 
 class Gemma3(Gemma2, kw_only=True):
     norms_heads: ClassVar = True
+    has_several_ropes: ClassVar = True
     only: ClassVar = Gemma.only | {"attn_logit_softcapping": ()}
     lengthening_ropes: ClassVar = ("yarn",)  # its stated length has the linear factor in it
 

@@ -35,6 +35,7 @@ class HeadSizes(Struct, forbid_unknown_fields=True):
 
 
 class Gemma4(Gemma, kw_only=True):
+    has_several_ropes: ClassVar = True
     only: ClassVar = {"use_bidirectional_attention": (False, "vision"), "rope_scaling": ()}
 
     vocab_size: Size = 262144

@@ -13,7 +13,7 @@ from octavo.layers.linear import Linear
 from octavo.layers.mlp import Mlp
 from octavo.layers.norms import layer_norm
 from octavo.layers.rotary import angle_table
-from octavo.loading.config import Size
+from octavo.loading.config import Fields, Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel, Family
 
@@ -27,6 +27,14 @@ class GptNeoX(Family, kw_only=True):
     layer_norm_eps: float = 1e-5
     attention_bias: bool = True
     use_parallel_residual: bool = True
+
+    @classmethod
+    def in_current_names(cls, fields: Fields) -> Fields:
+        """Beside `rope_parameters`, transformers reads only the older names for this family."""
+        width, heads = fields.get("hidden_size"), fields.get("num_attention_heads")
+        if width and heads and fields.get("head_dim") not in (None, width // heads):
+            raise ValueError("head_dim must be hidden_size over num_attention_heads")
+        return super().in_current_names(fields | dict.fromkeys(cls.other_names.values()))
 
     def build(self, weights: Weights, cache: KVCache) -> CausalModel:
         weights.rename(r"^lm_head\.", "embed_out.")  # its name in memory since transformers 5

@@ -123,6 +123,8 @@ class Llama(Family, kw_only=True):
 class Windowed(Llama, kw_only=True):
     """A Llama in which some layers see only the latest tokens."""
 
+    reads_layer_types: ClassVar[bool] = True  # in transformers, some families do not
+
     sliding_window: Size | None = 4096
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
@@ -131,7 +133,7 @@ class Windowed(Llama, kw_only=True):
         return True
 
     def slides(self, layer: int) -> bool:
-        if self.layer_types is None:
+        if self.layer_types is None or not self.reads_layer_types:
             return self.usually_slides(layer)
         return self.layer_types[layer] == "sliding_attention"
 

@@ -15,6 +15,7 @@ from octavo_kernels import Routing
 
 
 class Mixtral(Mistral, kw_only=True):
+    reads_layer_types: ClassVar = False
     other_names: ClassVar = {"num_experts": "num_local_experts"}
     rope_defaults: ClassVar = {"rope_theta": 1e6}
 

@@ -11,6 +11,7 @@ from octavo.models.llama import Windowed
 
 class Phi3(Windowed, kw_only=True):
     rotates_part: ClassVar = True
+    reads_layer_types: ClassVar = False
 
     max_position_embeddings: Size = 4096
     original_max_position_embeddings: Size = 4096

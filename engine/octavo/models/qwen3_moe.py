@@ -13,6 +13,7 @@ from octavo_kernels import Routing
 
 
 class Qwen3Moe(Qwen3, kw_only=True):
+    reads_layer_types: ClassVar = False
     other_names: ClassVar = {"num_local_experts": "num_experts"}
 
     num_key_value_heads: Size | None = 4

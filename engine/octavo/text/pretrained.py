@@ -130,4 +130,8 @@ def _round_trips(pretrained: Any) -> bool:
     core = pretrained.backend_tokenizer
     core.no_truncation()
     core.no_padding()
-    return bool(core.decode(core.encode(_PROBE, add_special_tokens=False).ids).strip() == _PROBE)
+    try:
+        tokens = core.encode(_PROBE, add_special_tokens=False).ids
+    except Exception:  # the vocabulary has no token for a character; the error has no class
+        return False
+    return bool(core.decode(tokens).strip() == _PROBE)
