@@ -106,6 +106,7 @@ class Checkpoint:
             )
 
     def weight_files(self) -> list[Path]:
+        self.refuse_adapter()
         names = self._weight_names()
         if self.repository and (missing := self._missing(names)):
             self.repository.download(missing)

@@ -122,9 +122,9 @@ C = TypeVar("C", bound=Config)
 
 
 def read_config(checkpoint: Checkpoint, families: Mapping[str, type[C]]) -> C:
-    checkpoint.refuse_adapter()
     fields, name = checkpoint.read_json("config.json"), checkpoint.name
     if not fields:
+        checkpoint.refuse_adapter()
         raise StartupError(f"{name} has no config.json: give a Hugging Face model folder.")
     try:
         text = _text_fields(fields)
