@@ -165,5 +165,5 @@ def test_a_missing_or_broken_tokenizer_is_one_line(tmp_path):
     with pytest.raises(StartupError, match=r"no tokenizer\.json.*--tokenizer"):
         Tokenizer.load(Checkpoint.open(str(tmp_path)))
     (save_tokenizer(byte_level_tokenizer(), tmp_path) / "tokenizer.json").write_text('{"ver')
-    with pytest.raises(StartupError, match=r"^[^\n]*cannot be loaded[^\n]*$"):
+    with pytest.raises(StartupError, match=r"^[^\n]*tokenizer\.json cannot be read[^\n]*$"):
         Tokenizer.load(Checkpoint.open(str(tmp_path)))

@@ -52,6 +52,21 @@ def test_byte_order_marks_and_windows_line_ends_change_nothing(tmp_path):
         load(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("tokenizer_config.json", '{"eos_token": "a",}'),
+        ("special_tokens_map.json", ""),
+        ("config.json", "// mine\n{}"),
+        ("config.json", '{"model_type": "llama", "vocab_size": "512"}'),
+    ],
+)
+def test_a_broken_file_is_named_as_the_one_to_mend(name, content, tmp_path):
+    (save_tokenizer(byte_level_tokenizer(), tmp_path) / name).write_text(content)
+    with pytest.raises(StartupError, match=f"{name} .*: mend"):
+        load(tmp_path)
+
+
 def test_a_template_in_the_processors_file_is_the_last_resort(tmp_path):
     save_tokenizer(byte_level_tokenizer(), tmp_path)
     write_json(tmp_path / "chat_template.json", chat_template="the processor's")

@@ -137,11 +137,3 @@ def _stated(checkpoint: Checkpoint) -> dict[str, Any]:
     if (checkpoint.folder / "generation_config.json").exists():
         return fields
     return checkpoint.read_json("config.json")
-
-
-def sampling_defaults(
-    checkpoint: Checkpoint, source: str, overrides: Mapping[str, Any] | None
-) -> dict[str, Any]:
-    config = read_generation_config(checkpoint, source, overrides)
-    stated = {name: getattr(config, key) for key, name in _PARAM_NAMES.items()}
-    return {name: value for name, value in stated.items() if value is not None}

@@ -22,37 +22,60 @@ _PROBE = "Hello big world"
 def load_pretrained(checkpoint: Checkpoint) -> Any:
     for pattern in _SETTINGS_FILES:
         checkpoint.check_fetched(pattern)
+    if not (checkpoint.folder / "tokenizer.json").exists():
+        checkpoint.check_fetched("merges.txt")
+        checkpoint.check_fetched("added_tokens.json")
     # Without its files, transformers would make an empty tokenizer and say nothing.
     if not any(any(checkpoint.folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
         raise StartupError(f"{checkpoint.name} has no tokenizer.json: {_REMEDY}.")
-    with tempfile.TemporaryDirectory() as scratch:
-        _copy_clean(checkpoint, Path(scratch))
-        try:
-            pretrained = _load(Path(scratch))
-        except Exception as error:  # tokenizers raises plain exceptions
-            cause = " ".join(str(error).replace(scratch, str(checkpoint.folder)).split())[:200]
-            raise StartupError(
-                f"The tokenizer of {checkpoint.name} cannot be loaded ({cause}): {_REMEDY}."
-            ) from None
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            _copy_clean(checkpoint, Path(scratch))
+            try:
+                pretrained = _load(Path(scratch))
+            except Exception as error:  # tokenizers raises plain exceptions
+                raise _failure(checkpoint, error, scratch) from None
+    except OSError as error:
+        raise StartupError(
+            f"The tokenizer's files cannot be copied to a temporary folder ({error}): "
+            "check that they can be read, and that TMPDIR can be written to."
+        ) from None
     pretrained.name_or_path = str(checkpoint.folder)
     if not pretrained.chat_template:
         pretrained.chat_template = _template_elsewhere(checkpoint)
     return pretrained
 
 
+def _failure(checkpoint: Checkpoint, error: Exception, scratch: str) -> StartupError:
+    """transformers seldom says which file it stumbled on."""
+    from huggingface_hub.errors import StrictDataclassError
+
+    for path in _files(checkpoint):
+        if path.suffix == ".json":
+            checkpoint.read_json(path.name)  # it raises if this is the one
+    cause = " ".join(str(error).replace(scratch, str(checkpoint.folder)).split())[:200]
+    name = checkpoint.name
+    if isinstance(error, StrictDataclassError):
+        return StartupError(f"The config.json of {name} is invalid ({cause}): mend it.")
+    return StartupError(f"The tokenizer of {name} cannot be loaded ({cause}): {_REMEDY}.")
+
+
+def _files(checkpoint: Checkpoint) -> list[Path]:
+    return [path for pattern in TOKENIZER_FILES for path in checkpoint.folder.glob(pattern)]
+
+
 def _copy_clean(checkpoint: Checkpoint, target: Path) -> None:
     """transformers fails on a byte order mark in JSON, and keeps one in a template."""
-    for pattern in TOKENIZER_FILES:
-        for path in checkpoint.folder.glob(pattern):
-            copy = target / path.relative_to(checkpoint.folder)
-            copy.parent.mkdir(exist_ok=True)
-            if path.suffix == ".model":
-                copy.symlink_to(path.absolute())
-                continue
-            try:
-                copy.write_text(path.read_text(encoding="utf-8-sig"), encoding="utf-8")
-            except (OSError, UnicodeError) as error:
-                raise StartupError(f"{path} cannot be read as UTF-8 ({error}): mend it.") from None
+    for path in _files(checkpoint):
+        copy = target / path.relative_to(checkpoint.folder)
+        copy.parent.mkdir(exist_ok=True)
+        if path.suffix == ".model":
+            copy.symlink_to(path.absolute())
+            continue
+        try:
+            copy.write_text(path.read_text(encoding="utf-8-sig"), encoding="utf-8")
+        except UnicodeError as error:
+            raise StartupError(f"{path} cannot be read as UTF-8 ({error}): mend it.") from None
 
 
 def _load(folder: Path) -> Any:
