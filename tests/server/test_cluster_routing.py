@@ -138,3 +138,16 @@ def test_mistakes_are_named_before_ray_starts(monkeypatch):
 def test_the_command_line_loads_without_ray():
     check = "import sys, octavo_server.cli; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_tenants_have_no_keys_in_common():
+    body = json.dumps({"prompt": text(1)}).encode()
+    assert prefix_keys(body, b"a") and set(prefix_keys(body, b"a")).isdisjoint(prefix_keys(body))
+
+
+def test_claude_codes_billing_line_changes_no_key():
+    def keys(number):
+        line = f"x-anthropic-billing-header: cc_version=2.1; cch={number};"
+        return chat_keys(text(1), system=[{"type": "text", "text": line}, {"text": text(2)}])
+
+    assert keys(1) == keys(22) != []
