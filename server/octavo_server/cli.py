@@ -11,12 +11,13 @@ from octavo_server.bench import cli as bench
 from octavo_server.cluster import command as cluster
 from octavo_server.commands import chat, config_file, serve
 from octavo_server.commands.parsing import Parser, parse, sort_out
+from octavo_server.streams import reopen_closed_streams
 
 _ReadArgs = Callable[[argparse.Namespace], object]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    _reopen_closed_streams()
+    reopen_closed_streams()
     try:
         args = parse_args(sys.argv[1:] if argv is None else argv)
         args.run(args)
@@ -34,15 +35,6 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _as_report(error: Exception) -> str:
     return "\n".join(f"octavo: {line}" for line in str(error).split("\n"))
-
-
-def _reopen_closed_streams() -> None:
-    """Libraries expect all three, and a socket that got one's number would be sent the log."""
-    for number, (name, mode) in enumerate([("stdin", "r"), ("stdout", "w"), ("stderr", "w")]):
-        if getattr(sys, name) is None:
-            os.dup2(os.open(os.devnull, os.O_RDWR), number)
-            os.set_inheritable(number, True)
-            setattr(sys, name, os.fdopen(number, mode, errors="backslashreplace", closefd=False))
 
 
 def parse_args(words: Sequence[str]) -> argparse.Namespace:

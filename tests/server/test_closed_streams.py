@@ -1,7 +1,9 @@
 """Supervisors and scripts may start the server with its standard streams closed."""
 
 import json
+import os
 import subprocess
+import sys
 from urllib.request import urlopen
 
 import psutil
@@ -25,3 +27,11 @@ def test_it_serves_and_exits_cleanly_with_all_three_closed(model_folder):
         finally:
             process.terminate()
     assert process.returncode == 0
+
+
+def test_a_progress_bar_outlives_the_reader_of_the_log():
+    code = "import tqdm, octavo_server.streams as s; s.ignore_stderr_failures(); [*tqdm.trange(3)]"
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as log:
+        assert subprocess.run([sys.executable, "-c", code], stderr=log).returncode == 0

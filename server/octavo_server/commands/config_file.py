@@ -10,6 +10,14 @@ from typing import Any
 from octavo.errors import StartupError
 from octavo_server.commands.parsing import parse, sort_out
 
+_SLIPS = [
+    (rb"^```", "is a Markdown fence: remove it"),
+    (rb"^ *\t", "is indented with a tab: use spaces"),
+    (rb"^[ \w:-]*\xc2\xa0", "has a no-break space: type an ordinary one"),
+    (rb"^[\w-]+:\S", "needs a space after its colon"),
+    (rb"^[\w-]+ *=", "needs a colon in place of its ="),
+]
+
 
 def read_args(
     command: argparse.ArgumentParser, paths: Sequence[Path]
@@ -40,15 +48,26 @@ def _read_flags(path: Path) -> list[str]:
         raise StartupError(f"--config {path} cannot be read: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise StartupError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
+        message = f"{path}, line {line}, is not valid YAML: {error.problem}."
+        raise StartupError(message + _likely_cause(content)) from None
     except (yaml.YAMLError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise StartupError(f"{path} is not YAML in UTF-8: {reason}.") from None
     if typed is None:
         return []
     if not isinstance(typed, dict) or not all(isinstance(name, str) for name in typed):
-        raise StartupError(f"{path} must hold lines of the form `flag-name: value`.")
+        message = f"{path} must hold lines of the form `flag-name: value`."
+        raise StartupError(message + _likely_cause(content))
     return as_flags(typed, spelled)
+
+
+def _likely_cause(content: bytes) -> str:
+    """A sentence on a slip that is hard to see, and that YAML notices late or names obscurely."""
+    for pattern, cause in _SLIPS:
+        if found := re.search(pattern, content, re.MULTILINE):
+            line = content.count(b"\n", 0, found.start()) + 1
+            return f" Line {line} {cause}."
+    return ""
 
 
 def as_flags(typed: Mapping[str, Any], spelled: Mapping[str, Any]) -> list[str]:

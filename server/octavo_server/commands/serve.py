@@ -17,6 +17,7 @@ from octavo_server.commands.checks import Check, flag_checks, run_checks
 from octavo_server.commands.vllm_flags import add_vllm_flags, review_vllm_flags
 from octavo_server.engine_flags import add_engine_flags, engine_options
 from octavo_server.settings import Settings
+from octavo_server.streams import ignore_stderr_failures
 
 _SWITCH = argparse.BooleanOptionalAction
 
@@ -116,6 +117,7 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Whatever can fail at once comes first. Then the engine loads while the front end does."""
+    ignore_stderr_failures()
     log_to_stderr()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     options, settings = read_args(args)
