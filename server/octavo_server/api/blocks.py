@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from octavo_server.api.lazy_json import json_pieces
 from octavo_server.api.reply import Writer
-from octavo_server.api.sending import Json, data_event
+from octavo_server.api.sending import Json
 from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta
+from octavo_server.generation.delta_log import DeltaLog
 from octavo_server.generation.generation import Generation
 from octavo_server.parsing import Arguments, CallStart, Content, Reasoning
 
@@ -40,16 +42,19 @@ class BlockWriter(Writer):
         super().__init__(generation)
         self.block: Block | None = None  # the one that is open
 
-    def write_whole(self, deltas: list[Delta]) -> Json:
+    def write_whole(self, deltas: DeltaLog) -> Json:
         for delta in deltas:
             list(self.events(delta))
         return self.whole()
 
-    def write_events(self, deltas: list[Delta]) -> bytes:
-        return b"".join(self.encode(event) for delta in deltas for event in self.events(delta))
+    def write_events(self, deltas: list[Delta]) -> Iterator[bytes]:
+        for delta in deltas:
+            for event in self.events(delta):
+                yield from self.encode(event)
 
-    def write_ending(self, error: ApiError | None) -> bytes:
-        return b"".join(map(self.encode, self.fail(error))) if error else b""
+    def write_ending(self, error: ApiError | None) -> Iterator[bytes]:
+        for event in self.fail(error) if error else ():
+            yield from self.encode(event)
 
     def events(self, delta: Delta) -> Iterator[Json]:
         if delta.start:
@@ -73,8 +78,10 @@ class BlockWriter(Writer):
                 yield from self.close(self.block, is_whole=delta.finish_reason != "length")
             yield from self.end(delta)
 
-    def encode(self, event: Json) -> bytes:
-        return b"event: %b\n%b" % (event["type"].encode(), data_event(event))
+    def encode(self, event: Json) -> Iterator[bytes]:
+        yield b"event: %b\ndata: " % event["type"].encode()
+        yield from json_pieces(event)
+        yield b"\n\n"
 
     @abstractmethod
     def begin(self) -> Iterable[Json]: ...

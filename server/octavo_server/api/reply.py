@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
@@ -39,11 +39,11 @@ class Writer(ABC):
         """The answer, in which any long list should be a lazy one."""
 
     @abstractmethod
-    def write_events(self, deltas: list[Delta]) -> Iterable[bytes]:
+    def write_events(self, deltas: list[Delta]) -> Iterator[bytes]:
         """The pieces of their events, written as they are asked for."""
 
     @abstractmethod
-    def write_ending(self, error: ApiError | None) -> Iterable[bytes]:
+    def write_ending(self, error: ApiError | None) -> Iterator[bytes]:
         """What ends a stream."""
 
 
@@ -120,14 +120,12 @@ async def _send_stream(writer: Writer, send: Send) -> None:
             if writer.repeats_prompt:
                 started = (generation.sequences[delta.index] for delta in deltas if delta.start)
                 num_tokens += sum(len(each.request.prompt) for each in started)
-            events = writer.write_events(deltas)
-            pieces, deltas = iter([events] if isinstance(events, bytes) else events), None
+            pieces, deltas = writer.write_events(deltas), None
             await _send_chunks(await _first_chunk(pieces, num_tokens), pieces, send)
         ending = writer.write_ending(None)
     except ApiError as error:
         ending = writer.write_ending(error)
-    pieces = iter([ending] if isinstance(ending, bytes) else ending)
-    while len(chunk := _chunk_of(pieces)) >= _CHUNK_BYTES:
+    while len(chunk := _chunk_of(ending)) >= _CHUNK_BYTES:
         await send({"type": "http.response.body", "body": chunk, "more_body": True})
     await send({"type": "http.response.body", "body": chunk})
 

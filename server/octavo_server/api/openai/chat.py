@@ -6,13 +6,17 @@ from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from msgspec import Struct
 
 from octavo.errors import InvalidRequest
 from octavo.text.chat import Conversation, content_text
 from octavo_server.api.bodies import read_body, takes
 from octavo_server.api.openai import shapes
-from octavo_server.api.openai.conversation import effort_kwargs, to_conversation, tool_fields
+from octavo_server.api.openai.conversation import (
+    ToolChoice,
+    choice_fields,
+    effort_kwargs,
+    to_conversation,
+)
 from octavo_server.api.openai.fields import ChoiceFields
 from octavo_server.api.openai.logprobs import LogprobWriter, prompt_logprobs
 from octavo_server.api.reply import Reply
@@ -26,19 +30,6 @@ from octavo_server.parsing import Arguments, CallStart, Content
 router = APIRouter()
 
 
-class FunctionName(Struct):
-    name: str
-
-
-class NamedToolChoice(Struct):
-    function: FunctionName
-    type: Literal["function"] | None = None
-
-    @property
-    def name(self) -> str:
-        return self.function.name
-
-
 class ChatRequest(ChoiceFields, kw_only=True):
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
@@ -46,7 +37,7 @@ class ChatRequest(ChoiceFields, kw_only=True):
     top_logprobs: int | None = None
 
     tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     include_reasoning: bool | None = None
@@ -86,7 +77,8 @@ def _job(body: ChatRequest) -> Job:
         sampling,
         field_names,
         source=_conversation(body),
-        **tool_fields(body.tool_choice, body.parallel_tool_calls),
+        parallel_tool_calls=body.parallel_tool_calls is not False,
+        **choice_fields(body.tool_choice, body.tools),
     )
 
 

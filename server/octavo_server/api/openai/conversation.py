@@ -45,11 +45,6 @@ class ToolChoice(Struct):
     allowed_tools: AllowedTools | None = None
 
 
-class NamedChoice(Protocol):
-    @property
-    def name(self) -> str: ...
-
-
 def to_conversation(messages: list[Message], body: ConversationFields) -> Conversation:
     continues = bool(body.continue_final_message)
     opens_turn = body.add_generation_prompt
@@ -123,13 +118,3 @@ def _part_or_note(part: Any, is_system: bool) -> Any:
         case {"type": "text", "text": str(text)} if is_system and text:
             return without_billing_header(text) or None  # gateways pass Claude Code's through
     return part
-
-
-def tool_fields(choice: str | NamedChoice | None, parallel: bool | None) -> dict[str, Any]:
-    """A `Job`'s fields for `tool_choice` and `parallel_tool_calls`."""
-    choice = choice or "auto"
-    return {
-        "tool_choice": choice if isinstance(choice, str) else "required",
-        "forced_tool": None if isinstance(choice, str) else choice.name,
-        "parallel_tool_calls": parallel is not False,
-    }

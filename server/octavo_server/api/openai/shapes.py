@@ -14,7 +14,7 @@ from octavo_server.generation.delta_log import ChoiceLog, DeltaLog
 from octavo_server.generation.generation import Generation
 
 _DONE = b"data: [DONE]\n\n"
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error"}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 
 
 def error_body(error: ApiError) -> Json:

@@ -3,9 +3,10 @@
 import itertools
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from octavo_server.api.blocks import Block, BlockWriter, arguments_object
+from octavo_server.api.lazy_json import LazyList
 from octavo_server.api.openai.logprobs import LogprobWriter
 from octavo_server.api.openai.responses.custom_input import CustomInput
 from octavo_server.api.openai.responses.request import ResponsesRequest
@@ -14,6 +15,7 @@ from octavo_server.api.openai.shapes import error_body
 from octavo_server.api.sending import Json
 from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta
+from octavo_server.generation.delta_log import ChoiceLog
 from octavo_server.generation.generation import Generation
 from octavo_server.parsing import CallStart, Content, Reasoning
 
@@ -39,7 +41,7 @@ class ResponseWriter(BlockWriter):
         self._num_reasoning_tokens = 0
         # Of the open item.
         self._item_id = self._item_type = ""
-        self._logprobs: list[Json] = []
+        self._scored = ChoiceLog()  # the deltas of its text, if logprobs are wanted
         self._callee = Callee("function_call", "")
         self._custom_input = CustomInput()
         self._response: Json = {
@@ -70,7 +72,7 @@ class ResponseWriter(BlockWriter):
         self._unreported.append(delta)
         return super().events(delta)
 
-    def encode(self, event: Json) -> bytes:
+    def encode(self, event: Json) -> Iterator[bytes]:
         return super().encode(event | {"sequence_number": next(self._sequence_numbers)})
 
     def begin(self) -> Iterator[Json]:
@@ -84,7 +86,7 @@ class ResponseWriter(BlockWriter):
         else:
             self._item_type = "reasoning" if isinstance(block.opening, Reasoning) else "message"
         self._item_id = f"{_NAMES[self._item_type][0]}_{uuid.uuid4().hex}"
-        self._logprobs = []
+        self._scored = ChoiceLog()
         item = self._item(block, "in_progress", [])
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if not isinstance(block.opening, CallStart):
@@ -99,9 +101,9 @@ class ResponseWriter(BlockWriter):
         if isinstance(block.opening, Reasoning):
             self._num_reasoning_tokens += len(deltas)
         elif isinstance(block.opening, Content):
-            writer = self._logprob_writer
-            event["logprobs"] = writer.for_chat(deltas)["content"] if writer else []
-            self._logprobs += event["logprobs"]
+            event["logprobs"] = self._logprobs(deltas)
+            for delta in deltas if self._logprob_writer else ():
+                self._scored.append(delta)
         if stem and text:
             yield event
 
@@ -118,7 +120,9 @@ class ResponseWriter(BlockWriter):
             case "reasoning":
                 yield self._event(block, done, text=block.text)
             case "message":
-                yield self._event(block, done, text=block.text, logprobs=self._logprobs)
+                yield self._event(
+                    block, done, text=block.text, logprobs=self._logprobs(self._scored)
+                )
         if not isinstance(block.opening, CallStart):
             yield self._event(block, "content_part.done", part=part)
         item = self._item(block, "completed" if is_whole else "incomplete", [part])
@@ -168,8 +172,11 @@ class ResponseWriter(BlockWriter):
     def _part(self, block: Block) -> Json:
         if isinstance(block.opening, Reasoning):
             return {"type": "reasoning_text", "text": block.text}
-        text = {"text": block.text, "annotations": [], "logprobs": self._logprobs}
+        text = {"text": block.text, "annotations": [], "logprobs": self._logprobs(self._scored)}
         return {"type": "output_text", **text}
+
+    def _logprobs(self, deltas: Iterable[Delta]) -> list[Json] | LazyList:
+        return self._logprob_writer.for_chat(deltas)["content"] if self._logprob_writer else []
 
     def _last_event(self, status: str, **fields: object) -> Json:
         generation = self.generation
