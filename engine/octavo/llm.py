@@ -1,24 +1,27 @@
 """Batch generation inside the caller's process, in the shape of vLLM's `LLM`."""
 
 import dataclasses
-import signal
+import gc
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from msgspec.structs import replace
+
 from octavo.constraints import StructuredOutputsConfig
 from octavo.errors import InvalidRequest
+from octavo.guest import TorchSettings, log_shown, signals_held, torch_isolated
 from octavo.launch import launch_engine
 from octavo.loading.checkpoint import Checkpoint
-from octavo.logs import log_to_stderr
 from octavo.messages import EngineRequest
 from octavo.options import EngineOptions
 from octavo.outputs import OutputCollector, RequestOutput
 from octavo.sampling_params import SamplingParams
 from octavo.text.chat import Conversation, render_chat
 from octavo.text.defaults import read_generation_config
-from octavo.text.prompts import RequestBuilder
+from octavo.text.prompts import RequestBuilder, naming_prompt
 from octavo.text.tokenizer import Tokenizer
 from octavo.vllm_options import VLLM_OPTIONS, review_vllm_option
 
@@ -30,6 +33,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """Loads a model. `options` are the fields of `EngineOptions`, which are vLLM's names."""
 
+    @log_shown()
     def __init__(
         self,
         model: str,
@@ -40,7 +44,6 @@ class LLM:
         disable_log_stats: bool = True,  # for vLLM's scripts; only the server logs statistics
         **options: Any,
     ) -> None:
-        log_to_stderr()
         for name in [name for name in options if name in VLLM_OPTIONS]:
             value = options.pop(name)
             review_vllm_option(name, value, f"{name}={value!r}")
@@ -59,7 +62,14 @@ class LLM:
             self._generation.stop_strings = None
         else:
             tokenizer = Tokenizer.load(checkpoint, chosen.tokenizer)
-        self._engine = launch_engine(chosen)
+        gc.collect()  # an earlier `LLM` that is only part of a cycle by now still holds its memory
+        with torch_isolated() as callers:
+            self._engine = launch_engine(chosen)
+            self._torch_settings = TorchSettings.current()
+        self._follows_threads = (
+            chosen.tensor_parallel_size == 1
+            and self._torch_settings.num_threads == callers.num_threads
+        )
         self._builder = RequestBuilder(
             self._engine.info,
             tokenizer,
@@ -68,6 +78,15 @@ class LLM:
             grammar_config,
         )
         self._lock = threading.Lock()
+
+    def __del__(self) -> None:
+        """PyTorch would keep the GPU's memory in its own cache, away from other processes."""
+        if hasattr(self, "_engine") and not sys.is_finalizing():
+            import torch
+
+            del self._engine
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
@@ -117,12 +136,14 @@ class LLM:
             continue_final_message=continue_final_message,
             template_kwargs=chat_template_kwargs or {},
         )
-        prompts = [
-            render_chat(tokenizer, dataclasses.replace(shared, messages=each), chat_template)
-            for each in batch
-        ]
+        prompts = []
+        for index, each in enumerate(batch):
+            with naming_prompt(index, len(batch)):
+                conversation = dataclasses.replace(shared, messages=each)
+                prompts.append(render_chat(tokenizer, conversation, chat_template))
         return self._run(prompts, sampling_params, use_tqdm, None, add_special_tokens=False)
 
+    @log_shown()
     def _run(
         self,
         prompts: Sequence[Prompt],
@@ -135,6 +156,7 @@ class LLM:
             sampling_params = self.get_default_sampling_params()
         if isinstance(sampling_params, SamplingParams):
             sampling_params = [sampling_params] * len(prompts)
+        sampling_params = list(sampling_params)
         priorities = [0] * len(prompts) if priorities is None else list(map(int, priorities))
         for name, values in (("sampling_params", sampling_params), ("priority", priorities)):
             if len(values) != len(prompts):
@@ -146,16 +168,22 @@ class LLM:
         outputs: list[RequestOutput] = []
         requests: list[EngineRequest] = []
         collectors: dict[int, OutputCollector] = {}
-        for prompt, params, priority in zip(prompts, sampling_params, priorities, strict=True):
-            content, cache_salt = _unpack(prompt)
-            choices = self._builder.build(
-                [content],
-                params,
-                add_special_tokens=add_special_tokens,
-                shorten_to_fit=True,
-                priority=priority,
-                cache_salt=cache_salt,
-            )
+        templates: dict[int, EngineRequest] = {}  # by the identity of their parameters
+        for index, (prompt, params) in enumerate(zip(prompts, sampling_params, strict=True)):
+            with naming_prompt(index, len(prompts)):
+                content, cache_salt = _unpack(prompt)
+                if (template := templates.get(id(params))) is None:
+                    template = templates[id(params)] = self._builder.template(params)
+                # Sequences with one object for their rules share a limit on their grammar's time.
+                choices = self._builder.choices(
+                    replace(template, rules=template.rules and replace(template.rules)),
+                    content,
+                    params,
+                    add_special_tokens=add_special_tokens,
+                    shorten_to_fit=True,
+                    priority=priorities[index],
+                    cache_salt=cache_salt,
+                )
             text = content if isinstance(content, str) else None
             tokens = choices[0].prompt
             # The caller's own integers are much quicker to list than new ones.
@@ -168,7 +196,15 @@ class LLM:
 
         if tokenizer and any(request.has_grammar for request in requests):
             self._engine.use_vocabulary(tokenizer.vocabulary)
-        with self._lock, _progress_bar(len(requests), show_progress) as advance:
+        with (
+            self._lock,
+            torch_isolated() as callers,
+            _progress_bar(len(requests), show_progress) as advance,
+        ):
+            settings = self._torch_settings
+            if self._follows_threads:
+                settings = settings._replace(num_threads=callers.num_threads)
+            settings.apply()
             self._drive(requests, collectors, advance)
         return outputs
 
@@ -179,21 +215,27 @@ class LLM:
         advance: Callable[[], None],
     ) -> None:
         engine = self._engine
-        with _interrupt_held() as interrupts:
-            try:
+        try:
+            with signals_held():
                 for request in requests:
                     engine.add(request)
-                while engine.has_work and not interrupts:
-                    for update in engine.step():
-                        request_id = update.request_id
-                        if collectors[request_id].push(update):
-                            del collectors[request_id]
-                            if update.finish_reason is None:
-                                engine.abort(request_id)
-                            advance()
-            finally:
+            while engine.has_work:
+                with signals_held() as arrived:
+                    while engine.has_work and not arrived:
+                        self._step(collectors, advance)
+        finally:
+            with signals_held():
                 for request_id in collectors:
                     engine.abort(request_id)
+
+    def _step(self, collectors: dict[int, OutputCollector], advance: Callable[[], None]) -> None:
+        for update in self._engine.step():
+            request_id = update.request_id
+            if collectors[request_id].push(update):
+                del collectors[request_id]
+                if update.finish_reason is None:
+                    self._engine.abort(request_id)
+                advance()
 
 
 def _unpack(prompt: Prompt) -> tuple[str | Iterable[int], str | None]:
@@ -206,23 +248,6 @@ def _unpack(prompt: Prompt) -> tuple[str | Iterable[int], str | None]:
 
 
 @contextmanager
-def _interrupt_held() -> Iterator[list[int]]:
-    """Puts Ctrl-C off until the block ends: in the middle of a step it would break the engine."""
-    interrupts: list[int] = []
-    previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield interrupts
-        return
-    signal.signal(signal.SIGINT, lambda number, _frame: interrupts.append(number))
-    try:
-        yield interrupts
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    if interrupts:
-        raise KeyboardInterrupt
-
-
-@contextmanager
 def _progress_bar(total: int, show: bool) -> Iterator[Callable[[], None]]:
     if not show:
         yield lambda: None
@@ -232,6 +257,13 @@ def _progress_bar(total: int, show: bool) -> Iterator[Callable[[], None]]:
     from rich.progress import MofNCompleteColumn, Progress
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as progress:
+    progress = Progress(
+        *columns,
+        console=Console(stderr=True),
+        refresh_per_second=4,
+        redirect_stdout=False,  # what the caller prints meanwhile stays on its own stream
+        redirect_stderr=False,
+    )
+    with progress:
         task = progress.add_task("Generating", total=total)
         yield lambda: progress.advance(task)

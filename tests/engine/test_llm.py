@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from octavo import LLM, InvalidRequest, SamplingParams, StartupError, StructuredOutputsParams
 from octavo.engine import Engine
@@ -93,8 +94,10 @@ def test_structured_output_for_several_choices(llm):
 
 def test_one_bad_request_stops_the_call_before_any_runs(llm, monkeypatch):
     monkeypatch.setattr(Engine, "add", lambda *_: pytest.fail("a request was added"))
-    with pytest.raises(InvalidRequest, match="token id 512"):
+    with pytest.raises(InvalidRequest, match=r"at index 1: .*token id 512"):
         llm.generate(["fine", {"prompt_token_ids": [512]}])
+    with pytest.raises(InvalidRequest, match=r"at index 2: .*role"):
+        llm.chat([HELLO, HELLO, [{"content": "Who wrote this?"}]])
     with pytest.raises(InvalidRequest, match="multi_modal_data"):
         llm.generate({"prompt": "a", "multi_modal_data": {}})
     with pytest.raises(InvalidRequest, match="1 entries for 2 prompts"):
@@ -120,6 +123,39 @@ def test_ctrl_c_leaves_it_usable(llm, reference, monkeypatch):
     assert num_whole_steps == 4
     (output,) = llm.generate([5, 6], greedy(5), use_tqdm=False)
     assert output.outputs[0].token_ids == reference.greedy([5, 6], 5)
+
+
+def test_the_callers_signal_handlers_run_between_steps(llm, reference, monkeypatch):
+    step, events = Engine.step, []
+
+    def signalled_step(engine):
+        if len(events) in (1, 3):
+            signal.raise_signal(signal.SIGINT if len(events) == 1 else signal.SIGUSR1)
+        updates = step(engine)
+        events.append("step")
+        return updates
+
+    def handler(number, _frame):
+        events.append(number)
+        signal.signal(number, signal.SIG_IGN)
+
+    monkeypatch.setattr(Engine, "step", signalled_step)
+    previous = {
+        number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGUSR1)
+    }
+    (output,) = llm.generate([5, 6], greedy(5), use_tqdm=False)
+    assert [signal.signal(*pair) for pair in previous.items()] == [signal.SIG_IGN] * 2
+    assert events[:5] == ["step", "step", signal.SIGINT, "step", signal.SIGUSR1]
+    assert output.outputs[0].token_ids == reference.greedy([5, 6], 5)
+
+
+def test_the_callers_autocast_changes_no_result(llm):
+    def logprob():
+        return llm.generate([5, 6], greedy(3, logprobs=0), use_tqdm=False)[0].outputs[0]
+
+    with torch.autocast("cpu"):
+        inside = logprob()
+    assert inside == logprob()
 
 
 def test_an_option_that_would_change_results_is_refused(folder):

@@ -4,7 +4,6 @@ The backend is built directly. So torch.distributed's default group stays the ap
 one process can hold several engines.
 """
 
-import os
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import AllgatherOptions
+
+from octavo.guest import default_environment
 
 _NCCL_SETTINGS = {
     "NCCL_SOCKET_IFNAME": "lo",
@@ -27,12 +28,13 @@ class Group:
         """Once every rank has built its own, `store_path` may be deleted."""
         self._num_ranks = num_ranks
         store = dist.FileStore(store_path, num_ranks)
-        self._backend: Any = _open_backend(store, rank, num_ranks, device)
         self._summing, self._gathering = dist.AllreduceOptions(), AllgatherOptions()
         self._from_rank_0 = dist.BroadcastOptions()
         for options in (self._summing, self._gathering, self._from_rank_0):
             options.asyncOp = False  # type: ignore[attr-defined]
-        self.sum(torch.zeros(1, device=device)).item()  # NCCL connects in its first collective
+        with default_environment(_NCCL_SETTINGS if device.type == "cuda" else {}):
+            self._backend: Any = _open_backend(store, rank, num_ranks, device)
+            self.sum(torch.zeros(1, device=device)).item()  # NCCL connects in its first collective
         store.set_timeout(timedelta(seconds=1))  # how long a late reader looks for the file
 
     def sum(self, part: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -57,8 +59,6 @@ class Group:
 
 def _open_backend(store: dist.Store, rank: int, num_ranks: int, device: torch.device) -> Any:
     if device.type == "cuda":
-        for name, value in _NCCL_SETTINGS.items():
-            os.environ.setdefault(name, value)
         torch.cuda.set_device(device)
         return dist.ProcessGroupNCCL(store, rank, num_ranks, dist.ProcessGroupNCCL.Options())
     gloo: Any = dist.ProcessGroupGloo

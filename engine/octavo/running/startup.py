@@ -21,10 +21,10 @@ from octavo.running.defaults import (
     choose_device,
     choose_dtype,
     choose_num_threads,
-    limit_onednn_caches,
 )
 from octavo.running.feasibility import check_feasible
 from octavo.running.graphs import most_padded
+from octavo.running.onednn import limit_onednn_caches
 from octavo.running.peers import Peers
 from octavo.running.rehearsal import Rehearsal
 from octavo.running.runner import Runner
@@ -52,7 +52,6 @@ def start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Engi
 
 
 def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, EngineInfo]:
-    limit_onednn_caches()
     device = choose_device(options.device, peers.rank, peers.num_ranks)
     checkpoint = Checkpoint.of(options)
     family = read_family(checkpoint)
@@ -89,6 +88,7 @@ def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Eng
             fill_weights()
         room = memory.gpu_room(options, device, rehearsal.measure_worst_step())
     else:
+        limit_onednn_caches()
         fill_weights()
         if all(peers.least(int(memory.can_spare_a_copy(options, weights)))):  # to round alike
             for pack in weights.packers:
