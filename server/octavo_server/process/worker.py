@@ -27,6 +27,7 @@ from octavo_server.process.wire import (
     Step,
     open_sockets,
 )
+from octavo_server.streams import ignore_stderr_failures
 
 if TYPE_CHECKING:
     from octavo.engine import Engine
@@ -42,6 +43,7 @@ def main(parent_id: str, folder: str, options_json: str) -> None:
     commands.recv()  # a ping: both sockets are connected, and need their files no longer
     shutil.rmtree(folder, ignore_errors=True)
     die_with_parent(int(parent_id))  # even when stopped or wedged, which the lifeline cannot do
+    ignore_stderr_failures()
     log_to_stderr()
     try:
         engine = launch_engine(msgspec.json.decode(options_json, type=EngineOptions))
