@@ -139,7 +139,7 @@ def test_a_tied_matrix_loads_under_the_heads_name(tmp_path):
     assert_answers_like(model, tmp_path)
 
 
-@pytest.mark.parametrize("model_type", ["qwen2", "gpt2", "bloom", "gpt_neox", "gemma2"])
+@pytest.mark.parametrize("model_type", ["qwen2", "gpt2", "bloom", "gpt_neox", "gemma3_text"])
 def test_a_head_that_was_trained_apart_counts_though_the_config_ties_it(model_type, tmp_path):
     model = random_model(tiny_config(model_type, tie_word_embeddings=True))
     head = model.get_output_embeddings()

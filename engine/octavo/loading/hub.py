@@ -33,7 +33,7 @@ class Repository:
         except Exception as error:  # the disk's errors, and those of the hub's HTTP client
             if cached is None:
                 raise self._failure(error) from None
-            logger.info(f"Using the cached {self.name} ({type(error).__name__} from the hub)")
+            logger.info(f"Using the cached {self.name} without the hub ({type(error).__name__})")
             return cached
 
     def download(self, file_names: Sequence[str]) -> None:
