@@ -5,7 +5,7 @@ import math
 import torch
 
 from kernel_checks import DEVICE, randn
-from octavo_kernels import Format, Quantized
+from octavo_kernels import Format, Quantized, quickest_format
 
 ACTIVATIONS = {
     None: lambda x: x,
@@ -35,20 +35,77 @@ def code_values(codes, exponent_bits, mantissa_bits):
     return torch.where(every < len(every) // 2, sizes, -sizes)[codes.int()]
 
 
+FORMATS = {
+    "fp8-rows": Format.FP8_ROWS,
+    "fp8-blocks": Format.FP8_BLOCKS,
+    "mxfp4": Format.MXFP4,
+    "nvfp4": Format.NVFP4,
+    "int4": Format("int4", 128, "bfloat16"),
+    "int4-zeros": Format("int4", 32, "float16", has_zeros=True),
+    "int4-rows": Format("int4", has_zeros=True),
+    "int8": Format("int8", 64, "float16", has_zeros=True),
+    "int8-rows": Format("int8"),
+}
+
+
 def random_matrix(format, *shape, dtype):
     """Weights for `linear` that use every code, and their values."""
     *outer, width = shape
     if format is None:
         weight = randn(*shape, dtype=dtype, scale=width**-0.5)
         return weight, weight.double()
-    codes = torch.randint(256, shape, dtype=torch.uint8, device=DEVICE)
-    if format is Format.MXFP4:
-        codes, usual = codes & 15, 125 - round(math.log2(width) / 2)
-        scales = torch.randint(usual - 1, usual + 2, (*outer, width // 32), device=DEVICE)
-        values = code_values(codes, 2, 1) * (2.0 ** (scales - 127)).repeat_interleave(32, -1)
-        return Quantized(codes[..., ::2] | codes[..., 1::2] << 4, scales.byte()), values
-    codes[codes & 127 == 127] = 0  # NaN
-    block = width if format is Format.FP8_ROWS else 128
-    scales = (0.5 + torch.rand(*outer, -(-width // block), device=DEVICE)) / 100 / width**0.5
-    values = code_values(codes, 4, 3) * scales.repeat_interleave(block, -1)[..., :width]
-    return Quantized(codes.view(torch.float8_e4m3fn), scales), values
+    size = format.group_size or width
+    groups, num_codes = (*outer, -(-width // size)), 16 if format.element[-1] == "4" else 256
+
+    def integers(low, high, shape):
+        return torch.randint(low, high, shape, dtype=torch.uint8, device=DEVICE)
+
+    def for_each_weight(terms):
+        return terms.double().repeat_interleave(size, -1)[..., :width]
+
+    codes, zeros, row_scales = integers(0, num_codes, shape), None, None
+    if format.element == "fp8":
+        codes[codes & 127 == 127] = 0  # NaN
+        values, codes = code_values(codes, 4, 3), codes.view(torch.float8_e4m3fn)
+    elif format.element == "fp4":
+        values = code_values(codes, 2, 1)
+    elif format.has_zeros:
+        zeros = integers(0, num_codes, groups)
+        values = codes - for_each_weight(zeros)
+    else:
+        values = codes.double() - num_codes // 2
+    if num_codes == 16:
+        codes = codes[..., ::2] | codes[..., 1::2] << 4
+
+    usual = 1 / (100 if num_codes == 256 else 5) / width**0.5
+    if format.scale_type == "e8m0":
+        exponent = 127 + round(math.log2(usual))
+        scales = integers(exponent - 1, exponent + 2, groups)
+        values *= for_each_weight(2.0 ** (scales.double() - 127))
+    elif format.scale_type == "e4m3":
+        scales = integers(96, 127, groups)
+        row_scales = (0.5 + torch.rand(*outer, 1, device=DEVICE)) * usual / 200
+        values *= for_each_weight(code_values(scales, 4, 3)) * row_scales
+        scales = scales.view(torch.float8_e4m3fn)
+    else:
+        scales = (0.5 + torch.rand(groups, device=DEVICE)) * usual
+        if format.element != "fp8":  # AutoRound's scales have signs
+            scales *= randn(*groups).sign()
+        scales = scales.to(getattr(torch, format.scale_type))
+        values *= for_each_weight(scales)
+    return Quantized(codes, scales, format, zeros, row_scales), values
+
+
+def in_quickest_order(matrix, dtype):
+    if not isinstance(matrix, Quantized):
+        return matrix
+    device = matrix.codes.device
+    format = quickest_format(matrix.format, matrix.shape, dtype, device)
+    return Quantized.empty(format, matrix.shape, device).copy_(matrix)
+
+
+def rounded_to_fp8(x):
+    """Each row to the nearest E4M3 values, when its largest is 448."""
+    scales = x.abs().amax(1, keepdim=True) / 448
+    steps = 2.0 ** ((x / scales).abs().log2().floor().clamp(min=-6) - 3)
+    return (x / scales / steps).round() * steps * scales

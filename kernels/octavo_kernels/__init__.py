@@ -18,9 +18,10 @@ from octavo_kernels.compressed.rows import PagedRows, Ring, store_rows
 from octavo_kernels.compressed.streams import HyperConnection, gather_streams, spread_streams
 from octavo_kernels.dense.activation import activate
 from octavo_kernels.dense.cpu import allocate_weight
+from octavo_kernels.dense.formats import Format
 from octavo_kernels.dense.linear import linear
 from octavo_kernels.dense.norm import Norm, add_normalized, normalize
-from octavo_kernels.dense.quantized import Format, Quantized
+from octavo_kernels.dense.quantized import Quantized, quickest_format
 from octavo_kernels.experts.mix import mix_experts
 from octavo_kernels.experts.route import Routing, route
 from octavo_kernels.launching import batch_invariant, compile_only, overlapped_launches
@@ -74,6 +75,7 @@ __all__ = [
     "overlapped_launches",
     "packed_row_bytes",
     "quantize_q8_0",
+    "quickest_format",
     "rotate_and_quantize",
     "rotate_and_store",
     "rotate_and_store_latent",

@@ -152,7 +152,10 @@ def test_quantizing_at_load_rounds_as_on_one_rank(model_type, as_codes, tmp_path
 def test_any_width_is_dealt_out_once_and_with_the_right_scales():
     rng = random.Random(0)
     for _ in range(200):
-        format, num_ranks = rng.choice(list(Format)), rng.randint(1, 8)
+        format, num_ranks = (
+            rng.choice([Format.FP8_ROWS, Format.FP8_BLOCKS, Format.MXFP4]),
+            rng.randint(1, 8),
+        )
         width = 32 * rng.randint(8, 40) if format is Format.MXFP4 else rng.randint(8, 1300)
         matrix = Quantized.empty(format, (2, width), torch.device("cpu"))
         matrix.codes.view(torch.uint8).random_(0x7F)

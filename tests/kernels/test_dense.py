@@ -1,9 +1,18 @@
 """Norms, activations and projections against float64 maths."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from dense_references import ACTIVATIONS, random_matrix, reference_activation
+from dense_references import (
+    ACTIVATIONS,
+    FORMATS,
+    in_quickest_order,
+    random_matrix,
+    reference_activation,
+    rounded_to_fp8,
+)
 from kernel_checks import DEVICE, DTYPES, HALF, INTERPRETED, assert_near, randn, reference_norm
 from octavo_kernels import (
     Format,
@@ -18,6 +27,8 @@ from octavo_kernels import (
     overlapped_launches,
 )
 from octavo_kernels.dense.cpu import pack_weight
+from octavo_kernels.dense.fp8_inputs import prepare_inputs
+from octavo_kernels.launching import describe
 
 FUSIONS = {
     "plain": {},
@@ -82,6 +93,7 @@ def check_linear(
 ):
     x = randn(rows, in_width, dtype=dtype)
     weight, values = random_matrix(format, out_width, in_width, dtype=dtype)
+    weight = in_quickest_order(weight, dtype)
     norm = norm and make_norm(norm, in_width, dtype)
     bias = randn(out_width, dtype=dtype) if bias else None
     expected = (reference_norm(x, norm) if norm else x.double()) @ values.T
@@ -142,7 +154,7 @@ def test_linear_at_real_widths(fusion, out_width, in_width, rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", [None, Format.FP8_BLOCKS, Format.MXFP4])
+@pytest.mark.parametrize("format", [None, Format.FP8_BLOCKS, Format.MXFP4, FORMATS["int8"]])
 @pytest.mark.parametrize("in_width", [2560, 5120, 12288, 18944, 28672])
 def test_one_token_in_each_kind_of_tile(in_width, format):
     check_linear(1, 1000, in_width, torch.bfloat16, format, **FUSIONS["output"])
@@ -152,7 +164,7 @@ def test_one_token_in_each_kind_of_tile(in_width, format):
 @pytest.mark.gpu
 @pytest.mark.parametrize("fusion", ["output", "layer-norm", "logits"])
 def test_long_sums_for_few_tokens(fusion):
-    check_linear(5, 1100, 8256, torch.bfloat16, **FUSIONS[fusion])  # in unequal halves on Hopper
+    check_linear(5, 1100, 8704, torch.bfloat16, **FUSIONS[fusion])  # folded on Hopper
 
 
 @pytest.mark.parametrize(
@@ -166,17 +178,55 @@ def test_long_sums_for_few_tokens(fusion):
         (300, "gated", HALF),
     ],
 )
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def test_quantized_weights(format, rows, fusion, dtype):
     check_linear(rows, 208, 320, dtype, format, **FUSIONS[fusion])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 16, 128, 1100])
-@pytest.mark.parametrize("format", [Format.FP8_ROWS, Format.FP8_BLOCKS])
-@pytest.mark.parametrize(("fusion", "shape"), [("gated", (28672, 4096)), ("output", (4096, 14336))])
-def test_fp8_at_real_widths(fusion, shape, format, rows):
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize(("fusion", "shape"), [("gated", (4224, 2816)), ("output", (4096, 14336))])
+def test_quantized_weights_at_real_widths(fusion, shape, format, rows):
     check_linear(rows, *shape, torch.bfloat16, format, **FUSIONS[fusion])
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "int4-zeros"])
+@pytest.mark.parametrize("rows", [1, 20])
+def test_4_bit_codes_in_either_order(name, rows):
+    weight, values = random_matrix(FORMATS[name], 48, 96, dtype=HALF)
+    x, interleaved = randn(rows, 96, dtype=HALF), replace(weight.format, interleaved=True)
+    assert_near(linear(x, weight), x.double() @ values.T, HALF)
+    reordered = Quantized.empty(interleaved, weight.shape, x.device).copy_(weight)
+    words = reordered.codes.view(torch.int16)
+    assert torch.equal(words[:, 9] >> 8 & 15, weight.codes[:, (32 + 1 + 16) // 2].short() >> 4)
+    assert_near(reordered.dequantize(torch.float32), values, torch.float32)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="only Hopper's kernel and the twin round their inputs")
+@pytest.mark.parametrize("rows", [2, 30, 100, 700])
+@pytest.mark.parametrize("shape", [(208, 320), (1024, 4096)])
+@pytest.mark.parametrize("group_size", [0, 128])
+def test_fp8_inputs(group_size, shape, rows):
+    if DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper rounds its inputs")
+    weight, values = random_matrix(Format("fp8", group_size, fp8_inputs=True), *shape, dtype=HALF)
+    weight.scales[::3, 0], values[::3, : group_size or None] = 0, 0
+    x, bias = randn(rows, shape[1], dtype=HALF), randn(shape[0], dtype=HALF)
+    expected = reference_activation(rounded_to_fp8(x.double()) @ values.T + bias, "silu", True)
+    assert_near(linear(x, weight, bias, activation="silu", gated=True), expected, HALF)
+    sizes = 2.0 ** torch.randint(-20, 20, (rows, 1), device=DEVICE).to(HALF)
+    assert torch.equal(linear(x * sizes, weight), linear(x, weight) * sizes)
+    assert not linear(torch.zeros_like(x), weight).any()
+
+
+@pytest.mark.skipif(DEVICE == "cpu" and not INTERPRETED, reason="the twin is `Quantized.nearest`")
+@pytest.mark.parametrize(("width", "kind"), [(96, "layer"), (2880, "rms")])
+def test_a_norm_rounds_to_fp8(width, kind):
+    x, norm = randn(37, width + 8)[:, :width], make_norm(kind, width, torch.float32)
+    actual = prepare_inputs(x, norm, True, describe(x.device)).dequantize(torch.float32)
+    expected = rounded_to_fp8(reference_norm(x, norm))
+    assert torch.isclose(actual.double(), expected, rtol=1e-4).double().mean() > 0.999  # but ties
 
 
 @pytest.mark.parametrize("rows", [1, 150])

@@ -6,14 +6,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compiling import GPUS, SHARED_KIB, compile_for
-from dense_references import random_matrix, reference_activation
-from kernel_checks import DEVICE, HALF, assert_near, ints, randn, reference_norm
+from dense_references import FORMATS, in_quickest_order, random_matrix, reference_activation
+from kernel_checks import DEVICE, HALF, INTERPRETED, assert_near, ints, randn, reference_norm
 from octavo_kernels import Format, Norm, Quantized, Routing, mix_experts, overlapped_launches, route
 
 SCORES = {
     "softmax": lambda logits: logits.exp() / logits.exp().sum(),
     "sigmoid": lambda logits: 1 / (1 + (-logits).exp()),
     "sqrtsoftplus": lambda logits: logits.exp().log1p().sqrt(),
+}
+MIXED = {"plain": None} | {
+    name: FORMATS[name] for name in ("fp8-rows", "fp8-blocks", "mxfp4", "nvfp4", "int4-zeros")
 }
 ROUTINGS = {
     "mixtral": lambda: (8, Routing(2)),
@@ -68,6 +71,7 @@ def check_mix(chosen, count, width, inner, dtype, format=None, fused=False, pois
     x, weights = randn(len(chosen), width, dtype=dtype), torch.rand(chosen.shape, device=DEVICE)
     gate_up, first = random_matrix(format, count, 2 * inner, width, dtype=dtype)
     down, second = random_matrix(format, count, width, inner, dtype=dtype)
+    gate_up, down = (in_quickest_order(matrix, dtype) for matrix in (gate_up, down))
     biases = [randn(count, rows, dtype=dtype) * fused for rows in (2 * inner, width)]
     activation, limit = ("swiglu_oai", 1.5) if fused else ("silu", None)
     norm = Norm(randn(width, dtype=dtype), 1e-2) if fused else None
@@ -98,7 +102,7 @@ def random_choice(num_tokens, count, top_k):
     ("num_tokens", "dtype", "fused"),
     [(1, HALF, True), (1, torch.float32, False), (9, HALF, True), (70, torch.float16, False)],
 )
-@pytest.mark.parametrize("format", [None, *Format])
+@pytest.mark.parametrize("format", MIXED.values(), ids=MIXED)
 def test_mix_experts(format, num_tokens, dtype, fused):
     chosen = random_choice(num_tokens, 5, 3)
     check_mix(chosen, 5, 160, 160 if format else 52, dtype, format, fused, num_tokens > 1)
@@ -112,19 +116,44 @@ def test_any_spread_of_tokens_over_experts(counts):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("num_tokens", [1, 16, 2100])
+@pytest.mark.parametrize("num_tokens", [1, 16, 100, 250, 2100])
 @pytest.mark.parametrize(
     ("format", "count", "top_k", "width", "inner"),
     [
         (None, 128, 8, 2048, 768),
         (Format.FP8_BLOCKS, 128, 8, 2048, 768),
         (Format.MXFP4, 8, 4, 2880, 2880),
+        (FORMATS["int4-zeros"], 128, 8, 2816, 704),
     ],
 )
 def test_mix_experts_at_real_widths(format, count, top_k, width, inner, num_tokens):
     count = min(count, 32)  # the float64 weights are large
     chosen = random_choice(num_tokens, count, top_k)
     check_mix(chosen, count, width, inner, torch.bfloat16, format, format is Format.MXFP4)
+
+
+def test_more_pairs_than_one_program_sorts():
+    skewed = ints((torch.rand(700, 6) + torch.arange(6) / 8).topk(3).indices)
+    check_mix(skewed, 7, 32, 32, HALF)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="only Hopper's kernel and the twin round their inputs")
+@pytest.mark.parametrize("num_tokens", [5, 60, 200, 1500])
+@pytest.mark.parametrize("group_size", [0, 128])
+def test_experts_with_fp8_inputs(group_size, num_tokens):
+    """Rounding twice hides nothing: a wrong scale for any token would be off by a factor."""
+    format = Format("fp8", group_size, fp8_inputs=True)
+    (gate_up, first), (down, second) = (
+        random_matrix(format, 12, *shape, dtype=HALF) for shape in ((704, 320), (320, 352))
+    )
+    x = randn(num_tokens, 320, dtype=HALF) * 2 ** randn(num_tokens, 1, dtype=HALF)
+    chosen, weights = random_choice(num_tokens, 12, 3), torch.rand(num_tokens, 3, device=DEVICE)
+    expected = 0
+    for expert in range(12):
+        rows = reference_activation(x.double() @ first[expert].T, "silu", True) @ second[expert].T
+        expected += rows * (weights * (chosen == expert)).sum(1, True)
+    errors = mix_experts(x, chosen, weights, gate_up, down) - expected
+    assert (errors.norm(dim=1) < 0.1 * expected.norm(dim=1)).all()
 
 
 @pytest.mark.gpu

@@ -7,12 +7,15 @@ from torch import Tensor
 
 from octavo.loading.shard import CannotSplit, Shard, Split, Width
 from octavo_kernels import Format, Quantized
-from octavo_kernels.dense.quantized import FP8_BLOCK, MXFP4_BLOCK, Matrix
+from octavo_kernels.dense.formats import FP8_BLOCK
+from octavo_kernels.dense.quantized import Matrix
 
 
 def split_channels(shard: Shard, count: int, format: Format | None) -> Split:
     """An MLP's inner channels, which are the inputs of a projection stored in `format`."""
-    run = FP8_BLOCK if format is Format.FP8_BLOCKS else MXFP4_BLOCK  # which aligns any rows
+    run = (
+        FP8_BLOCK if format is Format.FP8_BLOCKS else Format.MXFP4.group_size
+    )  # which aligns any rows
     # Ranks may share an FP8 block, each with a copy of its scale. None then straddles two.
     while format is not Format.MXFP4 and run > 1 and count < run * shard.num_ranks:
         run //= 2
@@ -51,7 +54,7 @@ def _take_inputs(matrix: Quantized, span: range) -> Quantized:
     per_code, per_scale = {
         Format.FP8_ROWS: (1, matrix.shape[-1]),
         Format.FP8_BLOCKS: (1, FP8_BLOCK),
-        Format.MXFP4: (2, MXFP4_BLOCK),
+        Format.MXFP4: (2, Format.MXFP4.group_size),
     }[matrix.format]
     return Quantized(
         matrix.codes[..., span.start // per_code : span.stop // per_code],

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from octavo.errors import StartupError
 from octavo_kernels import Format
-from octavo_kernels.dense.quantized import FP8_BLOCK
+from octavo_kernels.dense.formats import FP8_BLOCK
 
 # Heads and routers: published checkpoints leave them unquantized, often without saying so.
 _SENSITIVE = re.compile(r"(^|\.)(lm_head|head|embed_out|gate|router|shared_expert_gate)(\.|$)")

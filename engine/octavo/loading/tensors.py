@@ -14,7 +14,8 @@ from torch import Tensor
 
 from octavo.errors import StartupError
 from octavo_kernels import Format, Quantized
-from octavo_kernels.dense.quantized import FP8_BLOCK, MXFP4_BLOCK, Matrix
+from octavo_kernels.dense.formats import FP8_BLOCK
+from octavo_kernels.dense.quantized import Matrix
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 _INTEGER_TYPES = ("I16", "I32", "I64")
@@ -76,7 +77,11 @@ class Stored(NamedTuple):
         assert self.scales is not None
         *outer, rows, width = self.shape
         if self.format is Format.MXFP4:
-            grids = [] if width % MXFP4_BLOCK else [(rows, width // MXFP4_BLOCK)]
+            grids = (
+                []
+                if width % Format.MXFP4.group_size
+                else [(rows, width // Format.MXFP4.group_size)]
+            )
             if self.scales.dtype not in ("U8", "F8_E8M0", *_FLOAT_TYPES):
                 return None
         else:

@@ -1,52 +1,88 @@
-"""Reads weights inside kernels, in any format.
+"""Reads weights inside kernels, in any format but the interleaved ones.
 
-`BLOCK` is how many weights of a row share a scale: 0 if all do or there is none, and 32 only
-for MXFP4, whose bytes hold two weights.
+A kernel is given a matrix as `weight`, `scaling` and `FORMAT`, which is None for plain floats.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
-from octavo_kernels.dense.quantized import FP8_BLOCK, MXFP4_BLOCK, Format, Matrix
-from octavo_kernels.fp8 import from_fp8
+from octavo_kernels.dense.formats import Format
+from octavo_kernels.dense.quantized import Matrix
+from octavo_kernels.fp8 import FP8, from_fp8
 from octavo_kernels.language import tl, triton
 
-_BLOCKS = {Format.FP8_ROWS: 0, Format.FP8_BLOCKS: FP8_BLOCK, Format.MXFP4: MXFP4_BLOCK}
-_PACKED = tl.constexpr(MXFP4_BLOCK)
+
+class Scaling(NamedTuple):
+    """What a format lacks is None."""
+
+    groups: Tensor | None = None  # scales that change along a row
+    zeros: Tensor | None = None
+    rows: Tensor | None = None  # scales that can wait until a row is summed
 
 
-def unpack(matrix: Matrix) -> tuple[Tensor, Tensor | None, int]:
-    """A kernel's `weight`, `scales` and `BLOCK`."""
+def unpack(matrix: Matrix) -> tuple[Tensor, Scaling, Format | None]:
     if isinstance(matrix, Tensor):
-        return matrix, None, 0
-    return matrix.codes, matrix.scales, _BLOCKS[matrix.format]
+        return matrix, Scaling(), None
+    scales = matrix.scales.view(torch.uint8) if matrix.scales.dtype == FP8 else matrix.scales
+    if matrix.format.group_size:
+        return matrix.codes, Scaling(scales, matrix.zeros, matrix.row_scales), matrix.format
+    return matrix.codes, Scaling(None, matrix.zeros, scales), matrix.format
 
 
 @triton.jit
 def load_codes(
     weight: tl.tensor, rows: tl.tensor, start: tl.tensor,
-    IN: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr,
+    IN: tl.constexpr, DEPTH: tl.constexpr, FORMAT: tl.constexpr,
     RUN: tl.constexpr, EVICTION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`DEPTH` weights of each row from `start` on, zero past `IN`. A thread takes `RUN` at most."""
-    PER_CODE: tl.constexpr = 2 if BLOCK == _PACKED else 1
-    places = start // PER_CODE + tl.max_contiguous(tl.arange(0, DEPTH // PER_CODE), RUN // PER_CODE)
-    source = weight + rows.to(tl.int64)[:, None] * (IN // PER_CODE) + places[None, :]
+    """`DEPTH` codes of each row from `start` on, zero past `IN`. A thread takes `RUN` at most."""
+    PER_BYTE: tl.constexpr = 1 if FORMAT is None else FORMAT.codes_per_byte
+    places = start // PER_BYTE + tl.max_contiguous(tl.arange(0, DEPTH // PER_BYTE), RUN // PER_BYTE)
+    source = weight + rows.to(tl.int64)[:, None] * (IN // PER_BYTE) + places[None, :]
     if IN % DEPTH == 0:
         codes = tl.load(source, eviction_policy=EVICTION)
     else:
-        codes = tl.load(source, places[None, :] < IN // PER_CODE, 0, eviction_policy=EVICTION)
+        codes = tl.load(source, places[None, :] < IN // PER_BYTE, 0, eviction_policy=EVICTION)
     return codes
 
 
 @triton.jit
-def code_values(codes: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """In float32, and not yet multiplied by what `load_scales` gives."""
-    if BLOCK == _PACKED:
+def code_values(codes: tl.tensor, zeros: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """In float32, and not yet multiplied by their scales. `zeros` are from `load_group_terms`."""
+    if FORMAT is None:
+        values = codes.to(tl.float32)
+    elif FORMAT.element == "fp8":
+        values = from_fp8(codes).to(tl.float32)
+    elif FORMAT.element == "fp4":
         low, high = _as_fp8(codes)
-        codes = tl.interleave(low, high)
-    return (from_fp8(codes) if codes.dtype == tl.uint8 else codes).to(tl.float32)
+        values = from_fp8(tl.interleave(low, high)).to(tl.float32)
+    else:
+        if FORMAT.element == "int4":
+            codes = tl.interleave(codes & 15, codes >> 4)
+        values = _above_2_23(codes)
+        if FORMAT.has_zeros:
+            values = (by_group(values, zeros) - _above_2_23(zeros)[:, :, None]).reshape(
+                values.shape
+            )
+        else:
+            values -= 2.0**23 + (8 if FORMAT.element == "int4" else 128)
+    return values
+
+
+@triton.jit
+def by_group(values: tl.tensor, terms: tl.tensor) -> tl.tensor:
+    """`values` [rows, depth] as [rows, groups, members], for `terms` [rows, groups]."""
+    return values.reshape(values.shape[0], terms.shape[1], values.shape[1] // terms.shape[1])
+
+
+@triton.jit
+def _above_2_23(integers: tl.tensor) -> tl.tensor:
+    """As float32, plus 2^23. This takes one quick instruction, and a conversion a slow one."""
+    return (integers.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -67,14 +103,47 @@ def _as_fp8(codes: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def load_scales(
-    scales: tl.tensor, rows: tl.tensor, channels: tl.tensor, IN: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """The float32 factors of the weights at `rows` and `channels`, which broadcast together."""
-    PER_ROW: tl.constexpr = (IN + BLOCK - 1) // BLOCK
-    found = tl.load(
-        scales + rows.to(tl.int64) * PER_ROW + tl.minimum(channels // BLOCK, PER_ROW - 1)
-    )
-    if BLOCK == _PACKED:
-        found = ((found.to(tl.int32) + 6) << 23).to(tl.float32, bitcast=True)
-    return found
+def load_group_terms(
+    scaling: Scaling, rows: tl.tensor, groups: tl.tensor, IN: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tuple:
+    """The scales and zeros, as stored, at `rows` and `groups`, which broadcast together.
+
+    Those past the end of a row are 0, as are those that the format lacks.
+    """
+    scales, zeros = 0, 0
+    if FORMAT is not None:
+        PER_ROW: tl.constexpr = (IN - 1) // (FORMAT.group_size or IN) + 1
+        places = rows.to(tl.int64) * PER_ROW + groups
+        if scaling.groups is not None:
+            scales = tl.load(scaling.groups + places, groups < PER_ROW, 0)
+        if scaling.zeros is not None:
+            zeros = tl.load(scaling.zeros + places, groups < PER_ROW, 0)
+    return scales, zeros
+
+
+@triton.jit
+def group_of(channels: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    SIZE: tl.constexpr = 0 if FORMAT is None else FORMAT.group_size
+    return channels // SIZE if SIZE else channels * 0
+
+
+@triton.jit
+def scale_values(scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """The float32 factors that stored scales give to `code_values`."""
+    if FORMAT.scale_type == "e8m0":
+        factors = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    elif FORMAT.scale_type == "e4m3":
+        factors = from_fp8(scales).to(tl.float32)
+    else:
+        factors = scales.to(tl.float32)
+    return factors * 64.0 if FORMAT.element == "fp4" else factors
+
+
+@triton.jit
+def decoded(codes: tl.tensor, terms: tl.tuple, FORMAT: tl.constexpr) -> tl.tensor:
+    """The float32 weights of `codes` [rows, depth] and their groups' terms, but for row scales."""
+    values = code_values(codes, terms[1], FORMAT)
+    if FORMAT.group_size:
+        factors = scale_values(terms[0], FORMAT)
+        values = (by_group(values, factors) * factors[:, :, None]).reshape(values.shape)
+    return values

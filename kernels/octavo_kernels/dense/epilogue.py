@@ -46,12 +46,10 @@ def weight_rows(
 
 
 @triton.jit
-def load_row_terms(
-    rows: tl.tensor, scales: tl.tensor, bias: tl.tensor, BLOCK: tl.constexpr
-) -> tl.tuple:
+def load_row_terms(rows: tl.tensor, scales: tl.tensor, bias: tl.tensor) -> tl.tuple:
     """What each row's sum is multiplied by, and what is then added to it."""
     factors, shifts = 1.0, 0.0
-    if scales is not None and BLOCK == 0:
+    if scales is not None:
         factors = tl.load(scales + rows)
     if bias is not None:
         shifts = tl.load(bias + rows).to(tl.float32)
@@ -60,11 +58,10 @@ def load_row_terms(
 
 @triton.jit
 def finished(
-    sums: tl.tensor, row_terms: tl.tuple,
+    sums: tl.tensor,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, RUN: tl.constexpr = _RUN,
 ) -> tl.tensor:  # fmt: skip
-    """The outputs [columns, tokens] of `sums` [weight rows, tokens]."""
-    sums = sums * row_terms[0] + row_terms[1]
+    """The outputs [columns, tokens] of `sums` [weight rows, tokens], scaled and biased."""
     if GATED:
         COLUMNS: tl.constexpr = sums.shape[0] // 2
         TOKENS: tl.constexpr = sums.shape[1]

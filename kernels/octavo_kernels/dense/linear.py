@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,14 +10,21 @@ from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
 from octavo_kernels.dense import cpu, one_row, tiled
 from octavo_kernels.dense.activation import activate, activated_width
-from octavo_kernels.dense.codes import unpack
-from octavo_kernels.dense.epilogue import GATED_RUN, Epilogue
+from octavo_kernels.dense.epilogue import Epilogue
+from octavo_kernels.dense.fp8_inputs import prepare_inputs, wants_fp8_inputs
 from octavo_kernels.dense.norm import Norm, normalize, normalize_twin
-from octavo_kernels.dense.quantized import MXFP4_BLOCK, Matrix, check_matrix, plain
+from octavo_kernels.dense.quantized import Matrix, Quantized, check_matrix, plain
+from octavo_kernels.dense.tiles import (
+    beats_cublas,
+    choose_tile,
+    is_interleaved,
+    operands_of,
+    row_class,
+    suits_hopper,
+)
 
 # Calling `linear` with each of these token counts compiles all it can need.
-FUSED_ROW_COUNTS = (1, 16, 32, 64, 128, 256, 384, 512, 640, 768)
-_ROW_CLASSES, _MANY_ROWS = (16, 32, 64, 128, 256, 512), 4096
+FUSED_ROW_COUNTS = (1, 8, 16, 32, 64, 128, 256, 384, 512, 640, 768, 2304)
 
 
 def linear(
@@ -51,6 +55,8 @@ def linear(
         _check(x, weight, norm, epilogue, residual, out_dtype)
     if (gpu := launching.describe(x.device)) is None:
         x = x if norm is None else normalize_twin(x, norm)
+        if wants_fp8_inputs(weight):
+            x = Quantized.nearest(x).dequantize(x.dtype)
         if packed is not None:
             out = packed.multiply(x, bias)
         else:
@@ -63,16 +69,30 @@ def linear(
             return residual
         return launching.allocate_rows(x, num_tokens, out_width, dtype=out_dtype)
 
+    is_invariant = launching.is_batch_invariant()
+    if not num_tokens:
+        return output()
     fits = in_width * x.element_size() <= one_row.MAX_ROW_BYTES
-    if num_tokens == 1 and fits and not launching.is_batch_invariant():
+    if num_tokens == 1 and fits and not (is_invariant or is_interleaved(weight)):
         one_row.project(x, weight, norm, epilogue, out := output(), gpu)
         return out
+    cublas_may = isinstance(weight, Tensor) and not is_invariant
+    if suits_hopper(x, weight, gated, gpu):
+        from octavo_kernels.hopper import projection
+
+        operands = operands_of(weight)
+        most_tokens, may_fold = row_class(num_tokens), not is_invariant
+        tile = choose_tile(most_tokens, weight.shape, operands, may_fold, gpu.num_sms)
+        if not cublas_may or beats_cublas(num_tokens, tile, weight.shape, gated):
+            inputs = prepare_inputs(x, norm, operands.in_fp8, gpu)
+            projection.project(inputs, weight, epilogue, out := output(), gpu, tile)
+            return out
     if norm is not None:
         x = normalize(x, norm)
-    if num_tokens and (project := _choose_kernel(x, weight, gated, gpu)):
-        project(x, weight, epilogue, out := output(), gpu)
-        return out
-    return _with_cublas(x, plain(weight, x.dtype), epilogue, residual, out_dtype or x.dtype)
+    if cublas_may:
+        return _with_cublas(x, plain(weight, x.dtype), epilogue, residual, out_dtype or x.dtype)
+    tiled.project(x, weight, epilogue, out := output(), gpu)
+    return out
 
 
 def _check(
@@ -96,36 +116,6 @@ def _check(
         check_tensor("residual", residual, (num_tokens, out_width), x.dtype, x.device)
     if out_dtype not in (None, x.dtype) and (out_dtype != torch.float32 or residual is not None):
         raise ValueError(f"out_dtype must be x's, or float32 without a residual, not {out_dtype}")
-
-
-def row_class(num_tokens: int) -> int:
-    """The token count that tiles are chosen for. There are few, so few kernels are compiled."""
-    return next((count for count in _ROW_CLASSES if num_tokens <= count), _MANY_ROWS)
-
-
-def _choose_kernel(
-    x: Tensor, weight: Matrix, gated: bool, gpu: launching.Gpu
-) -> Callable[..., None] | None:
-    """None where cuBLAS may be used and is as quick."""
-    codes, scales, block = unpack(weight)
-    is_invariant = launching.is_batch_invariant()
-    needs_tiles, (num_rows, in_width) = scales is not None or is_invariant, weight.shape
-    on_hopper = gpu.architecture == 90 and block != MXFP4_BLOCK and _suit_tma(x, codes)
-    if on_hopper and not (gated and num_rows % (2 * GATED_RUN)):
-        from octavo_kernels.hopper import projection
-
-        may_split = not (gated or is_invariant)
-        tile = projection.choose_tile(
-            row_class(len(x)), (num_rows, in_width), codes.element_size(), may_split, gpu.num_sms
-        )
-        if needs_tiles or projection.beats_cublas(len(x), tile, num_rows, in_width, gated):
-            return partial(projection.project, tile=tile)
-    return tiled.project if needs_tiles else None
-
-
-def _suit_tma(x: Tensor, codes: Tensor) -> bool:
-    aligned = x.stride(0) % 8 == x.data_ptr() % 16 == codes.data_ptr() % 16 == 0
-    return aligned and x.stride(0) > 0 and x.element_size() == 2 and x.size(1) % 64 == 0
 
 
 def _with_cublas(

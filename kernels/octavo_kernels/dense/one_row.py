@@ -9,7 +9,15 @@ from __future__ import annotations
 from torch import Tensor
 
 from octavo_kernels import launching
-from octavo_kernels.dense.codes import code_values, load_codes, load_scales, unpack
+from octavo_kernels.dense.codes import (
+    Scaling,
+    code_values,
+    group_of,
+    load_codes,
+    load_group_terms,
+    scale_values,
+    unpack,
+)
 from octavo_kernels.dense.epilogue import Epilogue, finished, load_row_terms, weight_rows
 from octavo_kernels.dense.norm import Norm, standardized
 from octavo_kernels.dense.quantized import Matrix
@@ -29,20 +37,21 @@ def project(
     chosen: Tensor | None = None,
 ) -> None:
     """With `chosen` [1, k], `weight` is a stack, and `out` has a row for each chosen matrix."""
-    codes, scales, block = unpack(weight)
+    codes, scaling, format = unpack(weight)
     out_width, depth = codes.size(-2), depth_for(x.size(1))
     if chosen is not None:
         num_rows, num_warps = _choose_expert_tile(depth * codes.element_size())
-    elif scales is not None and depth <= 2048:
+    elif format is not None and depth <= 2048:
         num_rows, num_warps = _rows_in(16 << 10, depth, 8), 4
     else:
-        num_rows, num_warps = _choose_tile(out_width, x.size(1), x.itemsize, block)
+        has_groups = scaling.groups is not None
+        num_rows, num_warps = _choose_tile(out_width, x.size(1), x.itemsize, has_groups)
     gain, eps, shift, centered = norm or (None, 0.0, None, False)
     launching.launch(
         _one_row_kernel, gpu, (launching.ceil_div(out_width, num_rows), len(out)),
-        x, gain, shift, eps, chosen, codes, scales, epilogue.bias, out,
+        x, gain, shift, eps, chosen, codes, scaling, epilogue.bias, out,
         CENTERED=centered, MATRICES=1 if chosen is None else len(codes), OUT=out.size(1),
-        IN=x.size(1), BLOCK=block, ROWS=num_rows, DEPTH=depth, **epilogue.constants,
+        IN=x.size(1), FORMAT=format, ROWS=num_rows, DEPTH=depth, **epilogue.constants,
         num_warps=num_warps,
     )  # fmt: skip
 
@@ -51,7 +60,9 @@ def depth_for(in_width: int) -> int:
     return max(launching.power_of_two(in_width), _RUN.value)
 
 
-def _choose_tile(out_width: int, in_width: int, item_bytes: int, block: int) -> tuple[int, int]:
+def _choose_tile(
+    out_width: int, in_width: int, item_bytes: int, has_groups: bool
+) -> tuple[int, int]:
     """Weight rows and warps for a program, from timing decoder layers 1,024 to 12,288 wide.
 
     Every program reads the whole token, and those of a widening projection norm it too. Few warps
@@ -64,7 +75,7 @@ def _choose_tile(out_width: int, in_width: int, item_bytes: int, block: int) -> 
         return 2, 16 if in_width * item_bytes > 48 << 10 else 8
     if out_width > in_width:
         num_rows = _rows_in(64 << 10, row_bytes, 4)
-        warp_bytes = 8 << 10 if block else 16 << 10  # block scales need registers too
+        warp_bytes = 8 << 10 if has_groups else 16 << 10  # groups' scales need registers too
         return num_rows, num_rows * row_bytes // warp_bytes
     return max(min((64 << 10) // row_bytes, launching.power_of_two(out_width // 256)), 2), 8
 
@@ -79,24 +90,24 @@ def _rows_in(num_bytes: int, row_bytes: int, fewest: int) -> int:
 
 @triton.jit
 def hold(
-    weight: tl.tensor, scales: tl.tensor, rows: tl.tensor,
-    IN: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr,
+    weight: tl.tensor, scaling: Scaling, rows: tl.tensor,
+    IN: tl.constexpr, DEPTH: tl.constexpr, FORMAT: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Whole rows, still encoded, and the block scale of each thread's run."""
-    codes = load_codes(weight, rows, 0, IN, DEPTH, BLOCK, _RUN, "evict_first")
-    factors = 1.0
-    if BLOCK > 0:
-        starts = _RUN * tl.arange(0, DEPTH // _RUN)
-        factors = load_scales(scales, rows[:, None], starts[None, :], IN, BLOCK)
-    return codes, factors
+    """Whole rows, still encoded, and the scale and zero of each thread's run."""
+    codes = load_codes(weight, rows, 0, IN, DEPTH, FORMAT, _RUN, "evict_first")
+    groups = group_of(_RUN * tl.arange(0, DEPTH // _RUN), FORMAT)
+    return codes, load_group_terms(scaling, rows[:, None], groups[None, :], IN, FORMAT)
 
 
 @triton.jit
-def run_sums(held: tl.tuple, token: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def run_sums(held: tl.tuple, token: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """Each thread's part [rows, runs] of the held rows' products with `token` [1, depth]."""
-    products = code_values(held[0], BLOCK) * token
+    codes, terms = held
+    products = code_values(codes, terms[1], FORMAT) * token
     sums = tl.sum(products.reshape(products.shape[0], products.shape[1] // _RUN, _RUN), 2)
-    return sums * held[1] if BLOCK > 0 else sums
+    if FORMAT is not None and FORMAT.group_size > 0:
+        sums *= scale_values(terms[0], FORMAT)
+    return sums
 
 
 @triton.jit
@@ -108,9 +119,9 @@ def load_expert(chosen: tl.tensor, NUM_EXPERTS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _one_row_kernel(
     x: tl.tensor, norm_gain: tl.tensor, norm_shift: tl.tensor, eps: tl.tensor, chosen: tl.tensor,
-    weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    weight: tl.tensor, scaling: Scaling, bias: tl.tensor, out: tl.tensor,
     CENTERED: tl.constexpr, MATRICES: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr,
-    BLOCK: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, ACCUMULATE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -120,8 +131,8 @@ def _one_row_kernel(
         rows += load_expert(chosen + tl.program_id(1), MATRICES) * (2 * OUT if GATED else OUT)
         out += tl.program_id(1) * OUT
     let_next_kernel_start(OVERLAP)  # which may therefore read `chosen` before its own wait
-    held = hold(weight, scales, rows, IN, DEPTH, BLOCK)
-    row_terms = load_row_terms(rows[:, None], scales, bias, BLOCK)
+    held = hold(weight, scaling, rows, IN, DEPTH, FORMAT)
+    factors, shifts = load_row_terms(rows[:, None], scaling.rows, bias)
     channels = tl.arange(0, DEPTH)[None, :]
     inside = channels < IN
     if norm_gain is not None:
@@ -134,8 +145,8 @@ def _one_row_kernel(
         token = standardized(token, inside, eps, IN, CENTERED) * gain
     if norm_shift is not None:
         token += tl.load(norm_shift + channels, inside, 0.0)
-    sums = tl.sum(run_sums(held, token, BLOCK), 1, keep_dims=True)
-    outputs = finished(sums, row_terms, ACTIVATION, GATED, LIMIT, 1)
+    sums = tl.sum(run_sums(held, token, FORMAT), 1, keep_dims=True)
+    outputs = finished(sums * factors + shifts, ACTIVATION, GATED, LIMIT, 1)
     columns = tl.program_id(0) * outputs.shape[0] + tl.arange(0, outputs.shape[0])[:, None]
     if ACCUMULATE:
         outputs += tl.load(out + columns, columns < OUT, 0.0)

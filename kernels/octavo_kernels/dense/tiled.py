@@ -11,7 +11,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from octavo_kernels import launching
-from octavo_kernels.dense.codes import code_values, load_codes, load_scales, unpack
+from octavo_kernels.dense.codes import (
+    Scaling,
+    decoded,
+    group_of,
+    load_codes,
+    load_group_terms,
+    unpack,
+)
 from octavo_kernels.dense.epilogue import Epilogue, finished, load_row_terms, weight_rows
 from octavo_kernels.dense.quantized import Matrix
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
@@ -39,12 +46,12 @@ def choose_tile(num_tokens: int, item_bytes: int) -> Tile:
 
 def project(x: Tensor, weight: Matrix, epilogue: Epilogue, out: Tensor, gpu: launching.Gpu) -> None:
     tile = choose_tile(len(x), x.element_size())
-    codes, scales, block = unpack(weight)
+    codes, scaling, format = unpack(weight)
     column_tiles = launching.ceil_div(len(codes), tile.columns)
     launching.launch(
         _tiled_kernel, gpu, (launching.ceil_div(len(x), tile.rows) * column_tiles,),
-        x, x.stride(0), len(x), codes, scales, epilogue.bias, out,
-        OUT=out.size(1), IN=x.size(1), BLOCK=block, **epilogue.constants,
+        x, x.stride(0), len(x), codes, scaling, epilogue.bias, out,
+        OUT=out.size(1), IN=x.size(1), FORMAT=format, **epilogue.constants,
         ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
         num_warps=tile.num_warps, num_stages=tile.num_stages, enable_fp_fusion=False,
     )  # fmt: skip
@@ -61,15 +68,15 @@ def place_of_tile(tile: tl.tensor, row_tiles: tl.tensor, COLUMN_TILES: tl.conste
 @triton.jit
 def project_tile(
     inputs: tl.tensor, targets: tl.tensor, live: tl.tensor, column_tile: tl.tensor,
-    matrix: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor,
-    OUT: tl.constexpr, IN: tl.constexpr, BLOCK: tl.constexpr,
+    matrix: tl.tensor, weight: tl.tensor, scaling: Scaling, bias: tl.tensor,
+    OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, ACCUMULATE: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """`inputs` and `targets` point at each token's row. Only the `live` ones are written."""
     rows = weight_rows(column_tile * COLUMNS + tl.arange(0, COLUMNS), OUT, GATED)
     rows += matrix * (2 * OUT if GATED else OUT)
-    row_terms = load_row_terms(rows[:, None], scales, bias, BLOCK)
+    factors, shifts = load_row_terms(rows[:, None], scaling.rows, bias)
     sums = tl.zeros((COLUMNS, inputs.shape[0]), tl.float32)
     for step in range((IN + DEPTH - 1) // DEPTH):
         channels = step * DEPTH + tl.arange(0, DEPTH)[:, None]
@@ -77,19 +84,15 @@ def project_tile(
             tokens = tl.load(inputs[None, :] + channels)
         else:
             tokens = tl.load(inputs[None, :] + channels, channels < IN, 0.0)
-        values = load_codes(weight, rows, step * DEPTH, IN, DEPTH, BLOCK, DEPTH, "")
-        if scales is not None:
-            values = code_values(values, BLOCK)
-        if BLOCK >= DEPTH:
-            values *= load_scales(scales, rows, step * DEPTH, IN, BLOCK)[:, None]
-        elif BLOCK > 0:
-            starts = step * DEPTH + BLOCK * tl.arange(0, DEPTH // BLOCK)
-            factors = load_scales(scales, rows[:, None], starts[None, :], IN, BLOCK)
-            values = values.reshape(COLUMNS, DEPTH // BLOCK, BLOCK) * factors[:, :, None]
-            values = values.reshape(COLUMNS, DEPTH)
+        values = load_codes(weight, rows, step * DEPTH, IN, DEPTH, FORMAT, DEPTH, "")
+        if FORMAT is not None:
+            GROUPS: tl.constexpr = (DEPTH - 1) // (FORMAT.group_size or DEPTH) + 1
+            groups = group_of(step * DEPTH, FORMAT) + tl.arange(0, GROUPS)
+            terms = load_group_terms(scaling, rows[:, None], groups[None, :], IN, FORMAT)
+            values = decoded(values, terms, FORMAT)
         sums = tl.dot(values.to(tokens.dtype), tokens, sums, input_precision="ieee")
 
-    outputs = finished(sums, row_terms, ACTIVATION, GATED, LIMIT)
+    outputs = finished(sums * factors + shifts, ACTIVATION, GATED, LIMIT)
     columns = column_tile * outputs.shape[0] + tl.arange(0, outputs.shape[0])[:, None]
     targets, live = targets[None, :] + columns, live[None, :] & (columns < OUT)
     outputs = outputs.to(targets.dtype.element_ty)
@@ -101,8 +104,8 @@ def project_tile(
 @triton.jit(do_not_specialize=["num_tokens"])
 def _tiled_kernel(
     x: tl.tensor, x_stride: tl.tensor, num_tokens: tl.tensor,
-    weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    OUT: tl.constexpr, IN: tl.constexpr, BLOCK: tl.constexpr,
+    weight: tl.tensor, scaling: Scaling, bias: tl.tensor, out: tl.tensor,
+    OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, ACCUMULATE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -113,6 +116,6 @@ def _tiled_kernel(
     inputs = x + tl.minimum(tokens, num_tokens - 1) * x_stride
     wait_for_previous_kernel(OVERLAP)
     project_tile(
-        inputs, out + tokens * OUT, tokens < num_tokens, column_tile, 0, weight, scales, bias,
-        OUT, IN, BLOCK, ACTIVATION, GATED, LIMIT, ACCUMULATE, COLUMNS, DEPTH,
+        inputs, out + tokens * OUT, tokens < num_tokens, column_tile, 0, weight, scaling, bias,
+        OUT, IN, FORMAT, ACTIVATION, GATED, LIMIT, ACCUMULATE, COLUMNS, DEPTH,
     )  # fmt: skip

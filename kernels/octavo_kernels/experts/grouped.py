@@ -1,7 +1,7 @@
-"""`mix_experts` for several tokens: sort by expert, two tiled matmuls, and a weighted sum.
+"""`mix_experts` for several tokens: sort by expert, two grouped matmuls, and a weighted sum.
 
-A pair is one token with one of its experts, numbered `token * top_k + place`. Each has its own
-row in both matmuls' outputs, so nothing is summed across programs.
+Each pair of a token and an expert has its own row in both matmuls' outputs, so nothing is summed
+across programs.
 """
 
 from __future__ import annotations
@@ -10,133 +10,144 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.dense import tiled
-from octavo_kernels.dense.codes import unpack
+from octavo_kernels.dense.codes import Scaling, unpack
 from octavo_kernels.dense.epilogue import Epilogue
-from octavo_kernels.dense.linear import row_class
-from octavo_kernels.dense.one_row import load_expert
+from octavo_kernels.dense.fp8_inputs import prepare_inputs
+from octavo_kernels.dense.norm import Norm, normalize
 from octavo_kernels.dense.quantized import Matrix
 from octavo_kernels.dense.tiled import project_tile
+from octavo_kernels.dense.tiles import (
+    choose_expert_tile,
+    operands_of,
+    row_class,
+    suits_hopper,
+)
+from octavo_kernels.experts.sort import SortedPairs, sort_pairs
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 
 _SUM_BLOCK = 1024
+
+Projection = tuple[Matrix, Epilogue]
 
 
 def mix(
     x: Tensor,
     chosen: Tensor,
     weights: Tensor,
-    first: tuple[Matrix, Epilogue],
-    second: tuple[Matrix, Epilogue],
+    norm: Norm | None,
+    first: Projection,
+    second: Projection,
     out: Tensor,
     gpu: launching.Gpu,
 ) -> None:
-    (num_experts, width, inner), (num_tokens, top_k) = second[0].shape, chosen.shape
-    num_pairs = num_tokens * top_k
-    tile = _choose_tile(row_class(num_tokens) * top_k / num_experts, x.element_size())
-    order = chosen.new_empty(num_pairs)
-    tiles = chosen.new_empty(num_pairs // tile.rows + min(num_experts, num_pairs), 4)
-    launching.launch(
-        _sort_kernel, gpu, (num_experts,), chosen, num_pairs, order, tiles,
-        NUM_EXPERTS=num_experts, ROWS=tile.rows, BLOCK=32 * tile.rows, num_warps=tile.rows // 8,
-    )  # fmt: skip
-
-    def project(
-        inputs: Tensor, pairs: int, weight: Matrix, epilogue: Epilogue, width: int
-    ) -> Tensor:
-        codes, scales, block = unpack(weight)
-        outputs = x.new_empty(num_pairs, width)
-        launching.launch(
-            _grouped_kernel, gpu, (len(tiles) * launching.ceil_div(codes.size(1), tile.columns),),
-            inputs, inputs.stride(0), order, tiles, codes, scales, epilogue.bias, outputs,
-            PAIRS_PER_INPUT=pairs, OUT=width, IN=inputs.size(1), BLOCK=block,
-            ACTIVATION=epilogue.activation, GATED=epilogue.gated, LIMIT=epilogue.limit,
-            ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
-            num_warps=tile.num_warps, num_stages=tile.num_stages,
-        )  # fmt: skip
-        return outputs
-
-    outputs = project(project(x, top_k, *first, inner), 1, *second, width)
+    (num_tokens, top_k), width = chosen.shape, x.size(1)
+    on_hopper = all(suits_hopper(x, matrix, each.gated, gpu) for matrix, each in (first, second))
+    project = _project_on_hopper if on_hopper else _project_in_tiles
+    outputs, places = project(x, chosen, norm, first, second, gpu)
     launching.launch(
         _sum_kernel, gpu, (num_tokens, launching.ceil_div(width, _SUM_BLOCK)),
-        outputs, weights, out,
+        outputs, places, weights, out,
         TOP_K=top_k, WIDTH=width, BLOCK=_SUM_BLOCK, ACCUMULATE=second[1].accumulate,
     )  # fmt: skip
 
 
-def _choose_tile(mean_tokens: float, item_bytes: int) -> tiled.Tile:
-    """A second tile would read an expert's weights again, so there is room above the mean."""
-    return tiled.choose_tile(int(2 * mean_tokens), item_bytes)
+def _project_on_hopper(
+    x: Tensor,
+    chosen: Tensor,
+    norm: Norm | None,
+    first: Projection,
+    second: Projection,
+    gpu: launching.Gpu,
+) -> tuple[Tensor, Tensor]:
+    """Every pair's output, and the row that each pair has there."""
+    from octavo_kernels.hopper import projection
+
+    num_experts, most_tokens = first[0].shape[0], row_class(len(x))
+    share = chosen.size(1) / num_experts
+    tiles = [choose_expert_tile(most_tokens, share, operands_of(m)) for m, _ in (first, second)]
+    pairs = sort_pairs(chosen, num_experts, tiles[0].rows, gpu)
+    for (weight, epilogue), tile, gathers in zip(
+        (first, second), tiles, (True, False), strict=True
+    ):
+        inputs = prepare_inputs(x, norm if gathers else None, operands_of(weight).in_fp8, gpu)
+        x = launching.allocate_rows(x, chosen.numel(), weight.shape[1] // (1 + epilogue.gated))
+        epilogue = epilogue._replace(accumulate=False)
+        projection.project_grouped(inputs, weight, epilogue, x, pairs, gathers, gpu, tile)
+    return x, pairs.places
 
 
-@triton.jit
-def _experts_of(
-    chosen: tl.tensor, pairs: tl.tensor, num_pairs: tl.tensor, NUM_EXPERTS: tl.constexpr
-) -> tl.tensor:
-    experts = load_expert(chosen + tl.minimum(pairs, num_pairs - 1), NUM_EXPERTS)
-    return tl.where(pairs < num_pairs, experts, NUM_EXPERTS)
+def _project_in_tiles(
+    x: Tensor,
+    chosen: Tensor,
+    norm: Norm | None,
+    first: Projection,
+    second: Projection,
+    gpu: launching.Gpu,
+) -> tuple[Tensor, Tensor]:
+    num_experts = first[0].shape[0]
+    mean_tokens = row_class(len(x)) * chosen.size(1) / num_experts
+    # A second tile would read an expert's weights again, so there is room above the mean.
+    tile = tiled.choose_tile(int(2 * mean_tokens), x.element_size())
+    pairs = sort_pairs(chosen, num_experts, tile.rows, gpu)
+    x = x if norm is None else normalize(x, norm)
+    for (weight, epilogue), tokens in ((first, pairs.tokens), (second, None)):
+        x = _project(x, tokens, weight, epilogue, pairs, tile, gpu)
+    return x, pairs.places
 
 
-@triton.jit(do_not_specialize=["num_pairs"])
-def _sort_kernel(
-    chosen: tl.tensor, num_pairs: tl.tensor, order: tl.tensor, tiles: tl.tensor,
-    NUM_EXPERTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program lists one expert's pairs in `order`, and its tiles as (expert, start, end)."""
-    let_next_kernel_start(OVERLAP)
-    expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
-    wait_for_previous_kernel(OVERLAP)
-
-    earlier, own = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, num_pairs, BLOCK):
-        experts = _experts_of(chosen, first + lanes, num_pairs, NUM_EXPERTS)
-        earlier += (experts < expert).to(tl.int32)
-        own += (experts == expert).to(tl.int32)
-    start = tl.sum(earlier)
-    end = start + tl.sum(own)
-    # Each lane writes a run of its own, so one running sum places them all.
-    places = start + tl.cumsum(own, 0) - own
-    for first in range(0, num_pairs, BLOCK):
-        mine = _experts_of(chosen, first + lanes, num_pairs, NUM_EXPERTS) == expert
-        tl.store(order + places, first + lanes, mine)
-        places += mine.to(tl.int32)
-
-    # Every earlier expert with a pair may have left a tile part full. Spare tiles are empty.
-    first_tile = start // ROWS + tl.minimum(expert, start)
-    end_tile = end // ROWS + tl.minimum(expert + 1, end)
-    for first in range(first_tile, end_tile, BLOCK):
-        entries, listed = tiles + 4 * (first + lanes), first + lanes < end_tile
-        tl.store(entries, expert, listed)
-        tl.store(entries + 1, start + (first + lanes - first_tile) * ROWS, listed)
-        tl.store(entries + 2, end, listed)
+def _project(
+    x: Tensor,
+    tokens: Tensor | None,
+    weight: Matrix,
+    epilogue: Epilogue,
+    pairs: SortedPairs,
+    tile: tiled.Tile,
+    gpu: launching.Gpu,
+) -> Tensor:
+    codes, scaling, format = unpack(weight)
+    out = x.new_empty(len(pairs.places), codes.size(1) // (1 + epilogue.gated))
+    launching.launch(
+        _grouped_kernel, gpu, (len(pairs.tiles) * launching.ceil_div(codes.size(1), tile.columns),),
+        x, x.stride(0), tokens, pairs.tiles, pairs.num_tiles, codes, scaling, epilogue.bias, out,
+        OUT=out.size(1), IN=x.size(1), FORMAT=format,
+        ACTIVATION=epilogue.activation, GATED=epilogue.gated, LIMIT=epilogue.limit,
+        ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
+        num_warps=tile.num_warps, num_stages=tile.num_stages,
+    )  # fmt: skip
+    return out
 
 
 @triton.jit
 def _grouped_kernel(
-    x: tl.tensor, x_stride: tl.tensor, order: tl.tensor, tiles: tl.tensor,
-    weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    PAIRS_PER_INPUT: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr, BLOCK: tl.constexpr,
+    x: tl.tensor, x_stride: tl.tensor, tokens: tl.tensor, tiles: tl.tensor, num_tiles: tl.tensor,
+    weight: tl.tensor, scaling: Scaling, bias: tl.tensor, out: tl.tensor,
+    OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Without `tokens`, the rows of `x` are sorted already."""
     let_next_kernel_start(OVERLAP)
     COLUMN_TILES: tl.constexpr = ((2 * OUT if GATED else OUT) + COLUMNS - 1) // COLUMNS
-    entry = tiles + 4 * (tl.program_id(0) // COLUMN_TILES)
+    tile = tl.program_id(0) // COLUMN_TILES
     wait_for_previous_kernel(OVERLAP)
 
-    expert, start, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    if start < end:
-        places = start + tl.arange(0, ROWS)
-        pairs = tl.load(order + tl.minimum(places, end - 1)).to(tl.int64)
+    if tile < tl.load(num_tiles):
+        entry = tiles + 4 * tile
+        expert, start, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+        places = (start + tl.arange(0, ROWS)).to(tl.int64)
+        sources = tl.minimum(places, end - 1)
+        if tokens is not None:
+            sources = tl.load(tokens + sources).to(tl.int64)
         project_tile(
-            x + pairs // PAIRS_PER_INPUT * x_stride, out + pairs * OUT, places < end,
-            tl.program_id(0) % COLUMN_TILES, expert, weight, scales, bias,
-            OUT, IN, BLOCK, ACTIVATION, GATED, LIMIT, False, COLUMNS, DEPTH,
+            x + sources * x_stride, out + places * OUT, places < end,
+            tl.program_id(0) % COLUMN_TILES, expert, weight, scaling, bias,
+            OUT, IN, FORMAT, ACTIVATION, GATED, LIMIT, False, COLUMNS, DEPTH,
         )  # fmt: skip
 
 
 @triton.jit
 def _sum_kernel(
-    outputs: tl.tensor, weights: tl.tensor, out: tl.tensor,
+    outputs: tl.tensor, places: tl.tensor, weights: tl.tensor, out: tl.tensor,
     TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACCUMULATE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -147,9 +158,10 @@ def _sum_kernel(
     wait_for_previous_kernel(OVERLAP)
 
     total = tl.zeros((BLOCK,), tl.float32)
-    for place in tl.static_range(TOP_K):
-        pair = token * TOP_K + place
-        total += tl.load(weights + pair) * tl.load(outputs + pair * WIDTH + channels, inside, 0.0)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        row = outputs + tl.load(places + pair).to(tl.int64) * WIDTH
+        total += tl.load(weights + pair) * tl.load(row + channels, inside, 0.0)
     if ACCUMULATE:
         total += tl.load(targets, inside, 0.0)
     tl.store(targets, total, inside)

@@ -59,14 +59,12 @@ def mix_experts(
     second = down, Epilogue(down_bias, accumulate=residual is not None)
     gpu = launching.describe(x.device)
     out = x.new_empty(x.shape) if residual is None else residual
-    if gpu and one_token.suits(x, chosen.size(1), inner):
-        one_token.mix(x, chosen, weights, norm, first, second, out, gpu)
+    if gpu and num_tokens:
+        path = one_token if one_token.suits(x, chosen.size(1), gate_up, down) else grouped
+        path.mix(x, chosen, weights, norm, first, second, out, gpu)
         return out
     if norm is not None:
         x = normalize(x, norm)
-    if gpu and num_tokens:
-        grouped.mix(x, chosen, weights, first, second, out, gpu)
-        return out
     total = _mix_twin(x, chosen, weights, first, second)
     return out.copy_(total) if residual is None else out.add_(total)
 

@@ -6,18 +6,20 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.dense import one_row
-from octavo_kernels.dense.codes import unpack
+from octavo_kernels.dense.codes import Scaling, unpack
 from octavo_kernels.dense.epilogue import Epilogue, load_row_terms
 from octavo_kernels.dense.norm import Norm
 from octavo_kernels.dense.one_row import hold, load_expert, run_sums
 from octavo_kernels.dense.quantized import Matrix
+from octavo_kernels.dense.tiles import is_interleaved
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 
 
-def suits(x: Tensor, top_k: int, inner: int) -> bool:
-    """Whether the rows that a program needs fit its registers."""
-    widest = max(x.size(1), top_k * inner)
-    return len(x) == 1 and widest * x.element_size() <= one_row.MAX_ROW_BYTES
+def suits(x: Tensor, top_k: int, gate_up: Matrix, down: Matrix) -> bool:
+    """Whether it can read the weights, and the rows that a program needs fit its registers."""
+    if len(x) != 1 or is_interleaved(gate_up) or is_interleaved(down):
+        return False
+    return max(x.size(1), top_k * down.shape[-1]) * x.element_size() <= one_row.MAX_ROW_BYTES
 
 
 def mix(
@@ -34,13 +36,13 @@ def mix(
     (num_experts, width, inner), top_k = down.shape, chosen.size(1)
     activations = x.new_empty(top_k, inner)
     one_row.project(x, first[0], norm, first[1], activations, gpu, chosen)
-    codes, scales, block = unpack(down)
+    codes, scaling, format = unpack(down)
     depth = one_row.depth_for(inner)
     num_rows, num_warps = _choose_tile(top_k, depth)
     launching.launch(
         _down_kernel, gpu, (launching.ceil_div(width, num_rows),),
-        activations, chosen, weights, codes, scales, epilogue.bias, out,
-        NUM_EXPERTS=num_experts, TOP_K=top_k, OUT=width, IN=inner, BLOCK=block,
+        activations, chosen, weights, codes, scaling, epilogue.bias, out,
+        NUM_EXPERTS=num_experts, TOP_K=top_k, OUT=width, IN=inner, FORMAT=format,
         ROWS=num_rows, DEPTH=depth, ACCUMULATE=epilogue.accumulate, num_warps=num_warps,
     )  # fmt: skip
 
@@ -53,9 +55,9 @@ def _choose_tile(top_k: int, depth: int) -> tuple[int, int]:
 @triton.jit
 def _down_kernel(
     activations: tl.tensor, chosen: tl.tensor, weights: tl.tensor,
-    weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    weight: tl.tensor, scaling: Scaling, bias: tl.tensor, out: tl.tensor,
     NUM_EXPERTS: tl.constexpr, TOP_K: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr,
-    BLOCK: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, ACCUMULATE: tl.constexpr,
+    FORMAT: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, ACCUMULATE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program holds the same few rows of every chosen expert, and so finishes their sum."""
@@ -65,8 +67,8 @@ def _down_kernel(
     for place in tl.static_range(TOP_K):
         rows += (load_expert(chosen + place, NUM_EXPERTS) * OUT + tl.minimum(columns, OUT - 1),)
     for place in tl.static_range(TOP_K):
-        held += (hold(weight, scales, rows[place], IN, DEPTH, BLOCK),)
-        row_terms += (load_row_terms(rows[place][:, None], scales, bias, BLOCK),)
+        held += (hold(weight, scaling, rows[place], IN, DEPTH, FORMAT),)
+        row_terms += (load_row_terms(rows[place][:, None], scaling.rows, bias),)
     channels = tl.arange(0, DEPTH)[None, :]
     wait_for_previous_kernel(OVERLAP)
 
@@ -74,7 +76,7 @@ def _down_kernel(
     for place in tl.static_range(TOP_K):
         token = tl.load(activations + place * IN + channels, channels < IN, 0.0).to(tl.float32)
         share = tl.load(weights + place)
-        sums += share * row_terms[place][0] * run_sums(held[place], token, BLOCK)
+        sums += share * row_terms[place][0] * run_sums(held[place], token, FORMAT)
         shifts += share * row_terms[place][1]
     outputs, columns = tl.sum(sums, 1, keep_dims=True) + shifts, columns[:, None]
     if ACCUMULATE:

@@ -12,13 +12,16 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from octavo_kernels.fp8 import FP8
 
-# Triton 3.6 has only the longer name.
+# Triton 3.6 has only the longer names.
 copy_to_shared = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+copy_rows_to_shared = (
+    getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+)
 
 
 @cache
@@ -30,10 +33,10 @@ MATRIX_LAYOUT = gl.constexpr(_layout(2, 128, 2))
 
 
 def describe(
-    base: Tensor, shape: list[int], strides: list[int], box: list[int]
+    base: Tensor, shape: list[int], strides: list[int], box: list[int], keep_fp8: bool = False
 ) -> TensorDescriptor:
     """A tensor for TMA to copy by the box. What lies outside `shape` reads as zero."""
-    base = base.view(torch.uint8) if base.dtype == FP8 else base
+    base = base.view(torch.uint8) if base.dtype == FP8 and not keep_fp8 else base
     layout = _layout(base.element_size(), base.element_size() * box[-1], len(box))
     return TensorDescriptor(base, shape, strides, box, layout)
 
