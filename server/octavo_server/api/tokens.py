@@ -8,7 +8,7 @@ from msgspec import Struct
 from octavo.errors import InvalidRequest
 from octavo.text.validation import checked_tokens
 from octavo_server.api.bodies import in_thread, read_body, takes
-from octavo_server.api.openai.conversation import to_conversation
+from octavo_server.api.openai.conversation import AnyToolChoice, to_conversation
 from octavo_server.api.sending import json_response, service_of
 from octavo_server.generation.model import ServedModel
 
@@ -24,6 +24,7 @@ class TokenizeRequest(Struct):
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
     tools: list[dict[str, Any]] | None = None
+    tool_choice: AnyToolChoice | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None

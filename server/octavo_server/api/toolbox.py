@@ -1,7 +1,7 @@
 """The tools of a conversation, which may come and go as it proceeds."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from octavo.errors import InvalidRequest
@@ -57,6 +57,7 @@ class Toolbox:
     def show(self, names: Iterable[str]) -> None:
         """Gives the template those of the tools that the model has not been told of."""
         for name in names:
+            self._count_change()
             if name in self._defined and name not in self._described:
                 self._shown[name] = self.callable[name] = self._defined[name]
                 self._described.add(name)
@@ -84,9 +85,15 @@ class Toolbox:
                 lines.append(f"The tool {name} is no longer available.")
         return "\n".join(lines)
 
+    def restrict(self, names: Container[str], hides_others: bool) -> None:
+        self.callable = {name: tool for name, tool in self.callable.items() if name in names}
+        if hides_others:
+            self._shown = {name: tool for name, tool in self._shown.items() if name in names}
+
     def _count_change(self) -> None:
         self._num_changes += 1
         if self._num_changes > MAX_TOOL_CHANGES:
             raise InvalidRequest(
-                f"tools are added or removed more than {MAX_TOOL_CHANGES:,} times.", "tools"
+                f"tools are declared, added or removed more than {MAX_TOOL_CHANGES:,} times.",
+                "tools",
             )

@@ -46,17 +46,15 @@ class History:
         self.toolbox = Toolbox()
         self._declare(tools)
         texts = [system] if isinstance(system, str) else [block.text for block in system]
-        self._system = "\n".join(filter(None, map(without_billing_header, texts)))
-        self._start_transcript()
+        self.transcript = Transcript()
+        if instructions := "\n".join(filter(None, map(without_billing_header, texts))):
+            self.transcript.add_text("system", instructions)
+        # A summary takes the place of all turns before it.
+        first = max((i for i, turn in enumerate(turns) if _has_summary(turn)), default=0)
         newest = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=-1)
-        for index, turn in enumerate(turns):
+        for index, turn in enumerate(turns[first:], first):
             if turn.clear_at != "next_user_message" or index > newest:
                 self._add_turn(turn, f"messages[{index}]", is_newest=index == newest)
-
-    def _start_transcript(self) -> None:
-        self.transcript = Transcript()
-        if self._system:
-            self.transcript.add_text("system", self._system)
 
     def _declare(self, tools: list[Tool]) -> None:
         is_deferred = {}
@@ -102,9 +100,7 @@ class History:
                 if text := self._change_tools(block, param):
                     transcript.add_text(role, text)
             case Compaction(str(summary), changes):
-                # The summary takes the place of all that came before it.
-                self._start_transcript()
-                self.transcript.add_text("user", f"The conversation so far:\n{summary}")
+                transcript.add_text("user", f"The conversation so far:\n{summary}")
                 for index, change in enumerate(changes or ()):
                     self._add_block("user", change, f"{param}.tool_changes[{index}]")
             case Compaction() | Skipped():
@@ -145,6 +141,11 @@ class History:
                     body = media_note("PDF")
                 return "\n".join(filter(None, (title, context, body)))
         return media_note("image" if isinstance(part, Image) else "file")
+
+
+def _has_summary(turn: Turn) -> bool:
+    blocks = turn.content if isinstance(turn.content, list) else ()
+    return any(isinstance(block, Compaction) and block.content for block in blocks)
 
 
 def _refuse_media(block: Block, param: str) -> None:

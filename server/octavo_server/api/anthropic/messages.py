@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from octavo_server.api.anthropic.answer import MessageWriter
 from octavo_server.api.anthropic.request import MessagesRequest, to_conversation, to_job
-from octavo_server.api.bodies import in_thread, read_body, takes
+from octavo_server.api.bodies import in_thread, lane_of, read_body, takes
 from octavo_server.api.reply import Reply
 from octavo_server.api.sending import answer_id, json_response, service_of
 from octavo_server.api.tokens import encode
@@ -21,7 +21,9 @@ async def create_message(request: Request) -> Response:
     shows_thinking = not (body.thinking and body.thinking.display == "omitted")
     message_id = f"msg_{answer_id(request, body)}"
     writer = partial(MessageWriter, message_id=message_id, shows_thinking=shows_thinking)
-    return Reply(to_job(body), writer, body.stream)
+    # A long history takes a while to go through, and other streams must go on meanwhile.
+    job = await in_thread(request, to_job, body) if lane_of(request) == "large" else to_job(body)
+    return Reply(job, writer, body.stream)
 
 
 @router.post("/count_tokens", openapi_extra=takes(MessagesRequest))

@@ -19,13 +19,6 @@ _MEDIA = {
 }
 
 
-class ConversationFields(Protocol):
-    tools: list[dict[str, Any]] | None
-    add_generation_prompt: bool | None
-    continue_final_message: bool | None
-    chat_template_kwargs: dict[str, Any] | None
-
-
 class FunctionName(Struct):
     name: str
 
@@ -38,6 +31,10 @@ class AllowedTools(Struct):
     mode: Literal["auto", "required"]
     tools: list[NamedTool]
 
+    def among(self, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]]:
+        names = {tool.function.name for tool in self.tools}
+        return [tool for tool in tools or () if _name_of(tool) in names]
+
 
 class ToolChoice(Struct):
     type: Literal["function", "allowed_tools"] | None = None
@@ -45,12 +42,27 @@ class ToolChoice(Struct):
     allowed_tools: AllowedTools | None = None
 
 
+AnyToolChoice = Literal["auto", "none", "required"] | ToolChoice
+
+
+class ConversationFields(Protocol):
+    tools: list[dict[str, Any]] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    chat_template_kwargs: dict[str, Any] | None
+    tool_choice: AnyToolChoice | None
+
+
 def to_conversation(messages: list[Message], body: ConversationFields) -> Conversation:
     continues = bool(body.continue_final_message)
     opens_turn = body.add_generation_prompt
+    tools = body.tools
+    match body.tool_choice:
+        case ToolChoice(allowed_tools=AllowedTools("auto") as allowed):
+            tools = allowed.among(tools)  # no grammar keeps the model from a tool that it sees
     return Conversation(
         messages=_as_text(messages),
-        tools=body.tools,
+        tools=tools,
         add_generation_prompt=not continues if opens_turn is None else opens_turn,
         continue_final_message=continues,
         template_kwargs=body.chat_template_kwargs or {},
@@ -67,10 +79,8 @@ def choice_fields(
 ) -> dict[str, Any]:
     """A `Job`'s fields for `tool_choice`."""
     match choice:
-        case ToolChoice(allowed_tools=AllowedTools(mode, allowed)):
-            names = {tool.function.name for tool in allowed}
-            callable_tools = [tool for tool in tools or () if _name_of(tool) in names]
-            return {"tool_choice": mode, "callable_tools": callable_tools}
+        case ToolChoice(allowed_tools=AllowedTools() as allowed):
+            return {"tool_choice": allowed.mode, "callable_tools": allowed.among(tools)}
         case ToolChoice(function=FunctionName(name)):
             return {"tool_choice": "required", "forced_tool": name}
         case ToolChoice(kind):

@@ -4,7 +4,7 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from octavo_server.api.bodies import read_body, takes
+from octavo_server.api.bodies import in_thread, lane_of, read_body, takes
 from octavo_server.api.openai.responses.answer import ResponseWriter
 from octavo_server.api.openai.responses.request import ResponsesRequest, to_job
 from octavo_server.api.openai.responses.tools import Tools
@@ -20,4 +20,7 @@ async def create_response(request: Request) -> Response:
     body = await read_body(request, ResponsesRequest)
     response_id, tools = f"resp_{answer_id(request, body)}", Tools()
     writer = partial(ResponseWriter, response_id=response_id, body=body, tools=tools)
-    return Reply(to_job(body, tools), writer, body.stream)
+    # A long history takes a while to go through, and other streams must go on meanwhile.
+    is_large = lane_of(request) == "large"
+    job = await in_thread(request, to_job, body, tools) if is_large else to_job(body, tools)
+    return Reply(job, writer, body.stream)

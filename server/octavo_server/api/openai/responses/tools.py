@@ -74,21 +74,22 @@ class Tools:
 
     def job_fields(self, choice: str | ToolChoice) -> dict[str, Any]:
         """What a `Job` needs to know of the tools and of `tool_choice`."""
-        forced, allowed = None, None
+        forced = None
         if isinstance(choice, str):
             mode = choice
         elif choice.type == "allowed_tools":
-            references = required(choice, "tools", "tool_choice")
-            distinct = {(each.type, each.name, each.namespace): each for each in references}
-            allowed = dict.fromkeys(n for each in distinct.values() for n in self._named(each))
             mode = choice.mode or "auto"
-            self.toolbox.show(allowed)  # they may be deferred ones
+            allowed: set[str] = set()
+            for reference in required(choice, "tools", "tool_choice"):
+                self.toolbox.show(self._named(reference))  # it may be a deferred one
+                allowed.update(self._named(reference))
+            # Unless a call is forced, no grammar keeps the model from a tool that it sees.
+            self.toolbox.restrict(allowed, hides_others=mode == "auto")
         else:
             name = flat_name(required(choice, "name", "tool_choice"), choice.namespace)
             mode, forced = "required", self._resolve(name)
             self.toolbox.show([forced])
-        tools = self.toolbox.callable
-        callable_tools = [tools[name] for name in tools if allowed is None or name in allowed]
+        callable_tools = list(self.toolbox.callable.values())
         return {"tool_choice": mode, "forced_tool": forced, "callable_tools": callable_tools}
 
     def callee(self, name: str) -> Callee:
