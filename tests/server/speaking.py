@@ -1,9 +1,14 @@
-"""What the tests of several protocols make the random model say."""
+"""What the tests of several protocols make the random model say, and what it is shown."""
 
 import json
 from typing import Literal
 
+import msgspec
 import pydantic
+
+from octavo_server.api.anthropic import request as messages
+from octavo_server.api.openai.responses import request as responses
+from octavo_server.api.openai.responses.tools import Tools
 
 HELLO = [{"role": "user", "content": "Hello there"}]
 CITY = {
@@ -40,6 +45,17 @@ class Trip(pydantic.BaseModel):
 
 def saying(text):
     return {"guided_choice": [text]}
+
+
+def calling(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def shown_to_model(path, body):
+    """The conversation that a Responses or Messages request gives the chat template."""
+    if path == "/v1/responses":
+        return responses.to_job(msgspec.convert(body, responses.ResponsesRequest), Tools()).source
+    return messages.to_job(msgspec.convert(body, messages.MessagesRequest)).source
 
 
 def events_of(stream):
