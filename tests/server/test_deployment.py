@@ -72,6 +72,8 @@ def test_kubernetes_waits_for_the_drain_and_probes_without_a_key(guarded_server)
     port, settings = start(container["args"])
     pause_s = container["lifecycle"]["preStop"]["sleep"]["seconds"]
     assert pod["terminationGracePeriodSeconds"] == pause_s + settings.shutdown_timeout + EXIT_S
+    (key,) = container["env"]  # a reference to a missing entry keeps the pod from starting
+    assert key["valueFrom"]["secretKeyRef"] == {"name": "octavo", "key": "OCTAVO_API_KEY"}
     ports = {each["name"]: each["containerPort"] for each in container["ports"]}
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
         request = container[probe]["httpGet"]

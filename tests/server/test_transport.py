@@ -129,6 +129,7 @@ def test_a_byte_order_mark_and_wrong_labels_do_no_harm(server, tokens):
         (b"%7B%22prompt%22%3A%22a%22%7D=", {}, "form data"),
         (b"--x\r\nContent-Disposition: form-data\r\n\r\na\r\n--x--", {}, "multipart form data"),
         (b"", {}, "is empty"),
+        (b"", {"upgrade": "h2c"}, "is empty"),
         (BODY[:-1], {}, "cut short"),
         (b"'{prompt:a}'", {}, "single quotes"),
         (json.dumps(TEXT).encode(), {}, "encoded twice"),

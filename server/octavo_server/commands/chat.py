@@ -96,7 +96,7 @@ def _call(args: argparse.Namespace, path: str, body: Any = None) -> Iterator[byt
     from urllib.request import Request, urlopen
 
     headers = {"Content-Type": "application/json"}
-    if key := args.api_key or os.environ.get("OCTAVO_API_KEY"):
+    if key := (args.api_key or os.environ.get("OCTAVO_API_KEY", "")).strip():
         headers["Authorization"] = f"Bearer {key}"
     url = f"{args.url.rstrip('/')}/{path}"
     try:
