@@ -12,7 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo_server.api.unreadable import explain_syntax
+from octavo_server.api.unreadable import check_is_plain, explain_syntax
+from octavo_server.errors import ApiError
 from server.serving import PATIENCE_S
 
 TEXT = '{"prompt": "Café"}'
@@ -140,6 +141,7 @@ def test_a_byte_order_mark_and_wrong_labels_do_no_harm(server, tokens):
         (b'{"prompt": "a", "x": True}', {}, "True"),
         (b'{"prompt": "a", "x": NaN}', {}, "NaN is not a number that JSON allows"),
         (b'{"prompt": "\\ud83d"}', {}, "lone surrogate \\ud83d"),
+        (b'{"prompt": "\\\\ud800 \\ud83d\\ude00\\uDE01"}', {}, "lone surrogate \\uDE01"),
         (BODY + b"\n" + BODY, {}, "more follows its first value at line 2"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -147,6 +149,11 @@ def test_a_byte_order_mark_and_wrong_labels_do_no_harm(server, tokens):
 def test_an_unreadable_body_is_told_the_cause(server, body, headers, words):
     status, answer = server.call("/tokenize", body, headers)
     assert status == 400 and words in answer["error"]["message"]
+
+
+def test_a_body_that_a_proxy_dropped_is_not_called_empty():
+    with pytest.raises(ApiError, match="Upgrade"):
+        check_is_plain(bytearray(), {"upgrade": "h2c", "content-length": "20"})
 
 
 SCALARS = st.none() | st.booleans() | st.floats(allow_nan=False, allow_infinity=False) | st.text()

@@ -28,6 +28,9 @@ _SIGNS = [
 _UNFINISHED = re.compile(
     r"(t(ru?)?|f(a(ls?)?)?|n(ul?)?|-|\.|[eE][-+]?|\\?u[0-9a-fA-F]{0,4}\\?)?\s*\Z"
 )
+_LONE_SURROGATE = re.compile(
+    rb"\\u(?i:d[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f]..)"  # a first half, or a second
+)
 _CUT_SHORT = (
     "The body is cut short: it ends inside its JSON, after {} bytes. "
     "A bracket or a quote is missing, or Content-Length is too small."
@@ -51,8 +54,7 @@ def check_is_plain(content: bytearray, headers: Headers) -> None:
 def explain_syntax(content: bytearray, headers: Headers, error: Exception) -> str:
     """For a body that msgspec has refused with `error`. Python's parser is slower but says more."""
     try:
-        value = json.loads(content.decode(), parse_constant=_refuse_constant, parse_int=float)
-        json.dumps(value, ensure_ascii=False).encode()
+        json.loads(content.decode(), parse_constant=_refuse_constant, parse_int=float)
     except UnicodeDecodeError as cause:
         if cause.reason == "unexpected end of data":
             return _CUT_SHORT.format(len(content))
@@ -60,11 +62,6 @@ def explain_syntax(content: bytearray, headers: Headers, error: Exception) -> st
         label = f" (its declared charset is {declared[1]})" if declared else ""
         byte = f"0x{content[cause.start]:02x}"
         return f"The body is not UTF-8{label}: byte {cause.start} is {byte}. Encode it as UTF-8."
-    except UnicodeEncodeError as cause:
-        return (
-            f"The body has the lone surrogate \\u{ord(cause.object[cause.start]):x}: "
-            "a text was cut in the middle of a character, such as an emoji."
-        )
     except json.JSONDecodeError as cause:
         if cause.msg.startswith("Unterminated") or (
             cause.msg != "Extra data" and _UNFINISHED.match(cause.doc, cause.pos)
@@ -74,12 +71,17 @@ def explain_syntax(content: bytearray, headers: Headers, error: Exception) -> st
         near = cause.doc[max(cause.pos - 10, 0) : cause.pos + 10]
         return f"The body is not valid JSON: {_in_plain_words(cause)} at {place}, near {near!r}."
     except ValueError as cause:
-        error = cause
+        return f"The body is not valid JSON: {cause}."
+    if lone := _LONE_SURROGATE.search(content.replace(b"\\\\", b"__")):
+        return (
+            f"The body has the lone surrogate {lone[0].decode()}: "
+            "a text was cut in the middle of a character, such as an emoji."
+        )
     return f"The body is not valid JSON: {error}."
 
 
 def _in_plain_words(error: json.JSONDecodeError) -> str:
-    before, found = error.doc[: error.pos].rstrip(), error.doc[error.pos]
+    before, found = error.doc[max(error.pos - 200, 0) : error.pos].rstrip(), error.doc[error.pos]
     if error.msg == "Extra data":
         return "more follows its first value"
     if error.msg.startswith("Invalid control"):
