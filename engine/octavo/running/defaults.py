@@ -65,15 +65,6 @@ def choose_num_threads(num_ranks: int) -> int:
     return min(torch.get_num_threads(), max(cpus, 1))
 
 
-def limit_onednn_caches() -> None:
-    """oneDNN keeps 0.5 MiB of code for each shape of product, which differs with the token count.
-
-    It and PyTorch's wrapper each hold 1,024 by default, and read these limits at their first use.
-    """
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "32")  # a step of a dense model has about five shapes
-
-
 def choose_batch_limits(
     options: EngineOptions, device: torch.device, max_length: int
 ) -> tuple[int, int]:
