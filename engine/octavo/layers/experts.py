@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
-from octavo.layers.linear import Linear, by_part
+from octavo.layers.linear import Linear, allocate, by_part
 from octavo.loading.shard import Width, held
 from octavo.loading.slot import Convert
 from octavo.loading.weights import Weights
@@ -101,7 +101,7 @@ class Experts:
 
 
 def _fused(weights: Weights, name: str, *shape: Width) -> Matrix:
-    matrices = weights.projection(weights.format_of([name]), *shape)
+    matrices = allocate(weights, weights.format_of([name]), *shape)
     weights.want_rows(name, *shape, into=matrices)
     return matrices
 
@@ -115,7 +115,7 @@ def _gathered(
         for expert in range(count)
         for index, part in enumerate(parts)
     }
-    matrices = weights.projection(weights.format_of(places), count, len(parts) * height, width)
+    matrices = allocate(weights, weights.format_of(places), count, len(parts) * height, width)
     for key, place in places.items():
         weights.want_rows(key, rows, width, into=matrices[place])
     return matrices
@@ -132,7 +132,7 @@ def _biased(
     """Stored as [expert, out, in] in MXFP4, and otherwise as [expert, in, out]."""
     transposed = weights.quantized_as(name) is not Format.MXFP4
     shape = count, rows, width
-    matrices = weights.projection(weights.format_of([name], transposed), *shape)
+    matrices = allocate(weights, weights.format_of([name], transposed), *shape)
     weights.want_rows(name, *shape, into=matrices, convert=reorder, transposed=transposed)
     if weights.shard.adds_bias(width):
         return matrices, weights.want(f"{name}_bias", count, rows, convert=reorder)

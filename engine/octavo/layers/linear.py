@@ -13,9 +13,9 @@ from octavo.errors import StartupError
 from octavo.loading.shard import Split, Width, held
 from octavo.loading.slot import Convert
 from octavo.loading.weights import Weights
-from octavo_kernels import Norm, linear
+from octavo_kernels import Format, Norm, linear
 from octavo_kernels.dense.cpu import Packed, pack_weight
-from octavo_kernels.dense.quantized import Matrix
+from octavo_kernels.dense.quantized import Matrix, quickest_format
 
 if TYPE_CHECKING:
     from octavo.ranks.group import Group
@@ -60,7 +60,7 @@ class Linear:
         """
         total = sum(map(held, out_widths.values()))
         format = weights.format_of((f"{name}.weight" for name in out_widths), transposed)
-        layer = cls(matrix := weights.projection(format, total, in_width))
+        layer = cls(matrix := allocate(weights, format, total, in_width))
         weights.packers.append(layer.pack)
         if isinstance(in_width, Split):
             layer.summed_over = weights.shard.group
@@ -123,6 +123,12 @@ class Linear:
             norm=norm, activation=activation, gated=gated, limit=limit,
             residual=residual, out_dtype=out_dtype,
         )  # fmt: skip
+
+
+def allocate(weights: Weights, format: Format | None, *shape: Width) -> Matrix:
+    if format is not None:
+        format = quickest_format(format, tuple(map(held, shape)), weights.dtype, weights.device)
+    return weights.projection(format, *shape)
 
 
 def by_part(num_heads: int, num_parts: int, dim: int = 0) -> Convert:

@@ -13,9 +13,7 @@ from octavo_kernels.dense.quantized import Matrix
 
 def split_channels(shard: Shard, count: int, format: Format | None) -> Split:
     """An MLP's inner channels, which are the inputs of a projection stored in `format`."""
-    run = (
-        FP8_BLOCK if format is Format.FP8_BLOCKS else Format.MXFP4.group_size
-    )  # which aligns any rows
+    run = max(format.group_size if format else 0, Format.MXFP4.group_size)  # which aligns any rows
     # Ranks may share an FP8 block, each with a copy of its scale. None then straddles two.
     while format is not Format.MXFP4 and run > 1 and count < run * shard.num_ranks:
         run //= 2
@@ -24,7 +22,7 @@ def split_channels(shard: Shard, count: int, format: Format | None) -> Split:
 
 def check_scales_follow(name: str, inputs: Width, format: Format | None) -> None:
     """A rank's inputs must be whole blocks of scales, or lie inside one."""
-    if isinstance(inputs, Split) and format is Format.FP8_BLOCKS:
+    if isinstance(inputs, Split) and format and format.group_size == FP8_BLOCK:
         is_last = inputs.spans[-1].stop == inputs.whole
         if inputs.held % FP8_BLOCK and FP8_BLOCK % inputs.held and not is_last:
             raise CannotSplit(f"{name} would be cut inside its FP8 blocks")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import msgspec
@@ -41,10 +41,12 @@ class _Scheme(Struct):
     strategy: str | None = None
     symmetric: bool = True
     block_structure: list[int] | None = None
+    group_size: int | None = None
 
 
 class _Group(Struct):
     weights: _Scheme | None = None
+    input_activations: _Scheme | None = None
 
 
 class _Stated(Struct):
@@ -74,7 +76,7 @@ def read_quantization(
             raise StartupError(
                 f"--quantization {asked} cannot be applied at load: pass fp8, or leave it out."
             )
-        rows = Format.FP8_ROWS
+        rows = replace(Format.FP8_ROWS, fp8_inputs=True)
         return Quantization(asked, compressed, rows, rows, at_load=True) if asked else None
     try:
         stated = msgspec.convert(config, _Stated)
@@ -102,7 +104,7 @@ def _formats(stated: _Stated) -> tuple[Format | None, Format | None]:
         case "fp8" if stated.fmt != "e4m3":
             _refuse(f"fp8 of type {stated.fmt}")
         case "fp8":
-            format = _fp8_format(stated.weight_block_size)
+            format = _fp8_format(stated.weight_block_size, fp8_inputs=True)
         case "compressed-tensors":
             return (compressed := _compressed_tensors_format(stated)), compressed
         case method:
@@ -120,17 +122,20 @@ def _compressed_tensors_format(stated: _Stated) -> Format | None:
         if (scheme := group.weights) is None:  # only activations or the cache
             continue
         kind = f"{scheme.type}{scheme.num_bits}"
+        if kind == "int4" and scheme.strategy == "group" and scheme.group_size:
+            format = Format("int4", scheme.group_size, "bfloat16", has_zeros=not scheme.symmetric)
+            continue
         scaled = scheme.symmetric and scheme.strategy in (None, "tensor", "channel", "block")
         if kind != "float8" or not scaled:
             _refuse(f"compressed-tensors {stated.format} ({kind} by {scheme.strategy})")
-        format = _fp8_format(scheme.block_structure)
+        format = _fp8_format(scheme.block_structure, group.input_activations is not None)
     return format
 
 
-def _fp8_format(block: list[int] | None) -> Format:
+def _fp8_format(block: list[int] | None, fp8_inputs: bool) -> Format:
     if block not in (None, _BLOCK):
         _refuse(f"fp8 in blocks of {block}")
-    return Format.FP8_BLOCKS if block else Format.FP8_ROWS
+    return Format("fp8", FP8_BLOCK if block else 0, fp8_inputs=fp8_inputs)
 
 
 def _module_pattern(entry: str) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from octavo.loading.cutting import cut
 from octavo.loading.shard import Width, held, whole
-from octavo_kernels import Format, Quantized
+from octavo_kernels import Quantized
 from octavo_kernels.dense.quantized import Matrix, plain
 
 Convert = Callable[[Tensor], Tensor]
@@ -28,6 +28,11 @@ class Slot(NamedTuple):
         return (*sizes[:-2], sizes[-1], sizes[-2]) if self.transposed else sizes
 
     @property
+    def is_bias(self) -> bool:
+        """A router's would send every token to the same experts. Norms are never views."""
+        return isinstance(self.target, Tensor) and self.target.ndim == 1 and self.target._is_view()
+
+    @property
     def takes_floats(self) -> bool:
         return isinstance(self.target, Quantized) or self.target.is_floating_point()
 
@@ -39,8 +44,7 @@ class Slot(NamedTuple):
         # A row's scale comes from all of it, so that each rank has the codes that one would have.
         value = cut(value, self.shape[:-1] if self.rounded else self.shape)
         if isinstance(value, Quantized) and isinstance(target, Quantized) and not self.rounded:
-            target.codes.view(torch.uint8).copy_(convert(value.codes.view(torch.uint8)))
-            target.scales.copy_(convert(value.scales))
+            target.copy_(value.map(convert))
             return
         if isinstance(value, Quantized):
             value = Quantized(value.codes.to(device), value.scales.to(device))
@@ -59,11 +63,13 @@ class Slot(NamedTuple):
 
     def fill_randomly(self, generator: torch.Generator) -> None:
         if isinstance(target := self.target, Quantized):
-            packed = target.format is Format.MXFP4
+            format = target.format
             codes = target.codes.view(torch.uint8).random_(generator=generator)
-            codes &= 0xFF if packed else 0xFE  # FP8's NaNs are odd
-            target.scales.fill_(127 - 12 if packed else 2.0**-18)
-        elif target.is_floating_point():
+            codes &= 0xFE if format.element == "fp8" else 0xFF  # FP8's NaNs are odd
+            target.scales.fill_(127 - 12 if format.scale_type == "e8m0" else 2.0**-18)
+            if target.zeros is not None:
+                target.zeros.fill_(8)
+        elif target.is_floating_point() and not self.is_bias:
             target.uniform_(-1e-3, 1e-3, generator=generator)
         else:
             target.zero_()
