@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+MAX_WINDOW = 2**30  # No sequence is longer, so from here on a window hides nothing.
 
 
 def check_tensor(
@@ -38,6 +39,12 @@ def check_tensor(
 def _fits(actual: torch.Size, shape: tuple[int | None, ...]) -> bool:
     pairs = zip(shape, actual, strict=False)
     return len(actual) == len(shape) and all(want in (None, got) for want, got in pairs)
+
+
+def check_starts(name: str, starts: list[int], num_tokens: int) -> None:
+    """For the twins, which can read where each sequence of a packed batch begins."""
+    if starts[0] != 0 or starts[-1] > num_tokens or starts != sorted(starts):
+        raise ValueError(f"{name} must rise from 0 to at most the {num_tokens} tokens")
 
 
 def check_activations(name: str, x: Tensor) -> None:

@@ -341,6 +341,46 @@ def test_realistic_batch_at_the_end_of_a_pool_past_int32():
     check_mixed(sizes, lengths, chunks, spare_pages=2**31 // (64 * 8 * 128) + 1)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_batch_follows_changes_in_place(mode):
+    with mode():
+        cache = Cache(BASE, [40, 70, 40])
+        whole, lengths, rows = cache.dense, ints([20]), ints([0])
+
+        def plan_for(row, length):
+            return ints(cache.attention.plan([Chunk(1, 3, row, length)], 4))
+
+        def check(*sequences):
+            cache.dense = [[each[row][:length] for row, length in sequences] for each in whole]
+            cache.check(batch, [1, 3], [0, 1])
+
+        batch = PagedBatch(cache.table, lengths, rows, plan_for(1, 70))
+        check((0, 20), (1, 70))
+        lengths += 15
+        check((0, 35), (1, 70))
+        rows += 1
+        check((1, 35), (1, 70))
+        batch.plan.copy_(plan_for(0, 33))
+        check((1, 35), (0, 33))
+        cache.table[0] = cache.table[2]
+        check((1, 35), (2, 33))
+        cache.table[1] = cache.table[2]
+        check((2, 35), (2, 33))
+
+
+def test_a_window_past_int32_hides_nothing():
+    cache = Cache(BASE, [40])
+    cache.check(PagedBatch(cache.table, ints([40])), [1], [0], window=2**40)
+
+
+@on_the_twin
+@pytest.mark.parametrize(("length", "row"), [(-3, 0), (2000, 0), (3, -1), (3, 1)])
+def test_refuses_lengths_and_rows_outside_the_table(length, row):
+    cache = Cache(BASE, [3])
+    with pytest.raises(ValueError, match=r"^batch\.(lengths|table) "):
+        cache.attend(randn(1, 4, 32), PagedBatch(cache.table, ints([length]), ints([row])))
+
+
 def test_no_queries():
     cache = Cache(BASE, [3])
     empty = randn(0, 4, 32)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from compiling import GPUS, SHARED_KIB, compile_for
-from kernel_checks import DEVICE, HALF, assert_near, ints, randn, reference_norm
+from kernel_checks import DEVICE, HALF, INTERPRETED, assert_near, ints, randn, reference_norm
 from octavo_kernels import (
     HyperConnection,
     Norm,
@@ -167,6 +167,30 @@ def test_a_ring_and_plain_rows_hold_the_same_window():
     alone = compressed_attention(q, ints(range(4)), rows, 8, sinks)
     no_rows = compressed_attention(q, ints(range(4)), rows, 8, sinks, compressed=far[:0], ratio=1)
     torch.testing.assert_close(alone, no_rows)
+
+
+@pytest.mark.parametrize("window", [0, 2**40])
+def test_an_unlimited_window_sees_every_recent_row(window):
+    rows, q, sinks = randn(50, 16), randn(3, 2, 16), randn(2)
+    out = compressed_attention(q, ints([0, 20, 49]), rows, window, sinks)
+    for token, length in enumerate([1, 21, 50]):
+        expected = softmax_over(q[token], rows[:length], rows[:length], 0.25, 0.0, sinks)
+        assert_near(out[token], expected, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "positions", "columns"),
+    [("mask", [41, 49], 10), ("positions", [41, 50], 12), ("positions", [41, 39], 12)],
+)
+def test_missing_rows_and_mask_columns_are_not_passed_over(name, positions, columns):
+    recent, q, sinks = Ring(randn(10, 16), 0, 10, 50), randn(2, 2, 16), randn(2)
+    options = {"compressed": randn(12, 16), "ratio": 4, "mask": randn(2, columns)}
+    if DEVICE == "cpu" and not INTERPRETED:
+        with pytest.raises(ValueError, match=f"^{name} must "):
+            compressed_attention(q, ints(positions), recent, 8, sinks, **options)
+    else:
+        out = compressed_attention(q, ints(positions), recent, 8, sinks, **options)
+        assert out[0].isfinite().all() and out[1].isnan().all()
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -378,8 +402,8 @@ def test_refusals_name_the_cause():
         "not both": far | {"mask": randn(2, 4), "chosen": ints([[0], [0]])},
         "at least one row": far | {"chosen": ints([[], []])},
         "there are none": {"mask": randn(2, 4)},
-        "sinks must be given": {"sinks": None},
-        "window must be": {"window": 0},
+        "sinks must be Tensor, not None": {"sinks": None},
+        "window must be": {"window": -1},
         "cannot hold 0 rows": {"recent": Ring(rows, 0, 0, 9)},
         "cannot hold 5 rows": {"recent": Ring(rows, 0, 5, 9)},
         "from slot 4": {"recent": Ring(rows, 4, 2, 9)},

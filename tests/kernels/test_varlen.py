@@ -172,7 +172,7 @@ def test_compiles_within_shared_memory(gpu, dtype, width, monkeypatch):
     "offsets", [[], [1, 2], [0, 3, 2], [0, 1.5], [[0, 1]], [0, 2**31], torch.tensor([0, -1])]
 )
 def test_refuses_offsets(offsets):
-    with pytest.raises(ValueError, match=r"^offsets must "):
+    with pytest.raises(ValueError, match=r"^offsets\S* must "):
         Offsets(offsets)
 
 

@@ -1,4 +1,4 @@
-"""Which slots the twin reads. Planned once for a batch, and used by every layer."""
+"""Which slots the twin reads. Planned once for a batch's contents, and used by every layer."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from octavo_kernels import launching
 from octavo_kernels.attention.bags import Bags, plan_bags, suit_bags
 from octavo_kernels.attention.call import Call
 from octavo_kernels.attention.plan import Tile
@@ -36,17 +38,49 @@ class _Span(NamedTuple):
     first_key: int
 
 
-def plan_gathers(call: Call) -> list[Gather]:
+class GatherCache:
+    """One batch's gathers for each kind of layer, kept while its tensors hold the same numbers."""
+
+    def __init__(self) -> None:
+        self._contents: list[bytes] = []
+        self._by_kind: dict[tuple[object, ...], list[Gather]] = {}
+
+    def get(self, call: Call) -> list[Gather]:
+        if launching.is_checked() and (contents := _contents(call)) != self._contents:
+            self._contents, self._by_kind = contents, {}
+        q, k_pool, v_pool = call.q, call.k_pool, call.v_pool
+        pools = k_pool.dtype, k_pool.shape, k_pool.stride(), v_pool.shape, v_pool.stride()
+        kind = call.window, call.slopes is None, q.dtype, q.shape, pools
+        if kind not in self._by_kind:
+            self._by_kind[kind] = _plan_gathers(call)
+        return self._by_kind[kind]
+
+
+def _contents(call: Call) -> list[bytes]:
+    """All that gathers are planned from. Of a table, which may be large, only the rows in use."""
+    indexes = [each.numpy() for each in (call.lengths, call.rows) if each is not None]
+    rows = [indexes[-1] if call.rows is not None else np.arange(indexes[0].size)] if indexes else []
+    if call.plan is not None:
+        indexes.append(tiles := call.plan.tiles[: int(call.plan.counts[0])].numpy())
+        rows.append(tiles[:, Tile._fields.index("row")])
+    in_use = np.unique(np.concatenate(rows))
+    indexes.append(call.table.numpy()[in_use[(in_use >= 0) & (in_use < len(call.table))]])
+    return [each.tobytes() for each in indexes]
+
+
+def _plan_gathers(call: Call) -> list[Gather]:
     """Batch sequences whose key counts are within a factor of two, so padding stays bounded."""
     table, lengths, rows, plan, window = call.table, call.lengths, call.rows, call.plan, call.window
     page_size = call.k_pool.size(1)
     groups: dict[tuple[int, int], list[_Span]] = defaultdict(list)
 
     def add(first_token: int, num_tokens: int, row: int, position: int) -> None:
-        if position + num_tokens > table.size(1) * page_size:
-            raise ValueError(f"batch.lengths holds {position + num_tokens}, past max_pages")
+        if not 0 < (length := position + num_tokens) <= table.size(1) * page_size:
+            raise ValueError(f"batch.lengths holds {length}, which is negative or past max_pages")
+        if not 0 <= row < len(table):
+            raise ValueError(f"batch.table has {len(table)} rows, so there is no row {row}")
         first_key = max(position + 1 - window, 0) if window else 0
-        size_class = max(position + num_tokens - first_key, 128).bit_length()
+        size_class = max(length - first_key, 128).bit_length()
         groups[num_tokens, size_class].append(_Span(first_token, row, position, first_key))
 
     decode_lengths = [] if lengths is None else lengths.tolist()

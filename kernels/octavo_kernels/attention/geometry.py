@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 
 from octavo_kernels.checks import FLOAT_TYPES
+from octavo_kernels.classes import check_fields
 from octavo_kernels.fp8 import FP8
 from octavo_kernels.launching import padded_width, power_of_two
 
@@ -27,6 +28,7 @@ class PagedGeometry:
     latent: bool = False  # MLA: there is one KV head, and a value is the start of its key
 
     def __post_init__(self) -> None:
+        check_fields(self)
         for field in fields(self):
             if type(size := getattr(self, field.name)) is int and size < 1:
                 raise ValueError(f"{field.name} must be at least 1, not {size}")

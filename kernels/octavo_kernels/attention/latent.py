@@ -10,6 +10,7 @@ from torch import Tensor
 from octavo_kernels import launching
 from octavo_kernels.attention.qkv import check_store, heads_per_program, store_twin
 from octavo_kernels.checks import check_activations, check_tensor
+from octavo_kernels.classes import checks_classes
 from octavo_kernels.fp8 import FP8, to_fp8_twin
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.positions.rotation import (
@@ -26,6 +27,7 @@ from octavo_kernels.positions.rotation import (
 _Parts = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
+@checks_classes
 def rotate_and_store_latent(
     q_latent: Tensor,
     q_rope: Tensor,
@@ -59,6 +61,7 @@ def rotate_and_store_latent(
     return q
 
 
+@checks_classes
 def rotate_and_quantize(
     q_latent: Tensor,
     q_rope: Tensor,

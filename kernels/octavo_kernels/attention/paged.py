@@ -13,12 +13,13 @@ from torch import Tensor
 from octavo_kernels import launching
 from octavo_kernels.attention import twin
 from octavo_kernels.attention.call import Call
-from octavo_kernels.attention.gathers import Gather, plan_gathers
+from octavo_kernels.attention.gathers import GatherCache
 from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.attention.invariant import InvariantLauncher
 from octavo_kernels.attention.launcher import Launcher
 from octavo_kernels.attention.plan import Chunk, Planner, PlanViews, SharedPrefix
-from octavo_kernels.checks import check_tensor
+from octavo_kernels.checks import MAX_WINDOW, check_tensor
+from octavo_kernels.classes import checks_classes
 from octavo_kernels.fp8 import FP8
 
 _TWIN_TILE_TOKENS = 256
@@ -30,17 +31,14 @@ class PagedBatch:
 
     Query `b` of the first `len(lengths)` decodes: it is the last of `lengths[b]` tokens, in the
     pages of `table[rows[b]]`. Length 0 marks padding, or a query that the plan covers. Without
-    a plan, padding gets zeros. Under a CUDA graph the contents may change between replays;
-    otherwise make a new batch.
+    a plan, padding gets zeros. The contents may change between calls, or replays of a CUDA graph.
     """
 
     table: Tensor  # [any, max_pages]
     lengths: Tensor | None = None
     rows: Tensor | None = None  # by default 0, 1, 2...
     plan: Tensor | None = None  # from `PagedAttention.plan`
-    _gathers: dict[tuple[object, ...], list[Gather]] = field(
-        default_factory=dict, init=False, repr=False
-    )
+    _gathers: GatherCache = field(default_factory=GatherCache, init=False, repr=False)
 
 
 class PagedAttention:
@@ -49,6 +47,7 @@ class PagedAttention:
     If `batch_invariant`, a GPU gives a query the same bits in any batch, decoded or in any chunk.
     """
 
+    @checks_classes
     def __init__(
         self, geometry: PagedGeometry, device: torch.device | str, *, batch_invariant: bool = False
     ) -> None:
@@ -62,11 +61,13 @@ class PagedAttention:
         twin_planner = Planner.whole_tiles(_TWIN_TILE_TOKENS, geometry.max_batch)
         self._planner = self._launcher.planner if self._launcher else twin_planner
 
+    @checks_classes
     def allocate_pools(self, num_pages: int) -> tuple[Tensor, Tensor]:
         """Unfilled K and V pools, [pages, page_size, KV heads, width], with dense rows."""
         shape = num_pages, self.geometry.page_bytes
         return self.view_pools(torch.empty(shape, dtype=torch.uint8, device=self.device))
 
+    @checks_classes
     def view_pools(self, memory: Tensor, *, transposed: bool = False) -> tuple[Tensor, Tensor]:
         """The same in uint8 `memory` [pages, `geometry.page_bytes`], whose pages may lie apart.
 
@@ -90,6 +91,7 @@ class PagedAttention:
             k_pool = values[:, :end_of_keys].unflatten(1, (heads, -1, slots)).permute(0, 3, 1, 2)
         return k_pool, as_pool(values[:, end_of_keys:])
 
+    @checks_classes
     def plan(self, spans: Sequence[Chunk | SharedPrefix], num_tokens: int) -> np.ndarray:
         """The host array for `PagedBatch.plan`, for a call with `num_tokens` queries."""
         sizes = self.geometry
@@ -112,10 +114,12 @@ class PagedAttention:
             spans = [span for span in spans if isinstance(span, Chunk)]
         return self._planner.plan(spans, num_tokens)
 
+    @checks_classes
     def max_plan_size(self, num_tokens: int) -> int:
         """The length of a buffer that holds any plan for `num_tokens` queries, at its start."""
         return self._planner.max_size(num_tokens)
 
+    @checks_classes
     def __call__(
         self,
         q: Tensor,
@@ -139,13 +143,15 @@ class PagedAttention:
         head's slope times the key's distance. A head's sink is one more logit, with no value.
         `sinks` and `slopes` are fp32 [heads]. `kv_scales`, fp32 [2], multiply keys and values.
         """
+        if (is_checked := launching.is_checked()) and batch.plan is not None:
+            check_tensor("batch.plan", batch.plan, (None,), torch.int32, self.device)
         call = Call(
             q, k_pool, v_pool, out, batch.table, batch.lengths, batch.rows,
             None if batch.plan is None else PlanViews.of(batch.plan, len(q)),
             self.geometry.head_dim**-0.5 if scale is None else scale,
-            window, soft_cap, sinks, slopes, kv_scales,
+            window if window < MAX_WINDOW else 0, soft_cap, sinks, slopes, kv_scales,
         )  # fmt: skip
-        if launching.is_checked():
+        if is_checked:
             self._check_tensors(call)
             self._check_batch(batch, len(q))
             _check_options(call)
@@ -154,10 +160,7 @@ class PagedAttention:
         if self._launcher is not None:
             self._launcher.attend(call)
             return out
-        kind = window, slopes is None, q.shape, k_pool.shape, k_pool.stride(), v_pool.stride()
-        if kind not in batch._gathers:
-            batch._gathers[kind] = plan_gathers(call)
-        twin.attend(call, batch._gathers[kind], self.geometry.latent)
+        twin.attend(call, batch._gathers.get(call), self.geometry.latent)
         return out
 
     def _check_tensors(self, call: Call) -> None:
@@ -183,14 +186,12 @@ class PagedAttention:
 
     def _check_batch(self, batch: PagedBatch, num_tokens: int) -> None:
         sizes, device = self.geometry, self.device
-        table_shape = (len(batch.table), sizes.max_pages)
+        table_shape = None, sizes.max_pages
         check_tensor("batch.table", batch.table, table_shape, torch.int32, device, strided_dims=1)
-        if batch.plan is not None:
-            check_tensor("batch.plan", batch.plan, (batch.plan.numel(),), torch.int32, device)
-        elif batch.lengths is None or len(batch.lengths) != num_tokens:
+        if batch.plan is None and (batch.lengths is None or batch.lengths.numel() != num_tokens):
             raise ValueError("batch.lengths must have an entry for each query, as there is no plan")
         if batch.lengths is not None:
-            num_seqs = len(batch.lengths)
+            num_seqs = batch.lengths.numel()
             check_tensor("batch.lengths", batch.lengths, (num_seqs,), torch.int32, device)
             if num_seqs > min(sizes.max_batch, num_tokens):
                 raise ValueError(f"batch.lengths has {num_seqs} entries: over max_batch or len(q)")

@@ -6,10 +6,12 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import FLOAT_TYPES, check_tensor
+from octavo_kernels.classes import checks_classes
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.positions.rotation import load_channels, store_channels
 
 
+@checks_classes
 def split_qkv(
     qkv: Tensor,
     num_heads: int,

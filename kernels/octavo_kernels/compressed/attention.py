@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from octavo_kernels import launching
-from octavo_kernels.checks import check_tensor
+from octavo_kernels.checks import MAX_WINDOW, check_tensor
+from octavo_kernels.classes import checks_classes
 from octavo_kernels.compressed import gathered
 from octavo_kernels.compressed.gathered import HIDDEN, Call
 from octavo_kernels.compressed.rounding import Packing, unpack_rows
@@ -19,6 +20,7 @@ MAX_VALUE_DIM, MAX_KEY_ONLY = 512, 64
 _TWIN_ELEMENTS = 1 << 22
 
 
+@checks_classes
 def compressed_attention(
     q: Tensor,
     positions: Tensor,
@@ -39,10 +41,14 @@ def compressed_attention(
     `sequences` are int32 [tokens]. `sequences` names each token's row of the tables (by default
     the first); -1 marks padding, which gets zeros. A plain tensor holds one sequence's rows.
 
-    A token at position p sees the last `window` recent rows up to p, and the compressed rows
-    below (p + 1) // `ratio`. Those can be narrowed in one of two ways. `mask`, fp32 [tokens, rows],
-    is added to the scaled logits, and hides a row with -1e20 or less. `chosen`, int32 [tokens, k],
-    lists rows in any order; entries that are negative or not visible are skipped.
+    Of the rows given, a token at position p sees the last `window` recent ones up to p, or all of
+    those if `window` is 0, and the compressed ones below (p + 1) // `ratio`. The latter can be
+    narrowed in one of two ways. `mask`, fp32 [tokens, rows], is added to the scaled logits, and
+    hides a row with -1e20 or less. `chosen`, int32 [tokens, k], lists rows in any order; entries
+    that are negative or not visible are skipped. A sink of -inf stands for none.
+
+    A token whose own row is not in `recent`, or which sees more rows than `mask` has columns, is
+    refused on a CPU. On a GPU its result is NaN.
 
     Rows have the dtype of `q`, or are uint8, packed by `store_rows` with this `rotated_dim`.
     """
@@ -50,10 +56,9 @@ def compressed_attention(
     num_tokens, heads, width = q.shape
     if width > MAX_VALUE_DIM:
         raise ValueError(f"q must be at most {MAX_VALUE_DIM} wide, not {width}")
-    if window < 1:
-        raise ValueError(f"window must be at least 1, not {window}")
-    if sinks is None:
-        raise ValueError("sinks must be given: -inf stands for none")
+    if window < 0:
+        raise ValueError(f"window must be 0 or more, not {window}")
+    window = window if window < MAX_WINDOW else 0
     check_tensor("sinks", sinks, (heads,), torch.float32, q.device)
     packed = stored(recent).dtype == torch.uint8
     packing = Packing.of(width, rotated_dim, q.dtype) if packed else None
@@ -70,7 +75,6 @@ def compressed_attention(
             if chosen is not None:
                 raise ValueError("give mask or chosen, not both")
             check_tensor("mask", mask, (num_tokens, None), torch.float32, q.device, strided_dims=1)
-            far = far._replace(end=min(far.end, mask.size(1)))
     return _attend(
         Call(
             q, positions, sequences, width, width**-0.5, near, window, sinks,
@@ -79,6 +83,7 @@ def compressed_attention(
     )  # fmt: skip
 
 
+@checks_classes
 def sparse_latent_attention(
     q: Tensor,
     positions: Tensor,
@@ -139,13 +144,23 @@ def _twin(call: Call, out: Tensor) -> None:
     # A source, each token's rows in it, which of them it sees, and their bias.
     lists: list[tuple[Source, Tensor, Tensor, Tensor | None]] = []
     if near := call.near:
-        indexes = lengths - 1 - torch.arange(min(call.window, int(lengths.max())))
-        lists.append((near, indexes, (indexes >= near.first) & (indexes < near.end), None))
+        if ((sequences >= 0)[:, None] & ((lengths <= near.first) | (lengths > near.end))).any():
+            raise ValueError(
+                f"positions must lie among the rows of recent, {near.first} to {near.end - 1}"
+            )
+        reach = min(call.window or MAX_WINDOW, max(int(lengths.max()) - near.first, 0))
+        indexes = lengths - 1 - torch.arange(reach)
+        lists.append((near, indexes, indexes >= near.first, None))
     if far := call.far:
         visible = (lengths // call.ratio).clamp(max=far.end)
         every = torch.arange(int(visible.max())).expand(len(out), -1)
         indexes = every if call.chosen is None else call.chosen
         wanted = (indexes >= 0) & (indexes < visible)
+        if call.mask is not None and call.mask.size(1) < every.size(1):
+            raise ValueError(
+                f"mask must have a column for each of the {every.size(1)} rows that a token sees, "
+                f"not {call.mask.size(1)}"
+            )
         bias = None if call.mask is None else call.mask[:, : every.size(1)]
         lists.append((far, indexes, wanted if bias is None else wanted & (bias > HIDDEN), bias))
 

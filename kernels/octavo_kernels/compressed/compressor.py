@@ -13,7 +13,8 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.attention.softmax import LOG2_E, NO_LOGIT, weigh
-from octavo_kernels.checks import check_activations, check_tensor
+from octavo_kernels.checks import check_activations, check_starts, check_tensor
+from octavo_kernels.classes import checks_classes
 from octavo_kernels.dense.norm import Norm, normalize_twin, standardized
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.positions.rotation import check_angles, rotate_twin, turn
@@ -40,6 +41,7 @@ class _Shape(NamedTuple):
     slot_stride: tl.constexpr
 
 
+@checks_classes
 def compress(
     projected: Tensor, bias: Tensor, norm: Norm, angles: Tensor, positions: Tensor, pending: Pending
 ) -> Tensor:
@@ -100,7 +102,8 @@ def _twin(
     ratio, (_, groups, _, width) = len(bias), pending.pool.shape
     out = norm.weight.new_zeros(len(projected), width)
     nothing = torch.tensor([0.0, NO_LOGIT.value], device=out.device)[:, None]
-    starts = pending.starts.tolist() if len(out) else []
+    starts = pending.starts.tolist() if len(out) else [0]
+    check_starts("pending.starts", starts, len(out))
     slots = pending.sources.tolist(), pending.targets.tolist()
     for start, end, source, target in zip(starts, starts[1:], *slots, strict=False):
         if start == end:

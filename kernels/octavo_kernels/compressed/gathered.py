@@ -93,17 +93,19 @@ def attend(call: Call, out: Tensor, gpu: launching.Gpu) -> None:
     )  # fmt: skip
     shape, tile = _Shape(*map(tl.constexpr, sizes)), choose_tile(call, gpu)
     programs = num_tokens * launching.ceil_div(heads, tile.heads)
-    most_rows = call.window + (min(num_chosen or far.end, far.end) if far else 0)
+    near_rows = call.window or (near.end - near.first if near else 0)
+    most_rows = near_rows + (min(num_chosen or far.end, far.end) if far else 0)
     room = min(tile.programs_per_sm * gpu.num_sms // programs, _MAX_SHARES)
     shares = max(min(room, launching.ceil_div(most_rows, tile.keys)), 1)
     num_parts = num_tokens * heads * shares if shares > 1 else 1
     parts = q.new_empty(num_parts, value_dim, dtype=torch.float32)
     part_lse = parts.new_empty(num_parts)
+    mask_sizes = (0, 0) if call.mask is None else (call.mask.stride(0), call.mask.size(1))
     launching.launch(
         _gathered_kernel, gpu, (programs, shares),
         q, call.positions, call.sequences, call.sinks, call.scale,
         *(near.arguments if near else _NO_SOURCE), *(far.arguments if far else _NO_SOURCE),
-        call.mask, 0 if call.mask is None else call.mask.stride(0), call.chosen,
+        call.mask, *mask_sizes, call.chosen,
         out, parts, part_lse,
         SHAPE=shape, NEAR=near and near.layout, FAR=far and far.layout,
         PACKING=call.packing and call.packing.for_kernel(), HEADS=tile.heads, KEYS=tile.keys,
@@ -158,7 +160,7 @@ def _load_channels(
 @triton.jit(
     do_not_specialize=[
         "near_size", "near_first", "near_end", "near_shift",
-        "far_size", "far_first", "far_end", "far_shift", "mask_stride",
+        "far_size", "far_first", "far_end", "far_shift", "mask_stride", "mask_width",
     ]
 )  # fmt: skip
 def _gathered_kernel(
@@ -168,7 +170,7 @@ def _gathered_kernel(
     near_first: tl.tensor, near_end: tl.tensor, near_shift: tl.tensor,
     far_pool: tl.tensor, far_table: tl.tensor, far_size: tl.tensor,
     far_first: tl.tensor, far_end: tl.tensor, far_shift: tl.tensor,
-    mask: tl.tensor, mask_stride: tl.tensor, chosen: tl.tensor,
+    mask: tl.tensor, mask_stride: tl.tensor, mask_width: tl.tensor, chosen: tl.tensor,
     out: tl.tensor, parts: tl.tensor, part_lse: tl.tensor,
     SHAPE: tl.constexpr, NEAR: tl.constexpr, FAR: tl.constexpr, PACKING: tl.constexpr,
     HEADS: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
@@ -184,15 +186,18 @@ def _gathered_kernel(
     share, num_shares = tl.program_id(1), tl.num_programs(1)
 
     sequence, length = load_place(positions, sequences, token)
-    oldest = tl.maximum(length - SHAPE.window, near_first)
+    oldest = tl.maximum(length - SHAPE.window, near_first) if SHAPE.window else near_first
     num_near = tl.maximum(tl.minimum(length, near_end) - oldest, 0)
     num_visible = tl.minimum(length // max(SHAPE.ratio, 1), far_end)
+    lacks_rows = (length > 0) & ((length <= near_first) | (length > near_end)) & (NEAR is not None)
+    if mask is not None:
+        mask += token * mask_stride
+        lacks_rows |= num_visible > mask_width
+        num_visible = tl.minimum(num_visible, mask_width)
     counts, count = (oldest, num_near, num_visible), num_near + num_visible
     if chosen is not None:
         chosen += token * SHAPE.num_chosen
         count = num_near + tl.where(num_visible > 0, SHAPE.num_chosen, 0)
-    if mask is not None:
-        mask += token * mask_stride
     share_size = tl.cdiv(count, num_shares * KEYS) * KEYS
     first, end = share * share_size, tl.minimum((share + 1) * share_size, count)
 
@@ -235,7 +240,7 @@ def _gathered_kernel(
         )
     let_next_kernel_start(OVERLAP)
 
-    state = weighted, total, largest
+    state = tl.where(lacks_rows, float("nan"), weighted), total, largest
     if num_shares == 1:
         store_output(state, out, head_rows, live, SHAPE)
     else:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_heads, check_tensor
+from octavo_kernels.classes import checks_classes
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 
 _CODES, _BLOCK_BYTES = 32, 34
@@ -19,14 +20,18 @@ _ONE_ROW_DEPTH = 2048
 _SUM_BLOCK = 256
 
 
+@checks_classes
 def quantize_q8_0(weight: Tensor) -> Tensor:
     """Encode `weight` [rows, inputs]."""
+    if weight.ndim != 2:
+        raise ValueError(f"weight must be [rows, inputs], not {list(weight.shape)}")
     blocks = F.pad(weight.float(), (0, -weight.size(1) % _CODES)).unflatten(1, (-1, _CODES))
     scales = blocks.abs().amax(2, keepdim=True) / 127
     codes = (blocks / scales).nan_to_num(0.0).round().to(torch.int8)
     return torch.cat([scales.half().view(torch.uint8), codes.view(torch.uint8)], 2).flatten(1)
 
 
+@checks_classes
 def grouped_projection(
     x: Tensor, down: Tensor, up: Tensor, *, out_dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -34,6 +39,7 @@ def grouped_projection(
     return grouped_linear(grouped_linear(x, down)[:, None], up, out_dtype=out_dtype)
 
 
+@checks_classes
 def grouped_linear(x: Tensor, weight: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
     """Multiply each group of `x` [tokens, groups, inputs] by its own rows of `weight`.
 

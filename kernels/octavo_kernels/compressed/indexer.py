@@ -14,6 +14,7 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
+from octavo_kernels.classes import checks_classes
 from octavo_kernels.compressed.rows import PagedRows, Source, check_queries, load_place, locate
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.launching import padded_width
@@ -24,6 +25,7 @@ MAX_SIZE = 128  # of heads and of their width
 _LOWEST = tl.constexpr(-(2**31))
 
 
+@checks_classes
 def choose_rows(
     q: Tensor,
     weights: Tensor,

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations
+from octavo_kernels.classes import checks_classes
 from octavo_kernels.fp8 import FP8, FP8_MAX, from_fp8, to_fp8, to_fp8_twin
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.launching import padded_width
@@ -54,6 +55,7 @@ class Packing(NamedTuple):
         return Packing(*map(tl.constexpr, self))
 
 
+@checks_classes
 def packed_row_bytes(width: int, rotated_dim: int, dtype: torch.dtype) -> int:
     """The width of a uint8 pool for rows of `width` channels, the last `rotated_dim` in `dtype`."""
     return Packing.of(width, rotated_dim, dtype).row_bytes
@@ -72,6 +74,7 @@ def pack_rows_twin(x: Tensor, packing: Packing) -> Tensor:
     return packed
 
 
+@checks_classes
 def unpack_rows(packed: Tensor, width: int, rotated_dim: int, dtype: torch.dtype) -> Tensor:
     """The values [..., width] that attention reads from packed rows [..., bytes]."""
     packing, size = Packing.of(width, rotated_dim, dtype), _FP8_BLOCK.value
@@ -84,6 +87,7 @@ def unpack_rows(packed: Tensor, width: int, rotated_dim: int, dtype: torch.dtype
     return torch.cat([body.to(dtype), tail], -1)
 
 
+@checks_classes
 def round_for_indexer(x: Tensor) -> Tensor:
     """Turn each row of `x` [rows, width] by the Hadamard matrix and round it to FP4 values.
 

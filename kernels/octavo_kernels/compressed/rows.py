@@ -9,6 +9,7 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_heads, check_tensor
+from octavo_kernels.classes import checks_classes
 from octavo_kernels.compressed.rounding import Packing, pack_row, pack_rows_twin
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 
@@ -105,6 +106,7 @@ def check_queries(q: Tensor, positions: Tensor, sequences: Tensor | None) -> Non
         check_tensor("sequences", sequences, (len(q),), torch.int32, q.device)
 
 
+@checks_classes
 def store_rows(
     x: Tensor, pool: Tensor, slots: Tensor, *, ratio: int = 1, rotated_dim: int = 0
 ) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_heads, check_tensor
+from octavo_kernels.classes import checks_classes
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.launching import padded_width
 
@@ -33,6 +34,7 @@ class HyperConnection(NamedTuple):
     iterations: int  # of Sinkhorn's scaling
 
 
+@checks_classes
 def gather_streams(streams: Tensor, connection: HyperConnection) -> tuple[Tensor, Tensor]:
     """From `streams` [tokens, n, width], a block's input [tokens, width] and the mixing.
 
@@ -69,6 +71,7 @@ def gather_streams(streams: Tensor, connection: HyperConnection) -> tuple[Tensor
     return x, mixing
 
 
+@checks_classes
 def spread_streams(streams: Tensor, output: Tensor, mixing: Tensor) -> Tensor:
     """The new streams, from the old ones and the block's `output` [tokens, width]."""
     _check_streams(streams)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from octavo_kernels.classes import checks_classes
+
 
 class Frequencies(NamedTuple):
     """Pair i turns by `values[i]` radians a position, and is multiplied by `magnitude`.
@@ -21,6 +23,7 @@ class Frequencies(NamedTuple):
     magnitude: float = 1.0
 
     @classmethod
+    @checks_classes
     def plain(cls, rotated_dim: int, theta: float = 10000.0) -> Frequencies:
         if rotated_dim % 2 or rotated_dim < 2:
             raise ValueError(f"rotated_dim must be even and at least 2, not {rotated_dim}")
@@ -29,17 +32,19 @@ class Frequencies(NamedTuple):
         return cls(1.0 / theta**exponents)
 
     @classmethod
+    @checks_classes
     def linear(cls, rotated_dim: int, theta: float, factor: float) -> Frequencies:
         _check_positive(factor=factor)
         return cls(cls.plain(rotated_dim, theta).values / factor)
 
     @classmethod
+    @checks_classes
     def llama3(
         cls,
         rotated_dim: int,
         theta: float,
         factor: float,
-        trained_length: int,
+        trained_length: float,
         *,
         low_freq_factor: float = 1.0,
         high_freq_factor: float = 4.0,
@@ -56,12 +61,13 @@ class Frequencies(NamedTuple):
         return cls(_stretch(base, factor, ramp))
 
     @classmethod
+    @checks_classes
     def yarn(
         cls,
         rotated_dim: int,
         theta: float,
         factor: float,
-        trained_length: int,
+        trained_length: float,
         *,
         beta_fast: float = 32.0,
         beta_slow: float = 1.0,
@@ -94,12 +100,13 @@ class Frequencies(NamedTuple):
         return cls(_stretch(base, factor, ramp), attention_factor)
 
     @classmethod
+    @checks_classes
     def longrope(
         cls,
         rotated_dim: int,
         theta: float,
         factor: float,
-        trained_length: int,
+        trained_length: float,
         pair_factors: Sequence[float],
         *,
         attention_factor: float | None = None,
@@ -119,14 +126,17 @@ class Frequencies(NamedTuple):
             attention_factor = math.sqrt(1 + math.log(max(factor, 1), trained_length))
         return cls(base / base.new_tensor(pair_factors), attention_factor)
 
+    @checks_classes
     def to(self, device: torch.device | str) -> Frequencies:
         return Frequencies(self.values.to(device), self.magnitude)
 
+    @checks_classes
     def at(self, positions: Tensor) -> Tensor:
         """fp32 [len(positions), R]: for each position, R / 2 cosines and then R / 2 sines."""
         angles = positions[:, None] * self.values.to(positions.device)
         return torch.cat([angles.cos(), angles.sin()], 1).mul_(self.magnitude)
 
+    @checks_classes
     def table(self, length: int, device: torch.device | str = "cpu") -> Tensor:
         """The `angles` that the ops take, for positions below `length`."""
         if torch.device(device).type == "meta":  # arithmetic there imports much of PyTorch
@@ -139,6 +149,7 @@ def yarn_magnitude(factor: float, mscale: float = 1.0) -> float:
     return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
 
+@checks_classes
 def alibi_slopes(num_heads: int, device: torch.device | str = "cpu") -> Tensor:
     """fp32 [num_heads]. Attention adds slope times (key's position - query's) to each logit."""
     _check_positive(num_heads=num_heads)

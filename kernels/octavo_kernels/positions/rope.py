@@ -9,6 +9,7 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_heads, check_tensor
+from octavo_kernels.classes import checks_classes
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.positions.frequencies import Frequencies
 from octavo_kernels.positions.rotation import (
@@ -31,6 +32,7 @@ class RaggedPositions(NamedTuple):
     starts: Tensor
 
 
+@checks_classes
 def apply_rope(
     q: Tensor,
     k: Tensor | None = None,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from octavo_kernels import launching
-from octavo_kernels.checks import check_tensor
+from octavo_kernels.checks import check_starts, check_tensor
 from octavo_kernels.language import tl, triton
 
 # These vary from step to step, in value or in alignment.
@@ -35,14 +35,17 @@ class StateBatch(NamedTuple):
         check_tensor("batch.targets", self.targets, self.sources.shape, torch.int32, device)
         check_tensor("batch.starts", self.starts, (len(self.sources) + 1,), torch.int32, device)
 
-    def sequences(self) -> Iterator[tuple[slice, int, int]]:
+    def sequences(self, num_tokens: int) -> Iterator[tuple[slice, int, int]]:
         """The tokens, source and target of each that is not empty. For the twins."""
         starts, sources, targets = (
             self.starts.tolist(),
             self.sources.tolist(),
             self.targets.tolist(),
         )
+        check_starts("batch.starts", starts, num_tokens)
         for start, end, source, target in zip(starts, starts[1:], sources, targets, strict=False):
+            if self.decode_only and end - start > 1:
+                raise ValueError(f"batch.decode_only is set for a sequence of {end - start} tokens")
             if start < end:
                 yield slice(start, end), source, target
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
+from octavo_kernels.classes import checks_classes
 from octavo_kernels.dense.activation import activated
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.recurrent.batch import BATCH_ARGUMENTS, StateBatch
@@ -19,6 +20,7 @@ from octavo_kernels.recurrent.batch import BATCH_ARGUMENTS, StateBatch
 _BULK_TOKENS, _BULK_CHANNELS, _EDGE_CHANNELS = 16, 256, 512
 
 
+@checks_classes
 def short_convolution(x: Tensor, weight: Tensor, histories: Tensor, batch: StateBatch) -> Tensor:
     """Return the SiLU of each channel's causal convolution, for `x` [tokens, channels].
 
@@ -56,7 +58,7 @@ def short_convolution(x: Tensor, weight: Tensor, histories: Tensor, batch: State
 def _twin(x: Tensor, weight: Tensor, histories: Tensor, batch: StateBatch) -> Tensor:
     out, weight = torch.zeros_like(x), weight.float()
     fresh = histories.new_zeros(histories.shape[1:])
-    for tokens, source, target in batch.sequences():
+    for tokens, source, target in batch.sequences(len(x)):
         inputs = torch.cat([fresh if source < 0 else histories[source], x[tokens]]).float()
         length = tokens.stop - tokens.start
         total = inputs[:length] * weight[0]

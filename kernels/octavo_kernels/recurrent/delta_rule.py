@@ -7,6 +7,7 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
+from octavo_kernels.classes import checks_classes
 from octavo_kernels.dense.norm import Norm
 from octavo_kernels.recurrent import twin
 from octavo_kernels.recurrent.batch import ANY_LENGTH, StateBatch
@@ -18,6 +19,7 @@ from octavo_kernels.recurrent.step import advance_by_tokens
 MAX_DELTA_HEAD_DIM = 128
 
 
+@checks_classes
 def gated_delta_rule(
     qkv: Tensor,
     gates: DeltaGates,

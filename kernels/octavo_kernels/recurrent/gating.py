@@ -8,6 +8,7 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
+from octavo_kernels.classes import checks_classes
 from octavo_kernels.dense.activation import activated
 from octavo_kernels.dense.norm import Norm, standardized
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
@@ -15,6 +16,7 @@ from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_
 _BLOCK = 1024
 
 
+@checks_classes
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     """Return `x * sigmoid(gate)` for `x` [tokens, width] and `gate` [tokens, width or 1].
 

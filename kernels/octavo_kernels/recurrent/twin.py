@@ -27,7 +27,7 @@ def advance(
     inputs = q, k, v, log_decay[..., None], gates.b.float().sigmoid()[..., None]
     by_head, out_by_head = [each.transpose(0, 1) for each in inputs], out.transpose(0, 1)
 
-    for tokens, source, target in batch.sequences():
+    for tokens, source, target in batch.sequences(len(qkv)):
         state = states[target]
         if source < 0:
             state.zero_()

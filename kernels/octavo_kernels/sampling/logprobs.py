@@ -9,6 +9,7 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_tensor
+from octavo_kernels.classes import checks_classes
 from octavo_kernels.language import tl, triton, wait_for_previous_kernel
 from octavo_kernels.sampling.filters import best_token, load_logits
 
@@ -19,6 +20,7 @@ class Logprobs(NamedTuple):
     top_tokens: Tensor  # int32 [n, k]
 
 
+@checks_classes
 def top_logprobs(logits: Tensor, tokens: Tensor, k: int) -> Logprobs:
     """Score int32 `tokens` [n] under fp32 `logits` [n, vocab], with `k` alternatives each."""
     check_tensor("logits", logits, (None, None), torch.float32, logits.device)

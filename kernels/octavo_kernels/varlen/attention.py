@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from octavo_kernels import launching
-from octavo_kernels.checks import check_heads, check_tensor
+from octavo_kernels.checks import MAX_WINDOW, check_heads, check_tensor
+from octavo_kernels.classes import checks_classes
 from octavo_kernels.varlen.backward import backward
 from octavo_kernels.varlen.forward import forward
 from octavo_kernels.varlen.offsets import Offsets
@@ -20,6 +21,7 @@ from octavo_kernels.varlen.twin import attend_twin
 MAX_WIDTH = 256
 
 
+@checks_classes
 def varlen_attention(
     q: Tensor,
     k: Tensor,
@@ -61,7 +63,7 @@ def varlen_attention(
     if not 0 <= soft_cap < math.inf:
         raise ValueError(f"soft_cap must be finite and not negative, not {soft_cap}")
 
-    window = window if window < 2**30 else 0  # no sequence is longer, and positions stay in int32
+    window = window if window < MAX_WINDOW else 0
     problem = Problem(q_offsets, k_offsets, causal, align == "end", window, scale, soft_cap)
     gpu = launching.describe(q.device)
     if gpu is None:
@@ -83,8 +85,6 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Non
 
 
 def _check_offsets(name: str, offsets: Offsets, x: Tensor) -> None:
-    if not isinstance(offsets, Offsets):
-        raise TypeError(f"{name} must be an Offsets, not a {type(offsets).__name__}")
     if offsets.num_tokens != x.size(0):
         raise ValueError(f"{name} must end at the {x.size(0)} rows, not at {offsets.num_tokens}")
     if offsets.tensor.device != x.device:

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from octavo_kernels.classes import checks_classes
+
 _TILE_SIZES = (16, 32, 64, 128)
 
 
@@ -19,7 +21,10 @@ class Offsets:
     every layer: calls then need nothing more from the host, and never wait for `device`.
     """
 
-    def __init__(self, offsets: Sequence[int] | Tensor, device: torch.device | str = "cpu") -> None:
+    @checks_classes
+    def __init__(
+        self, offsets: Sequence[int] | np.ndarray | Tensor, device: torch.device | str = "cpu"
+    ) -> None:
         if isinstance(offsets, Tensor) and offsets.device.type != "cpu":
             raise ValueError(f"offsets must be on the host to be checked, not on {offsets.device}")
         bounds = np.asarray(offsets)
@@ -38,6 +43,7 @@ class Offsets:
         self.tiles = {size: _upload(_list_tiles(lengths, size), device) for size in _TILE_SIZES}
 
     @classmethod
+    @checks_classes
     def from_lengths(cls, lengths: Iterable[int], device: torch.device | str = "cpu") -> Offsets:
         return cls([0, *accumulate(lengths)], device)
 
