@@ -55,11 +55,12 @@ class Walker:
         (token,) = self.encode(text)
         return token
 
-    def request(self, rules: TokenRules, stop: Iterable[int] = (END,)) -> EngineRequest:
-        return EngineRequest(0, [END], 10_000, stop_token_ids=frozenset(stop), rules=rules)
+    def request(self, rules: TokenRules, stop: Iterable[int] = (END,), group=None) -> EngineRequest:
+        stop = frozenset(stop)
+        return EngineRequest(0, [END], 10_000, stop_token_ids=stop, rules=rules, group=group)
 
-    def start(self, rules: TokenRules, stop: Iterable[int] = (END,)) -> Constraint:
-        return self.factory.prepare(self.request(rules, stop)).result()
+    def start(self, rules: TokenRules, stop: Iterable[int] = (END,), group=None) -> Constraint:
+        return self.factory.prepare(self.request(rules, stop, group)).result()
 
     def advance(self, constraint: Constraint, token: int) -> None:
         self.factory.advance([(constraint, token)])
@@ -80,6 +81,16 @@ class Walker:
                 return False
             self.advance(constraint, token)
         return not constraint.error and END in self.allowed(constraint)
+
+    def finish(self, grammar: str, text: str) -> Constraint:
+        """After the whole of `text`, which the grammar must allow."""
+        constraint = self.start(TokenRules(grammar=grammar))
+        for token in [*self.encode(text), END]:
+            if not constraint.is_complete:
+                assert token in self.allowed(constraint)
+                self.advance(constraint, token)
+        assert constraint.is_complete
+        return constraint
 
     def walk(self, rules: TokenRules, seed: int, favorites: Iterable[str] = ()) -> str:
         """Draws until the output ends, leaning toward `favorites` and whatever closes JSON."""

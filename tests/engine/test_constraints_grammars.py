@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from grammar_walks import Walker, make_tokenizer
-from octavo.constraints import StructuredOutputsParams, build_grammar
+from octavo.constraints import StructuredOutputsConfig, StructuredOutputsParams, build_grammar
 from octavo.constraints.lark import MAX_GRAMMAR_CHARS
 from octavo.errors import InvalidRequest
 from octavo.messages import TokenRules
@@ -68,6 +68,64 @@ def test_json_fits_its_schema_with_a_published_tokenizer():
     walker = Walker(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
     for text in outputs(walker, count=2, json=PERSON):
         jsonschema.validate(json.loads(text), PERSON)
+
+
+def optional_properties(count):
+    properties = {f"field_{index}": {"type": "boolean"} for index in range(count)}
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def test_hundreds_of_optional_properties(walker):
+    schema = optional_properties(520)
+    answers = [json.loads(text) for text in outputs(walker, count=2, json=schema)]
+    assert any(answers)
+    for answer in answers:
+        jsonschema.validate(answer, schema)
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad", "problem"),
+    [
+        (
+            {"properties": {"tags": {"uniqueItems": True}}},
+            '{"tags": ["a", 1, true]}',
+            '{"tags": [1, 1.0]}',
+            "property 'tags' does not satisfy uniqueItems",
+        ),
+        ({"minProperties": 2}, '{"a": 1, "b": 1}', '{"a": 1, "a": 1}', "minProperties"),
+        ({"oneOf": [{"multipleOf": 2}, {"multipleOf": 3}]}, "4", "6", "oneOf"),
+    ],
+)
+def test_what_no_grammar_can_hold_is_checked_at_the_end(walker, schema, good, bad, problem):
+    grammar = grammar_of(json=schema)
+    assert walker.finish(grammar, good).error is None
+    assert problem in walker.finish(grammar, bad).error
+
+
+def test_every_tagged_value_is_checked(walker):
+    structure = {"begin": "<a>", "schema": {"uniqueItems": True}, "end": "</a>"}
+    grammar = grammar_of(structural_tag={"structures": [structure], "triggers": ["<a>"]})
+    assert walker.finish(grammar, "x <a>[1, 2]</a> <a>[3]</a> y").error is None
+    assert "uniqueItems" in walker.finish(grammar, "x <a>[1, 1]</a> <a>[3]</a> y").error
+
+
+@pytest.mark.parametrize("by_operator", [False, True])
+def test_settings(walker, by_operator):
+    def grammar(**settings):
+        schema = {"properties": {"a": {"type": "object"}}}
+        if not by_operator:
+            return grammar_of(json=schema, **settings)
+        config = StructuredOutputsConfig.from_mapping({"backend": "guidance", **settings})
+        return build_grammar(StructuredOutputsParams(json=schema), config=config)
+
+    compact, closed = (
+        grammar(disable_any_whitespace=True),
+        grammar(disable_additional_properties=True),
+    )
+    assert walker.accepts(compact, '{"a":{},"b":1}')
+    assert not walker.accepts(compact, '{"a": {}}')
+    assert walker.accepts(closed, '{"a": {"b": 1}}')
+    assert not walker.accepts(closed, '{"a": {}, "b": 1}')
 
 
 def test_schema_may_be_a_string():
@@ -151,6 +209,10 @@ def nested(depth):
     return schema
 
 
+def one_property(schema):
+    return {"type": "object", "properties": {"a": schema}, "required": ["a"]}
+
+
 def chain_of_references(length):
     links = {f"d{index}": {"$ref": f"#/$defs/d{index + 1}"} for index in range(length)}
     return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
@@ -164,14 +226,19 @@ def chain_of_references(length):
         ({"json": "{"}, "malformed"),
         ({"json": "[]"}, "JSON object"),
         ({"json": {"type": "thing"}}, "thing"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json": {"not": {}, "x-guidance": {"lenient": True}}}, '"not"'),
-        ({"json": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
+        ({"json": {"contains": {}, "x-guidance": {"lenient": True}}}, "`contains`"),
+        ({"json": {"type": "integer", "minimum": 3, "maximum": 2}}, "no value satisfies"),
+        ({"json": {"$ref": "https://example.com/schema.json"}}, "no part of this schema"),
+        ({"json": {"anyOf": [{"$ref": "#"}]}}, "circle"),
+        ({"json": {"items": {"properties": {"a": {"if": {}}}}}}, r"property '\[\].a': .*`if`"),
+        ({"json": {"properties": {"a": {"pattern": "(b"}}}}, "property 'a': the pattern"),
+        ({"json": {"properties": {"a": {"minLength": "1"}}}}, "property 'a': `minLength`"),
+        ({"json": one_property({"type": "string", "pattern": "a^"})}, "property 'a': no value"),
+        ({"json": one_property(optional_properties(2_001))}, "property 'a': .*2,000 optional"),
         ({"json": {"$ref": "#/$defs/missing"}}, "missing"),
         ({"json": {"const": "\ud800"}}, "surrogate"),
         ({"json": {"const": float("nan")}}, "cannot be enforced"),
         ({"json": {"description": "x" * MAX_GRAMMAR_CHARS}}, "too large"),
-        ({"json": nested(200)}, "recursion"),
         ({"json": nested(100_000)}, "too deeply"),
         ({"json": chain_of_references(20_000)}, "too deep"),
         ({"regex": "(a"}, "invalid regex"),

@@ -4,8 +4,10 @@ import random
 import subprocess
 import sys
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest.mock import Mock
 
 import llguidance
 import numpy as np
@@ -109,7 +111,8 @@ def test_a_grammar_completes_without_stop_tokens(walker):
 
 def test_min_tokens_lengthens_a_grammars_output_only_where_it_can(walker):
     only_ones = [END, walker.token("1")]
-    lengths = {len(walker.walk(TokenRules(4, only_ones, None, DIGITS), seed)) for seed in range(20)}
+    rules = TokenRules(4, only_ones, grammar=DIGITS)
+    lengths = {len(walker.walk(rules, seed)) for seed in range(20)}
     assert min(lengths) == 4
     assert walker.walk(TokenRules(min_tokens=4, grammar='start: ""'), 0) == ""
 
@@ -159,27 +162,82 @@ def test_a_grammar_that_explodes_fails_without_poisoning_the_cache(walker, monke
     low_limits = partial(llguidance.LLParserLimits, max_lexer_states=200)
     monkeypatch.setattr(llguidance, "LLParserLimits", low_limits)
     rules = TokenRules(grammar='start: "b" | "a" /[ab]*a[ab]{20}c/')
-    exploding = walker.start(rules)
+    exploding, *waiting = (walker.start(rules, group=3) for _ in range(9))
     rng = random.Random(0)
     walker.advance(exploding, walker.token("a"))
     while exploding.error is None:
         walker.masks([exploding])
         walker.advance(exploding, walker.token(rng.choice("ab")))
     assert "grammar failed" in exploding.error
-    later = walker.start(rules)
-    assert walker.token("b") in walker.allowed(later)
-    assert later.error is None
+    for later in [*waiting, walker.start(rules)]:
+        assert walker.token("b") in walker.allowed(later)
+        assert later.error is None
 
 
-def test_a_grammar_that_holds_up_the_batch_fails_alone(walker, monkeypatch):
-    constraints = [walker.start(TokenRules(grammar=DIGITS)) for _ in range(3)]
-    expected = walker.masks(constraints)
+@pytest.mark.parametrize(("num_choices", "mask_s"), [(1, 0.2), (128, 0.05)])
+def test_a_request_that_holds_up_the_batch_fails_alone(walker, monkeypatch, num_choices, mask_s):
+    rules = TokenRules(grammar=DIGITS)
+    slow = [walker.start(rules, group=1) for _ in range(num_choices)]
+    others = [walker.start(rules)] + [walker.start(rules, group=2) for _ in range(20)]
+    expected = walker.masks(others)
+    slow_matchers, spent_s = {id(each.matcher) for each in slow}, [0.0]
+
+    def fill(matcher, masks, row):
+        spent_s[0] += mask_s * (id(matcher) in slow_matchers)
+        llguidance.numpy.fill_next_token_bitmask(matcher, masks, row)
+
+    def fill_several(_executor, work, masks):
+        for matcher, row in work:
+            fill(matcher, masks, row)
+
     monkeypatch.setattr(walker.factory, "_filler", mask_filler.MaskFiller())
-    monkeypatch.setattr(mask_filler, "perf_counter", iter([0, 1]).__next__)
-    monkeypatch.setattr(mask_filler, "thread_time", iter([0, 0, 0, 1, 1, 1]).__next__)
+    monkeypatch.setattr(mask_filler, "fill_next_token_bitmask", fill)
+    monkeypatch.setattr(mask_filler, "fill_next_token_bitmask_par", fill_several)
+    for clock in ("perf_counter", "process_time", "thread_time"):
+        monkeypatch.setattr(mask_filler, clock, lambda: spent_s[0])
     for _ in range(2):
-        assert (walker.masks(constraints) == expected).all()
-    assert [constraint.error is None for constraint in constraints] == [True, False, True]
+        spent_s[0] = 0.0
+        masks = walker.masks(slow + others)
+        assert spent_s[0] < 1
+        assert (masks[num_choices:] == expected).all()
+        assert masks.any(axis=1).all()
+    assert all("too slow" in each.error for each in slow)
+    assert not any(each.error for each in others)
+
+
+def test_choices_and_prompts_share_their_bad_words_and_allowed_tokens(walker):
+    words = [[40 + index % 100] * 200 + [index % 7] for index in range(500)]
+    rules = TokenRules(allowed_token_ids=list(range(300)), bad_words=words)
+    tracemalloc.start()
+    try:
+        constraints = [walker.start(rules)]
+        for_one, _ = tracemalloc.get_traced_memory()
+        constraints += [walker.start(rules) for _ in range(127)]
+        for_all, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert for_all < 2 * for_one
+
+
+@pytest.mark.parametrize(("group", "most"), [(7, 5), (None, 62)])
+def test_a_thousand_sequences_share_a_few_compilations(walker, monkeypatch, group, most):
+    monkeypatch.setattr("octavo.constraints.compiler._QUICK_S", 60)
+    compile_grammar = Mock(wraps=llguidance.LLMatcher)
+    monkeypatch.setattr(llguidance, "LLMatcher", compile_grammar)
+    request = walker.request(TokenRules(grammar=f'start: "shared{group}"'), group=group)
+    futures = [walker.factory.prepare(request) for _ in range(1_000)]
+    assert walker.masks([future.result() for future in futures]).any(axis=1).all()
+    assert 1 < compile_grammar.call_count <= most
+
+
+def test_a_cached_grammar_does_not_wait_for_new_ones(walker, monkeypatch):
+    walker.start(TokenRules(grammar=DIGITS))
+    threads, release = ThreadPoolExecutor(1), threading.Event()
+    monkeypatch.setattr(walker.factory._compiler, "_threads", threads)
+    blocker = threads.submit(release.wait, 60)
+    walker.start(TokenRules(grammar=DIGITS))
+    assert not blocker.done()
+    release.set()
 
 
 def test_a_grammar_that_does_not_fit_the_tokenizer_fails_its_future(walker):
@@ -187,7 +245,7 @@ def test_a_grammar_that_does_not_fit_the_tokenizer_fails_its_future(walker):
         walker.start(TokenRules(grammar="start: <|absent|>"))
 
 
-@pytest.mark.parametrize(("quick_s", "num_compiles"), [(0, 1), (60, 8)])
+@pytest.mark.parametrize(("quick_s", "num_compiles"), [(0, 1), (60, 9)])
 def test_only_a_slow_grammar_is_shared_and_it_delays_no_other(
     walker, monkeypatch, quick_s, num_compiles
 ):
@@ -226,7 +284,7 @@ def test_a_cancelled_grammar_is_compiled_only_if_another_request_wants_it(walker
     assert all(future.cancel() for future in cancelled)
     release.set()
     assert walker.token("w") in walker.allowed(wanted.result())
-    assert compiled == ["wanted"]
+    assert set(compiled) == {"wanted"}
 
 
 def thinking_rules(walker, is_open=False, **fields):

@@ -1,22 +1,31 @@
 """Token sequences that the output must not contain."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 
 class BadWords:
-    """Bans the token that would complete a word."""
+    """A trie of the words' beginnings, read backwards. Any number of sequences may share it."""
 
-    def __init__(self, words: list[list[int]]) -> None:
-        self._endings: dict[tuple[int, ...], set[int]] = defaultdict(set)
-        for *prefix, last in words:
-            self._endings[tuple(prefix)].add(last)
-        self._prefix_lengths = {len(prefix) for prefix in self._endings}
-        self._recent: deque[int] = deque(maxlen=max(self._prefix_lengths, default=0))
+    def __init__(self, words: Iterable[Sequence[int]]) -> None:
+        self._children: dict[int, int] = {}  # by `_edge`, since a dict for each node is large
+        self._endings: dict[int, list[int]] = defaultdict(list)
+        for *beginning, last in words:
+            node = 0
+            for token in reversed(beginning):
+                node = self._children.setdefault(_edge(node, token), len(self._children) + 1)
+            self._endings[node].append(last)
 
-    def advance(self, token: int) -> None:
-        self._recent.append(token)
+    def banned_after(self, output: Sequence[int]) -> list[int]:
+        """The tokens that would complete a word of two tokens or more."""
+        banned: list[int] = []
+        node = 0
+        for token in reversed(output):
+            if not (node := self._children.get(_edge(node, token), 0)):
+                break
+            banned += self._endings.get(node, ())
+        return banned
 
-    def banned_tokens(self) -> list[int]:
-        recent = tuple(self._recent)
-        prefixes = (recent[len(recent) - n :] for n in self._prefix_lengths if n <= len(recent))
-        return [token for prefix in prefixes for token in self._endings.get(prefix, ())]
+
+def _edge(node: int, token: int) -> int:
+    return node << 32 | token

@@ -1,18 +1,20 @@
 """One request's rules, and how far its output has come through them."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING
 
+from octavo.bans import BanTracker
 from octavo.constraints import lark
-from octavo.constraints.bad_words import BadWords
-from octavo.constraints.bitmask import Mask, allow, ban, mask_of
+from octavo.constraints.bitmask import Mask, allow, ban
 from octavo.constraints.compiler import CompiledGrammar
 from octavo.constraints.thinking import Phase, Thinking
-from octavo.messages import TokenRules
+from octavo.constraints.token_sets import TokenSets
+from octavo.messages import EngineRequest, token_array
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-_MAX_PLAIN_END_TOKENS = 8  # each is looked for in every row of the batch
+_MAX_PLAIN_STOP_TOKENS = 8  # each is looked for in every row of the batch
 
 
 class Constraint:
@@ -22,43 +24,50 @@ class Constraint:
     """
 
     def __init__(
-        self,
-        rules: TokenRules,
-        stop_tokens: frozenset[int],
-        vocab_size: int,
-        grammar: CompiledGrammar | None = None,
+        self, request: EngineRequest, tokens: TokenSets, grammar: CompiledGrammar | None = None
     ) -> None:
+        rules = request.rules
+        assert rules is not None
         self.error: str | None = None  # why this request must fail
         self.is_complete = False  # the grammar allows nothing more
-        self._stop_tokens = [token for token in stop_tokens if token < vocab_size]
+        self.group = request.group
+        self._stop_tokens = tokens.stop
         self._num_tokens_owed = rules.min_tokens
         self._thinking = Thinking(rules)
-        self._bad_words = BadWords(rules.bad_words) if rules.bad_words else None
-        self._allowed: Mask | None = None
-        if rules.allowed_token_ids is not None:
-            self._allowed = mask_of(rules.allowed_token_ids, vocab_size)
+        self._allowed = tokens.allowed
+        self._bad_words = tokens.bad_words
+        self._output = token_array(())  # kept only for `_bad_words`
+        self._bans = BanTracker(rules.bans, request.prompt) if rules.bans else None
         self._grammar = grammar
-        self._matcher = grammar.matcher.deep_copy() if grammar else None
         self._eos_tokens = [grammar.tokenizer.eos_token] if grammar else []
-        self.end_tokens = frozenset(self._stop_tokens + self._eos_tokens)
         self._has_only_grammar = (
             grammar is not None
-            and grammar.tokenizer.vocab_size == vocab_size
-            and len(self.end_tokens) <= _MAX_PLAIN_END_TOKENS
-            and not (self._bad_words or self._allowed is not None)
+            and grammar.tokenizer.vocab_size == tokens.vocab_size
+            and len(tokens.stop) <= _MAX_PLAIN_STOP_TOKENS
+            and not (self._bad_words or self._bans or self._allowed is not None)
         )
         # If so, a mask of `matcher` with none of `end_tokens` needs no narrowing: llguidance allows
         # its end token whenever a grammar is met or has failed.
         self.is_plain = self._has_only_grammar and self._thinking.phase is Phase.ANSWER
 
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        return self._stop_tokens.union(self._eos_tokens)
+
+    @cached_property
+    def _matcher(self) -> "LLMatcher | None":
+        """Made at the first step, so that a sequence holds none while it waits."""
+        return self._grammar.new_matcher() if self._grammar else None
+
     @property
     def is_active(self) -> bool:
         """Whether masks are still needed. Once False it stays so, and the engine may run ahead."""
         return (
-            self._matcher is not None
+            self._grammar is not None
             or self._allowed is not None
             or self._num_tokens_owed > 0
             or self._bad_words is not None
+            or (self._bans is not None and self._bans.is_active)
             or self._thinking.may_be_cut_off
         )
 
@@ -69,7 +78,9 @@ class Constraint:
         self._num_tokens_owed -= 1
         if not self.is_plain:
             if self._bad_words:
-                self._bad_words.advance(token)
+                self._output.append(token)
+            if self._bans:
+                self._bans.advance(token)
             if self._thinking.take(token):
                 return None
             self.is_plain = self._has_only_grammar
@@ -83,6 +94,13 @@ class Constraint:
         if self._matcher and self._matcher.is_stopped():
             self._note_grammar_error()
             self.is_complete = self.error is None
+
+    def check_answer(self, deadline: float) -> None:
+        """Sets `error` if the whole answer breaks a part of its schema that no grammar holds."""
+        if self._grammar and self._grammar.checks and self._matcher:
+            if not self._matcher.is_stopped():  # a number is captured only once it has ended
+                self._matcher.consume_tokens(self._eos_tokens)
+            self.error = self._grammar.checks.problem(self._matcher.get_captures(), deadline)
 
     @property
     def matcher(self) -> "LLMatcher | None":
@@ -110,7 +128,9 @@ class Constraint:
         if self._allowed is not None:
             mask &= self._allowed
         if self._bad_words:
-            ban(mask, self._bad_words.banned_tokens())
+            ban(mask, self._bad_words.banned_after(self._output))
+        if self._bans:
+            self._bans.narrow(mask)
 
     def leave_dead_end(self, mask: Mask) -> None:
         """Fills an empty mask. The request ends if its grammar is met, and fails if not."""

@@ -1,8 +1,10 @@
 """Makes constraints, and computes a step's masks for all of them at once."""
 
+from collections import defaultdict, deque
 from concurrent.futures import Future
 from functools import cached_property
 from itertools import chain
+from time import thread_time
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,10 +13,15 @@ from numpy.typing import NDArray
 from octavo.constraints.bitmask import allows_any, num_words
 from octavo.constraints.compiler import CompiledGrammar, GrammarCompiler
 from octavo.constraints.constraint import Constraint
+from octavo.constraints.token_sets import TokenSets
 from octavo.messages import EngineRequest, Vocabulary
 
 if TYPE_CHECKING:
     from octavo.constraints.mask_filler import MaskFiller
+
+_MAX_CHECKS_S = 0.25  # for all the answers of one request that end in one step
+
+_TokenLists = tuple[frozenset[int], list[int] | None, list[list[int]] | None]
 
 
 class ConstraintFactory:
@@ -24,24 +31,28 @@ class ConstraintFactory:
         self._vocab_size = vocab_size
         self._compiler = GrammarCompiler(vocab_size)
         self._grammar_words = 0  # the width of llguidance's masks, known once a grammar compiles
+        self._recent_sets: deque[tuple[_TokenLists, TokenSets]] = deque(maxlen=4)
 
     def use_vocabulary(self, vocabulary: Vocabulary) -> None:
         self._compiler.vocabulary = vocabulary
 
     def prepare(self, request: EngineRequest) -> Future[Constraint]:
         """Returns at once, finished unless a grammar has to be compiled. It can be cancelled."""
-        rules, stop_tokens = request.rules, request.stop_token_ids
+        rules = request.rules
         assert rules is not None
+        tokens = self._token_sets(
+            (request.stop_token_ids, rules.allowed_token_ids, rules.bad_words)
+        )
         if rules.grammar is None:
             prepared: Future[Constraint] = Future()
-            prepared.set_result(Constraint(rules, stop_tokens, self._vocab_size))
+            prepared.set_result(Constraint(request, tokens))
             return prepared
 
         def constrain(grammar: CompiledGrammar) -> Constraint:
             self._grammar_words = num_words(grammar.tokenizer.vocab_size)
-            return Constraint(rules, stop_tokens, self._vocab_size, grammar)
+            return Constraint(request, tokens, grammar)
 
-        return self._compiler.compile(rules.grammar, constrain)
+        return self._compiler.compile(rules.grammar, request.group, constrain)
 
     def fill_masks(self, constraints: list[Constraint], bits: NDArray[np.int32]) -> None:
         """`bits` has a `bitmask` of the allowed tokens for each constraint.
@@ -67,6 +78,21 @@ class ConstraintFactory:
             self._filler.consume(list(work.values()))
             for constraint in work:
                 constraint.note_grammar_state()
+        spent_s: dict[object, float] = defaultdict(float)
+        for constraint, _ in drawn:
+            if constraint.is_complete:
+                owner, started_at = _owner(constraint), thread_time()
+                constraint.check_answer(started_at + _MAX_CHECKS_S - spent_s[owner])
+                spent_s[owner] += thread_time() - started_at
+
+    def _token_sets(self, lists: _TokenLists) -> TokenSets:
+        """A request's sequences come together and hold the same lists, which compare at once."""
+        for known, sets in self._recent_sets:
+            if known == lists:
+                return sets
+        sets = TokenSets(*lists, self._vocab_size)
+        self._recent_sets.appendleft((lists, sets))
+        return sets
 
     def _fill_from_grammars(self, constraints: list[Constraint], bits: NDArray[np.int32]) -> None:
         matchers = [constraint.matcher for constraint in constraints]
@@ -76,8 +102,16 @@ class ConstraintFactory:
         work = [(matcher, row) for row, matcher in enumerate(matchers) if matcher]
         if len(work) < len(matchers):
             masks[[row for row, matcher in enumerate(matchers) if matcher is None]] = -1
-        for row in self._filler.fill(work, masks) if work else ():
-            constraints[row].error = "The grammar is too slow to follow: make it unambiguous."
+        by_request = defaultdict(list)
+        for matcher, row in work:
+            by_request[_owner(constraints[row])].append((matcher, row))
+        for row in self._filler.fill(list(by_request.values()), masks) if work else ():
+            constraints[
+                row
+            ].error = (
+                "The grammar is too slow to follow: make it unambiguous, or ask for fewer choices."
+            )
+            masks[row] = -1
         if is_wider:
             bits[:] = masks[:, : bits.shape[1]]
 
@@ -86,3 +120,8 @@ class ConstraintFactory:
         from octavo.constraints.mask_filler import MaskFiller
 
         return MaskFiller()
+
+
+def _owner(constraint: Constraint) -> object:
+    """The same for all the sequences of one request."""
+    return constraint if constraint.group is None else constraint.group

@@ -1,26 +1,23 @@
 """Pieces of llguidance's Lark dialect, and the check that every grammar passes before use."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from octavo.constraints.config import StructuredOutputsConfig
-from octavo.constraints.trial import try_grammar
+from octavo.constraints.trial import Trial, outcome_of
 from octavo.errors import InvalidRequest
+from octavo.schemas import terminals
+from octavo.schemas.expansion import placeholder
+from octavo.schemas.grammar import Style
 
 MAX_GRAMMAR_CHARS = 1_000_000
 _MAX_MESSAGE_CHARS = 500
 
-# One optional space after each separator and none elsewhere, so a model cannot loop on whitespace.
-# `whitespace_pattern` would not do: llguidance 1.7 lets it repeat.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-
 
 def json_value(schema: Mapping[str, Any]) -> str:
-    """An expression for JSON that fits `schema`."""
-    # The schema's own `x-guidance` is replaced, as it could switch the checking of keywords off.
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
+    """An expression for JSON that fits `schema`. It is a placeholder for `checked` to fill."""
+    return placeholder(schema)
 
 
 def nested(grammar: str) -> str:
@@ -32,7 +29,7 @@ def literal(text: str, added_tokens: Mapping[str, int] | None = None) -> str:
     """An expression for `text`, in which any of `added_tokens` stands as that one token."""
     present = sorted((token for token in added_tokens or () if token in text), key=len)
     if not added_tokens or not present:
-        return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+        return terminals.literal(text)
     pieces = re.split(f"({'|'.join(map(re.escape, reversed(present)))})", text)
     return " ".join(
         f"<[{added_tokens[piece]}]>" if piece in added_tokens else literal(piece)
@@ -62,7 +59,9 @@ def checked(
         source.encode()
     except UnicodeEncodeError:
         raise InvalidRequest(f"{param} holds an unpaired surrogate.", param) from None
-    grammar, problem = try_grammar(source, may_be_gbnf)
+    config = config or StructuredOutputsConfig()
+    style = Style(config.disable_any_whitespace, config.disable_additional_properties)
+    grammar, problem = outcome_of(Trial(source, may_be_gbnf, style))
     if problem:
         raise InvalidRequest(f"{param} cannot be enforced: {summarize(problem)}", param)
     return grammar
@@ -71,7 +70,7 @@ def checked(
 def summarize(problem: str) -> str:
     """llguidance's message, without listings and positions of text that the user never wrote."""
     head = re.split(r"\n\s*\d+ \| |\n<", problem, maxsplit=1)[0]
-    head = re.sub(r"^at \d+\(\d+\): (?=failed to compile JSON|invalid regex)", "", head)
+    head = re.sub(r"at \d+\(\d+\): (?=failed to compile JSON|invalid regex)", "", head)
     head = head.replace("NoExtensionBias", "no text fits it.")
     # It may quote a surrogate that the user escaped, which could not be sent back as UTF-8.
     return " ".join(head[:_MAX_MESSAGE_CHARS].split()).encode(errors="backslashreplace").decode()

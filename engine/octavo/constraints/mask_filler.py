@@ -1,6 +1,6 @@
 """Runs a batch's matchers in parallel, and finds any grammar that holds the others up."""
 
-from time import perf_counter, thread_time
+from time import perf_counter, process_time, thread_time
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 
 # llguidance's own limits stop most masks near 15 ms, but let an ambiguous grammar take seconds.
 MAX_MASK_S = 0.1
+MAX_REQUEST_S = 0.4  # for the masks of all of a request's sequences in one step
+_WAVE_ROWS = 4  # of each request, between two looks at the clock
+
+Rows = list[tuple[LLMatcher, int]]
 
 
 class MaskFiller:
@@ -20,23 +24,32 @@ class MaskFiller:
         """Gives each matcher its token. One that cannot take it stops with an error."""
         self._executor.consume_token_par(work)
 
-    def fill(self, work: list[tuple[LLMatcher, int]], masks: NDArray[np.int32]) -> list[int]:
-        """Fills each matcher's row of `masks`. Returns the rows that took too long."""
-        if self._was_slow:
-            self._was_slow = False
-            return self._fill_one_by_one(work, masks)
-        start = perf_counter()
-        fill_next_token_bitmask_par(self._executor, work, masks)
-        self._was_slow = perf_counter() - start > MAX_MASK_S
-        return []
+    def fill(self, requests: list[Rows], masks: NDArray[np.int32]) -> list[int]:
+        """Fills each matcher's row of `masks`, but gives up on a request that takes too long.
 
-    def _fill_one_by_one(
-        self, work: list[tuple[LLMatcher, int]], masks: NDArray[np.int32]
-    ) -> list[int]:
-        slow_rows = []
-        for matcher, row in work:
-            start = thread_time()  # not the wall clock, so that a busy machine fails nobody
-            fill_next_token_bitmask(matcher, masks, row)
-            if thread_time() - start > MAX_MASK_S:
-                slow_rows.append(row)
-        return slow_rows
+        Returns the rows of such requests. They are timed apart only once the batch has been slow.
+        """
+        started_at, num_done = perf_counter(), 0
+        unfinished = requests
+        while unfinished and not self._was_slow:
+            wave = [row for rows in unfinished for row in rows[num_done : num_done + _WAVE_ROWS]]
+            fill_next_token_bitmask_par(self._executor, wave, masks)
+            num_done += _WAVE_ROWS
+            unfinished = [rows for rows in unfinished if len(rows) > num_done]
+            self._was_slow = perf_counter() - started_at > MAX_MASK_S
+        if num_done == 0:
+            self._was_slow = False
+        slow = [rows for rows in unfinished if not self._fill_in_time(rows[num_done:], masks)]
+        return [row for rows in slow for _, row in rows]
+
+    def _fill_in_time(self, rows: Rows, masks: NDArray[np.int32]) -> bool:
+        """CPU time counts, and not the wall clock alone, so that a busy machine fails nobody."""
+        started_at, cpu_at_start, thread_at_start = perf_counter(), process_time(), thread_time()
+        fill_next_token_bitmask(rows[0][0], masks, rows[0][1])
+        if thread_time() - thread_at_start > MAX_MASK_S:
+            return False
+        for first in range(1, len(rows), _WAVE_ROWS):
+            fill_next_token_bitmask_par(self._executor, rows[first : first + _WAVE_ROWS], masks)
+            if min(perf_counter() - started_at, process_time() - cpu_at_start) > MAX_REQUEST_S:
+                return False
+        return True
