@@ -224,6 +224,12 @@ def test_a_call_that_was_cut_short_can_be_sent_back(stream, arguments):
     assert stream([*HELLO, call, result], **saying("Oh"))[-1].response.output_text == "Oh"
 
 
+def test_a_call_that_the_model_breaks_off_does_not_end_the_turn(stream):
+    broken = calling("weather", city="Oslo").partition("slo")[0]
+    response = stream(**saying(broken))[-1].response
+    assert (response.status, response.output[0].status) == ("completed", "incomplete")
+
+
 def test_an_image_is_refused_once_and_the_session_goes_on(server, stream):
     items = [message("user", "Look", IMAGE)]
     status, answer = server.call("/v1/responses", request(items))
@@ -231,7 +237,7 @@ def test_an_image_is_refused_once_and_the_session_goes_on(server, stream):
     assert stream([*items, *HELLO], **saying("Hi"))[-1].response.output_text == "Hi"
 
 
-def test_an_overflow_has_the_code_at_which_codex_compacts(client):
+def test_an_overflow_has_the_code_that_codex_knows(client):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.responses.create(model="tiny", input="word " * CONTEXT, stream=True)
     assert refusal.value.code == "context_length_exceeded"

@@ -130,7 +130,9 @@ class ResponseWriter(BlockWriter):
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
     def end(self, last: Delta) -> Iterator[Json]:
-        if last.finish_reason == "length":
+        # If the model itself broke off inside a call, only that item is incomplete. Codex then
+        # tells the model what was wrong, whereas an incomplete response would end its turn.
+        if self.generation.sequences[0].answer.finish_reason == "length":
             yield self._last_event("incomplete", incomplete_details={"reason": "max_output_tokens"})
         else:
             yield self._last_event("completed", completed_at=int(time.time()))
