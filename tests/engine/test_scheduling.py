@@ -437,7 +437,7 @@ def test_large_requests_with_long_prompts_do_not_fill_the_pool_with_prompts():
     for index in range(8):
         add_all(engine, choices(1000 * index, 16, [index] * 321, 9))  # a quarter of the pool each
     step_times(engine, 3)
-    assert list(rows_by_request(device).values()) == [5, 5, 5]
+    assert len(device.steps[-1]) == 16
 
 
 @pytest.mark.parametrize("limits", [{"max_num_seqs": 4}, {"num_blocks": 8}, {"num_states": 4}])

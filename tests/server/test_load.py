@@ -6,7 +6,12 @@ import socket
 import pytest
 
 from octavo.constraints.lark import MAX_GRAMMAR_CHARS
-from octavo.text.validation import MAX_CHOICES, MAX_STOP_STRINGS, MAX_STRING_CHARS
+from octavo.text.validation import (
+    MAX_BAD_WORDS_CHARS,
+    MAX_CHOICES,
+    MAX_STOP_STRINGS,
+    MAX_STRING_CHARS,
+)
 from octavo_server.api import body_limits, tokens
 from octavo_server.generation.model import MAX_PROMPT_ENTRIES
 from server.serving import PATIENCE_S, bulky, is_readable, wait_for
@@ -29,8 +34,22 @@ ENDLESS = {"prompt": [7], "max_tokens": CONTEXT - 1, "ignore_eos": True}
         (lambda: {"stop": "a" * (MAX_STRING_CHARS + 1)}, 400, MAX_STRING_CHARS),
         (lambda: {"guided_json": {"title": "a" * MAX_GRAMMAR_CHARS}}, 400, MAX_GRAMMAR_CHARS),
         (lambda: bulky(n=MAX_CHOICES), 400, MAX_PROMPT_ENTRIES),
+        (lambda: {"bad_words": ["a" * 1000] * 1000}, 400, MAX_BAD_WORDS_CHARS),
+        (lambda: ENDLESS | {"n": MAX_CHOICES, "logprobs": 20}, 400, 1_094_166),
     ],
-    ids=["values", "objects", "ids", "text", "choices", "stops", "stop", "schema", "answer"],
+    ids=[
+        "values",
+        "objects",
+        "ids",
+        "text",
+        "choices",
+        "stops",
+        "stop",
+        "schema",
+        "echo",
+        "words",
+        "answer",
+    ],
 )
 def test_a_refusal_states_the_limit(server, change, status, limit):
     found, answer = server.call(COMPLETIONS, BRIEF | change())
@@ -112,7 +131,7 @@ def test_a_client_that_leaves_is_dropped_whether_queued_or_running(server, strea
 
     running = server.send(COMPLETIONS, ENDLESS | {"n": 16, "stream": stream})
     wait_for(lambda: gauges() == [16, 0])
-    queued = server.send(COMPLETIONS, ENDLESS | {"stream": stream})
+    queued = server.send(COMPLETIONS, ENDLESS | {"stream": stream, "priority": 1})
     wait_for(lambda: gauges() == [16, 1])
     assert server.metric("kv_cache_usage_perc") > 0
     leave(queued, 1)
@@ -121,6 +140,52 @@ def test_a_client_that_leaves_is_dropped_whether_queued_or_running(server, strea
     # This takes one step, and by its end the others are gone.
     assert server.call(COMPLETIONS, BRIEF)[0] == 200
     assert (gauges(), server.metric("kv_cache_usage_perc")) == ([0, 0], 0)
+
+
+@pytest.mark.parametrize(
+    ("hogs", "priority"),
+    [([{"n": MAX_CHOICES}], 0), ([{"priority": 1000}] * 16, -1000)],
+    ids=["choices", "priority"],
+)
+def test_a_brief_request_is_served_while_all_rows_are_taken(server, hogs, priority):
+    finished = server.metric("request_success_total", finished_reason="length")
+    connections = [server.send(COMPLETIONS, ENDLESS | hog) for hog in hogs]
+    wait_for(lambda: server.metric("num_requests_running") == 16)
+    assert server.call(COMPLETIONS, BRIEF | {"priority": priority, "ignore_eos": True})[0] == 200
+    assert server.metric("request_success_total", finished_reason="length") == finished + 1
+    for connection in connections:
+        connection.close()
+    wait_for(lambda: not server.metric("num_requests_running"))
+
+
+def test_a_refused_prompt_is_named(server):
+    error = server.call(
+        COMPLETIONS, BRIEF | {"prompt": ["a", "b", ""], "add_special_tokens": False}
+    )
+    assert "at index 2" in error[1]["error"]["message"]
+    error = server.call(COMPLETIONS, BRIEF | {"prompt": [[5], [5000]]})
+    assert "at index 1" in error[1]["error"]["message"]
+
+
+def test_a_long_answer_is_written_in_pieces_and_agrees_with_its_stream(server):
+    body = {
+        "messages": [{"role": "user", "content": "Hello"}],
+        "logprobs": True,
+        "top_logprobs": 20,
+        "n": 8,
+        "max_tokens": 150,
+        "ignore_eos": True,
+        "allowed_token_ids": [70],
+    }
+    response = server.send("/v1/chat/completions", body).getresponse()
+    assert response.getheader("transfer-encoding") == "chunked"
+    whole = [choice["logprobs"]["content"] for choice in server.read(response)["choices"]]
+    events = server.call("/v1/chat/completions", body | {"stream": True, "n": 1})[1].split("\n\n")
+    choices = [json.loads(event.removeprefix("data: "))["choices"][0] for event in events[:-2]]
+    expected = [choice["logprobs"]["content"][0]["logprob"] for choice in choices]
+    for entries in whole:
+        assert [entry["logprob"] for entry in entries] == pytest.approx(expected, abs=1e-3)
+        assert {len(entry["top_logprobs"]) for entry in entries} == {20}
 
 
 def test_a_grammar_on_trial_holds_one_place_and_nobody_else(guarded_server):

@@ -14,6 +14,7 @@ from octavo.scheduling.request import Group, Request
 
 # A group is large if it has more than this part of the batch's rows or of the pool's tokens.
 _LARGE_ROWS, _LARGE_TOKENS = 1 / 8, 1 / 4
+_PROMPT_TOKENS = 1 / 4  # a large group's prompt of this part of the pool is worth all the rows
 
 Standing = tuple[int, int]  # a priority, then a share of the batch in rows; lower goes first
 
@@ -21,6 +22,7 @@ Standing = tuple[int, int]  # a priority, then a share of the batch in rows; low
 class WaitingQueue:
     def __init__(self, num_rows: int, pool_tokens: int) -> None:
         self._num_rows, self._pool_tokens = num_rows, pool_tokens
+        self._rows_per_prompt_token = num_rows / (pool_tokens * _PROMPT_TOKENS)
         self._ordinary: list[Request] = []  # sorted, like each large group's lane
         self._groups: dict[int, Group] = {}
         self.large_groups: list[Group] = []  # by priority and then arrival
@@ -43,9 +45,9 @@ class WaitingQueue:
     def standing(self, request: Request) -> Standing:
         group, share = request.group, 0
         if group and group.is_large and (group.num_running or group is not self.large_groups[0]):
-            # A long prompt counts as the rows that its part of the pool is worth. Otherwise the
-            # pool would fill with many groups' prompts, each of them used by a single row.
-            prompt_share = len(request.prompt) * self._num_rows // self._pool_tokens
+            # A long prompt counts as many rows. Otherwise the pool would fill with many groups'
+            # prompts, each of them used by a single row.
+            prompt_share = int(len(request.prompt) * self._rows_per_prompt_token)
             share = max(group.num_running, prompt_share)
         return request.spec.priority, share
 

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from octavo.errors import InvalidRequest
 from octavo.text.detokenizer import Detokenizer
+from octavo.text.prompts import naming_prompt
 from octavo.text.validation import check_num_choices, checked_tokens
 from octavo_server.api.bodies import read_body, takes
 from octavo_server.api.openai import shapes
@@ -39,10 +40,12 @@ class CompletionRequest(ChoiceFields, kw_only=True):
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         prompts: Sequence[Any] = prompt if is_batch else [prompt]
         check_num_choices(len(prompts))
-        return [
-            each if isinstance(each, str) else checked_tokens("prompt", each, vocab_size)
-            for each in prompts
-        ]
+        checked: list[str | Sequence[int]] = []
+        for index, each in enumerate(prompts):
+            with naming_prompt(index, len(prompts)):
+                is_text = isinstance(each, str)
+                checked.append(each if is_text else checked_tokens("prompt", each, vocab_size))
+        return checked
 
 
 @router.post("/v1/completions", openapi_extra=takes(CompletionRequest))
