@@ -8,11 +8,13 @@ import re
 
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
 import chat_templates as templates
 from chat_templates import TEMPLATES, histories
 from octavo.errors import InvalidRequest
+from octavo.text import fitting
 from octavo.text.chat import Conversation, render_chat
 from octavo.text.tokenizer import Tokenizer
 from tiny_chat import byte_level_tokenizer
@@ -86,8 +88,35 @@ def test_what_transformers_shows_whole_is_unchanged(history):
             assert render(TEMPLATES[name], messages, tools) == expected, name
 
 
+@settings(max_examples=6)
+@given(histories(), st.lists(st.integers(0, 99), min_size=20, max_size=30))
+def test_a_long_history_gets_the_repairs_that_trying_all_of_it_would_find(history, picks):
+    messages, tools, _ = history
+    stretches = [messages[:2], messages[2:], [{"role": "user", "content": "More."}]]
+    messages = [message for pick in picks for message in stretches[pick % 3]]
+    for name, template in TEMPLATES.items():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(fitting, "LONG_HISTORY", 0)
+            prompt = render(template, messages, tools)
+            patch.setattr(fitting, "LONG_HISTORY", len(messages))
+            assert prompt == render(template, messages, tools), name
+
+
+def test_a_long_history_is_rendered_once(monkeypatch):
+    apply, lengths = TOKENIZER.pretrained.apply_chat_template, []
+
+    def counting(messages, **options):
+        lengths.append(len(messages))
+        return apply(messages, **options)
+
+    monkeypatch.setattr(TOKENIZER.pretrained, "apply_chat_template", counting)
+    messages = [*ASK, *[calling("a", "b", content="So."), result("a", "1"), result("b", "2")] * 300]
+    assert render(templates.STRICT, messages, TOOLS).count("So.") == 300
+    assert sum(length > 50 for length in lengths) == 1
+
+
 def test_tools_calls_and_results_are_written_out_for_a_template_that_knows_none():
-    messages = [*turns("system", "user"), calling("a", "b"), result("b", "B"), result("a", "A")]
+    messages = [*turns("system", "user"), calling("a", "b"), result("b", "```"), result("a", "A")]
     system, *rest = render(templates.PLAIN, messages, TOOLS).split("<|im_end|>\n")
     assert system.startswith("<|im_start|>system\ns0\n\n")
     assert json.dumps(TOOLS) in system and '<tool_call>[{"name": ' in system
@@ -95,7 +124,8 @@ def test_tools_calls_and_results_are_written_out_for_a_template_that_knows_none(
     assert rest == [
         "<|im_start|>user\nu1",
         f"<|im_start|>assistant\n<tool_call>[{call}, {call}]</tool_call>",
-        "<|im_start|>user\n<tool_response>\nA\n</tool_response>\n<tool_response>\nB\n</tool_response>",
+        "<|im_start|>user\nweather returned:\n```\nA\n```\n\nweather returned:\n````\n```\n````\n\n"
+        "Use this to answer me in plain text, unless you need another call.",
         "<|im_start|>assistant",
     ]
 
@@ -202,6 +232,22 @@ def test_older_and_custom_calls_and_refusals_are_shown():
         "<user>u0<assistant><tool_call><function=now><tool>noon"
         "<assistant><tool_call><function=patch><parameter=input>+1<assistant>No.<assistant>"
     )
+
+
+@pytest.mark.parametrize(
+    ("taken", "wanted", "given"),
+    [
+        ("low medium xhigh", "high", "xhigh"),
+        ("low medium xhigh", "medium", "medium"),
+        ("low medium xhigh", "none", "low"),
+        ("none high", "minimal", "high"),
+        ("none high", "none", "none"),
+    ],
+)
+def test_a_template_gets_the_nearest_effort_that_it_takes(taken, wanted, given):
+    choice = f"reasoning_effort if reasoning_effort in {taken.split()} else raise_exception('no')"
+    template = f"{{{{ {choice} }}}} {templates.PLAIN}"
+    assert render(template, ASK, template_kwargs={"reasoning_effort": wanted}).split()[0] == given
 
 
 def test_a_repaired_conversation_can_be_continued():

@@ -11,7 +11,7 @@ from typing import Any
 from octavo.errors import InvalidRequest
 from octavo.text.call_formats import call_writer
 from octavo.text.fitting import dialects, render_whole
-from octavo.text.fitting.draft import Draft
+from octavo.text.fitting.draft import Draft, joined
 from octavo.text.tokenizer import REPLACEMENT, Tokenizer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -142,8 +142,9 @@ def _for_template(message: Any, param: str, knows_developer: bool) -> dict[str, 
         result["role"] = "system"
     elif result["role"] == "function":  # the API's older name for a result
         result["role"] = "tool"
-    content = result.get("content") or result.get("refusal", result.get("content"))
-    result["content"] = content_text(content, f"{param}.content")
+    result["content"] = joined(
+        content_text(result.get(key), f"{param}.{key}") for key in ("content", "refusal")
+    )
     reasonings = [result.pop(key, None) for key in ("reasoning", "reasoning_content")]
     if texts := [text for text in reasonings if isinstance(text, str)]:
         result["reasoning"] = result["reasoning_content"] = texts[0] or texts[-1]

@@ -7,14 +7,19 @@ out whole is left as it is. Any other gets the repairs that it turns out to need
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 
 from octavo.errors import InvalidRequest
+from octavo.text.fitting.abridging import abridge
 from octavo.text.fitting.draft import Draft, Message
+from octavo.text.fitting.efforts import with_nearest_effort
 from octavo.text.fitting.repairs import REPAIRS, Repair
 
 Render = Callable[[Draft], str]
+
+LONG_HISTORY = 32  # messages; beyond this, repairs are chosen on an abridged history
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 # Markers are digits, which survive quoting and changes of case.
@@ -23,25 +28,42 @@ _MARKER = re.compile(r"7301\d{9}")
 
 def render_whole(draft: Draft, render: Render) -> str:
     """If no repair helps, the template has the last word: it raises, or shows what it wants to."""
-    if (prompt := _attempt(draft, (), render)) is not None:
-        return prompt
+    draft = with_nearest_effort(draft, render)
+    if len(draft.messages) > LONG_HISTORY:
+        repairs, prompt = _find_repairs(replace(draft, messages=abridge(draft.messages)), render)
+        if prompt is not None:
+            with suppress(Exception):  # something in the part that was cut needs another repair
+                return render(_repaired(draft, repairs))
+    _, prompt = _find_repairs(draft, render)
+    return render(draft) if prompt is None else prompt
+
+
+def _find_repairs(draft: Draft, render: Render) -> tuple[list[Repair], str | None]:
+    """The repairs that `draft` needs, and the prompt that they give, or None if none is whole."""
+    if (prompt := _attempt(draft, render)) is not None:
+        return [], prompt
     _check_roles(draft, render)
     # A repair is made only if all the milder ones after it are not enough without it.
-    repaired = draft
+    needed = []
     for index, repair in enumerate(REPAIRS):
-        if (changed := repair(repaired)) == repaired:
+        if (changed := repair(draft)) == draft:
             continue
-        if (without := _attempt(repaired, REPAIRS[index + 1 :], render)) is None:
-            repaired = changed
+        if (without := _attempt(_repaired(draft, REPAIRS[index + 1 :]), render)) is None:
+            needed.append(repair)
+            draft = changed
         else:
             prompt = without
-    return prompt or _attempt(repaired, (), render) or render(draft)
+    return needed, _attempt(draft, render) if prompt is None else prompt
 
 
-def _attempt(draft: Draft, repairs: Sequence[Repair], render: Render) -> str | None:
-    """The prompt after `repairs`, or None if the template refuses it or leaves something out."""
+def _repaired(draft: Draft, repairs: Sequence[Repair]) -> Draft:
     for repair in repairs:
         draft = repair(draft)
+    return draft
+
+
+def _attempt(draft: Draft, render: Render) -> str | None:
+    """The prompt, or None if the template refuses the draft or leaves something out."""
     outline, markers = _outline(draft)
     try:
         return render(draft) if markers <= set(_MARKER.findall(render(outline))) else None
@@ -85,7 +107,7 @@ def _check_roles(draft: Draft, render: Render) -> None:
     """A role outside the API means what the template makes of it, so it has no repair."""
     for role in dict.fromkeys(m["role"] for m in draft.messages if m["role"] not in _ROLES):
         messages = [{"role": "user", "content": "Hello"}, {"role": role, "content": "Hello"}]
-        if _attempt(replace(draft, messages=messages, tools=[], documents=[]), (), render) is None:
+        if _attempt(replace(draft, messages=messages, tools=[], documents=[]), render) is None:
             raise InvalidRequest(
                 f"The chat template has no place for the role {role!r:.100}: "
                 f"use one of {', '.join(_ROLES)}.",

@@ -17,7 +17,6 @@ from octavo.text.fitting.draft import (
     joined,
     rounds,
     split_instructions,
-    with_results,
 )
 
 Repair = Callable[[Draft], Draft]
@@ -41,12 +40,13 @@ def tools_as_text(draft: Draft) -> Draft:
 def calls_as_text(draft: Draft) -> Draft:
     """Calls become the assistant's text, and results the user's."""
     messages = []
-    for message, results in with_results(draft.messages):
+    for message, answers, others in rounds(draft.messages):
         if calls := [call["function"] for call in message.get("tool_calls", [])]:
             written = draft.write_calls([(call["name"], call["arguments"]) for call in calls])
             message = _without_calls(message) | {"content": joined([message["content"], written])}
         messages.append(_results_as_turn([message]) if message["role"] == "tool" else message)
-        if results:
+        named = [a | {"name": c["name"]} for c, a in zip(calls, answers, strict=True) if a]
+        if results := named + others:
             messages.append(_results_as_turn(results))
     return replace(draft, messages=messages)
 
@@ -240,7 +240,8 @@ def _merged(messages: list[Message], role: str) -> list[Message]:
 
 
 def _results_as_turn(results: list[Message]) -> Message:
-    return {"role": "user", "content": wording.describe_results(m["content"] for m in results)}
+    text = wording.describe_results((m.get("name"), m["content"]) for m in results)
+    return {"role": "user", "content": text}
 
 
 def _without_calls(message: Message) -> Message:
