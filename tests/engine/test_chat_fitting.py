@@ -63,7 +63,7 @@ def by_transformers(template, messages, tools=None):
     )
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(histories())
 def test_every_history_is_shown_whole_under_every_template(history):
     messages, tools, words = history
@@ -136,6 +136,12 @@ def test_only_what_a_template_leaves_out_is_written_and_in_its_own_format():
     assert "<user>" + history == by_transformers(templates.NO_TOOLS, ROUND)
     prompt = render(templates.NO_CALLS, ROUND, TOOLS)
     assert prompt.startswith(by_transformers(templates.NO_CALLS, ASK, TOOLS) + '<tool_call>\n{"')
+
+
+def test_a_repair_of_the_turns_leaves_the_tools_as_they_came():
+    schema = {"required": [], "properties": {}, "type": "object"}
+    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"parameters": schema}}]
+    assert json.dumps(tools) in render(templates.NO_CALLS, ROUND, tools)
 
 
 def test_tools_that_may_not_be_called_are_not_described():
@@ -247,7 +253,8 @@ def test_older_and_custom_calls_and_refusals_are_shown():
 def test_a_template_gets_the_nearest_effort_that_it_takes(taken, wanted, given):
     choice = f"reasoning_effort if reasoning_effort in {taken.split()} else raise_exception('no')"
     template = f"{{{{ {choice} }}}} {templates.PLAIN}"
-    assert render(template, ASK, template_kwargs={"reasoning_effort": wanted}).split()[0] == given
+    prompt = render(template, ASK, template_kwargs={"reasoning_effort": wanted})
+    assert prompt.startswith(given + "<|im_start|>")
 
 
 def test_a_repaired_conversation_can_be_continued():

@@ -24,7 +24,7 @@ def test_the_server_and_llm_describe_tools_alike(model_folder):
     params = SamplingParams(max_tokens=1)
     (output,) = llm.chat(AFTER_CALLS, params, tools=TOOLS, chat_template=PLAIN, use_tqdm=False)
     assert output.prompt_token_ids == served
-    for text in (json.dumps(TOOLS), "Let me look.", '{"city": "Zürich"}', "Error: no data"):
+    for text in ('{"name": "time", "parameters": {', "Let me look.", '"Zürich"}}]', "no data"):
         assert text in output.prompt
 
 

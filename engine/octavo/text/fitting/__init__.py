@@ -46,14 +46,11 @@ def _find_repairs(draft: Draft, render: Render) -> tuple[list[Repair], str | Non
     # A repair is made only if all the milder ones after it are not enough without it.
     needed = []
     for index, repair in enumerate(REPAIRS):
-        if (changed := repair(draft)) == draft:
-            continue
-        if (without := _attempt(_repaired(draft, REPAIRS[index + 1 :]), render)) is None:
+        changed, milder = repair(draft), REPAIRS[index + 1 :]
+        if changed != draft and _attempt(_repaired(draft, milder), render) is None:
             needed.append(repair)
             draft = changed
-        else:
-            prompt = without
-    return needed, _attempt(draft, render) if prompt is None else prompt
+    return needed, _attempt(draft, render)
 
 
 def _repaired(draft: Draft, repairs: Sequence[Repair]) -> Draft:
