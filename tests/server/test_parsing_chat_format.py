@@ -260,7 +260,7 @@ def test_thinking_adds_no_rules_where_none_are_needed():
         [],
         [Tool("")],
         [Tool("f", {"type": "string"})],
-        [Tool("f", {"properties": {"a": {"type": "array", "uniqueItems": True}}})],
+        [Tool("f", {"properties": {"a": {"type": "array", "contains": {}}}})],
         [Tool("f", {"properties": {"a": 3}})],
         [Tool("f", {"properties": [], "required": 3})],
     ],

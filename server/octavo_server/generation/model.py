@@ -133,7 +133,7 @@ class ServedModel:
         requests = build([prompt], params, add_special_tokens=bool(job.add_special_tokens))
         rules = self._chat_rules(job, prompt, tools, requests[0].rules)
         parallel = job.parallel_tool_calls
-        make_parser = partial(self._chat_format.parser, prompt, tools, parallel, job.has_grammar)
+        make_parser = self._chat_format.parser_factory(prompt, tools, parallel, job.has_grammar)
         return Plan([replace(each, rules=rules) for each in requests], params, make_parser)
 
     def _chat_rules(

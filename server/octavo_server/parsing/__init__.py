@@ -10,7 +10,7 @@ For a request, where `prompt` is the rendered text and `tools` is empty under `t
     grammar = chat_format.tool_grammar(tools, parallel)  # `required`; one tool if it is named
     grammar = chat_format.content_grammar(grammar, prompt, tools, parallel)  # or the client's own
     rules = chat_format.with_thinking(rules, prompt, thinking_token_budget)
-    parser = chat_format.parser(prompt, tools, parallel, has_grammar)
+    parser = chat_format.parser_factory(prompt, tools, parallel, has_grammar)()  # one a choice
 
 Stop at `chat_format.end_token_ids` too, and keep `parser.special_token_ids` when detokenizing.
 Pass each piece of text to `parser.feed`, then call `parser.finish`; both return events. Joined, the

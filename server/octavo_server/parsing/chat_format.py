@@ -1,6 +1,7 @@
 """How one model writes its thinking and its tool calls."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -46,14 +47,21 @@ class ChatFormat:
         formats = choose_formats(template, tool_parser, reasoning_parser)
         return cls(tokenizer, *formats, config or StructuredOutputsConfig())
 
-    def parser(
+    def parser(self, prompt: str, tools: Sequence[Tool] = (), **options: bool) -> AnswerParser:
+        """The parser for a single answer. `options` are those of `parser_factory`."""
+        return self.parser_factory(prompt, tools, **options)()
+
+    def parser_factory(
         self,
         prompt: str,
         tools: Sequence[Tool] = (),
         parallel: bool = True,
         has_grammar: bool = False,
-    ) -> AnswerParser:
-        """Calls are looked for only if there are `tools`; unless `parallel`, the first is kept."""
+    ) -> Callable[[], AnswerParser]:
+        """Makes a parser for each choice of a request, with the work that they share done once.
+
+        Calls are looked for only if there are `tools`; unless `parallel`, the first is kept.
+        """
         tags, is_thinking = self._thinking_after(prompt)
         special = self._special_tokens
         if self._think_tags and self._think_tags.start in special:
@@ -64,11 +72,12 @@ class ChatFormat:
         tool_format = self._tool_format if tools or self._tool_format.frames_content else None
         markers = [tags.start, tags.end] if tags else []
         markers += tool_format.markers if tool_format else ()
-        return AnswerParser(
+        return partial(
+            AnswerParser,
             think_tags=tags,
             is_thinking=is_thinking,
             tool_format=tool_format,
-            tools=tools,
+            tools={tool.name: tool for tool in tools},
             parallel=parallel,
             special_markers={marker: special[marker] for marker in markers if marker in special},
         )

@@ -1,6 +1,6 @@
 """The one parser: an optional think block, then content with tool calls among it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from octavo_server.parsing.answer import Answer
 from octavo_server.parsing.call_reader import CallReader
@@ -13,7 +13,7 @@ from octavo_server.parsing.tools import Tool
 
 
 class AnswerParser:
-    """Parses one answer. Made by `ChatFormat.parser`."""
+    """Parses one answer. Made by `ChatFormat.parser_factory`."""
 
     def __init__(
         self,
@@ -21,7 +21,7 @@ class AnswerParser:
         think_tags: ThinkTags | None,
         is_thinking: bool,
         tool_format: ToolFormat | None,
-        tools: Sequence[Tool],
+        tools: Mapping[str, Tool],
         parallel: bool,
         special_markers: Mapping[str, int],
     ) -> None:
@@ -30,7 +30,7 @@ class AnswerParser:
         self._is_past_markup = False
         self._scanner = Scanner()
         self._answer = Answer(parallel)
-        reader = CallReader(self._scanner, self._answer, {tool.name: tool for tool in tools})
+        reader = CallReader(self._scanner, self._answer, tools)
         self._reading = self._read(think_tags, is_thinking, tool_format, reader)
 
     @property

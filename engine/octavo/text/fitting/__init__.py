@@ -106,7 +106,7 @@ def _check_roles(draft: Draft, render: Render) -> None:
         messages = [{"role": "user", "content": "Hello"}, {"role": role, "content": "Hello"}]
         if _attempt(replace(draft, messages=messages, tools=[], documents=[]), render) is None:
             raise InvalidRequest(
-                f"The chat template has no place for the role {role!r:.100}: "
+                f"The chat template has no place for the role {role!r:.100} in messages: "
                 f"use one of {', '.join(_ROLES)}.",
                 "messages",
             )
