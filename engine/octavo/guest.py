@@ -1,5 +1,7 @@
 """What keeps `LLM` from changing the process that it runs in, which is its caller's."""
 
+import ctypes
+import gc
 import os
 import signal
 import threading
@@ -88,13 +90,24 @@ class TorchSettings(NamedTuple):
 
 @contextmanager
 def torch_isolated() -> Iterator[TorchSettings]:
-    """Yields the caller's settings, and restores them afterwards. Its autocast is off meanwhile."""
+    """Yields the caller's settings, and restores them afterwards. Its modes are off meanwhile."""
     import torch
 
     callers = TorchSettings.current()
     with ExitStack() as stack:
         stack.callback(callers.apply)
+        stack.enter_context(torch.inference_mode(False))
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
         yield callers
+
+
+def release_memory() -> None:
+    """Hands what is no longer used back to the system. Both allocators would keep it otherwise."""
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+        trim(0)

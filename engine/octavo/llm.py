@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from octavo.constraints import StructuredOutputsConfig
 from octavo.errors import InvalidRequest
-from octavo.guest import TorchSettings, log_shown, signals_held, torch_isolated
+from octavo.guest import TorchSettings, log_shown, release_memory, signals_held, torch_isolated
 from octavo.launch import launch_engine
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineRequest
@@ -80,13 +80,9 @@ class LLM:
         self._lock = threading.Lock()
 
     def __del__(self) -> None:
-        """PyTorch would keep the GPU's memory in its own cache, away from other processes."""
         if hasattr(self, "_engine") and not sys.is_finalizing():
-            import torch
-
             del self._engine
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_memory()
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""

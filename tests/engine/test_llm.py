@@ -149,13 +149,15 @@ def test_the_callers_signal_handlers_run_between_steps(llm, reference, monkeypat
     assert output.outputs[0].token_ids == reference.greedy([5, 6], 5)
 
 
-def test_the_callers_autocast_changes_no_result(llm):
-    def logprob():
-        return llm.generate([5, 6], greedy(3, logprobs=0), use_tqdm=False)[0].outputs[0]
+def test_the_callers_torch_modes_change_no_result(llm, folder):
+    def answer(llm):
+        params = greedy(3, logprobs=0, presence_penalty=1)
+        return llm.generate([5, 6], params, use_tqdm=False)[0].outputs[0]
 
-    with torch.autocast("cpu"):
-        inside = logprob()
-    assert inside == logprob()
+    with torch.autocast("cpu"), torch.inference_mode():
+        other = LLM(str(folder), **SMALL)
+        inside = answer(other)
+    assert inside == answer(other) == answer(llm)
 
 
 def test_an_option_that_would_change_results_is_refused(folder):
