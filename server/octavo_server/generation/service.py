@@ -104,7 +104,7 @@ class Service:
     async def _plan(self, job: Job, lane: Lane, is_streamed: bool) -> Plan:
         try:
             if job.has_grammar:
-                plan = await self.threads.run("grammar", self.model.plan, job)
+                plan = await self.threads.run_with_trials(lane, self.model.plan, job)
             elif lane == "large" or job.has_text:
                 plan = await self.threads.run(lane, self.model.plan, job)
             else:

@@ -3,14 +3,16 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from octavo_server.errors import ApiError
+from octavo_server.generation.trials import Trials
 
-Lane = Literal["ordinary", "large", "grammar"]
+Lane = Literal["ordinary", "large"]
 
 # Large bodies get few threads, because a tokenizer needs a hundred times a text's size in memory.
-_NUM_THREADS: dict[Lane, int] = {"ordinary": 8, "large": 2, "grammar": 8}
+_NUM_THREADS: dict[Lane, int] = {"ordinary": 8, "large": 2}
 
 _T = TypeVar("_T")
 
@@ -19,10 +21,19 @@ class Threads:
     def __init__(self) -> None:
         self._lanes = {lane: ThreadPoolExecutor(size, lane) for lane, size in _NUM_THREADS.items()}
         self._refusals: dict[asyncio.Future[Any], str | None] = {}  # for all unfinished work
+        self._trials = Trials()
 
     async def run(self, lane: Lane, work: Callable[..., _T], *arguments: Any) -> _T:
         """If the caller is cancelled, work that has not begun never will."""
-        result = asyncio.get_running_loop().run_in_executor(self._lanes[lane], work, *arguments)
+        loop = asyncio.get_running_loop()
+        return await self._wait(loop.run_in_executor(self._lanes[lane], work, *arguments))
+
+    async def run_with_trials(self, lane: Lane, work: Callable[..., _T], *arguments: Any) -> _T:
+        """For work that may meet a new grammar. It holds no thread while that is tried."""
+        attempts = self._trials.complete(partial(work, *arguments), partial(self.run, lane))
+        return await self._wait(asyncio.create_task(attempts))
+
+    async def _wait(self, result: asyncio.Future[_T]) -> _T:
         self._refusals[result] = None
         try:
             return await result
