@@ -2,7 +2,9 @@
 
 import json
 import socket
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from octavo.constraints.lark import MAX_GRAMMAR_CHARS
@@ -14,7 +16,7 @@ from octavo.text.validation import (
 )
 from octavo_server.api import body_limits, tokens
 from octavo_server.generation.model import MAX_PROMPT_ENTRIES
-from server.serving import PATIENCE_S, bulky, is_readable, wait_for
+from server.serving import PATIENCE_S, bulky, has_ended, is_readable, wait_for
 from tiny_chat import CONTEXT
 
 COMPLETIONS = "/v1/completions"
@@ -196,5 +198,7 @@ def test_a_grammar_on_trial_holds_one_place_and_nobody_else(guarded_server):
         assert server.call(COMPLETIONS, BRIEF | {"n": 8})[0] == 503
         waiting.close()
         wait_for(lambda: server.call(COMPLETIONS, BRIEF | {"n": 8})[0] == 200)
+        wait_for(lambda: has_ended(trial))
     finally:
-        trial.kill()
+        with suppress(psutil.NoSuchProcess):
+            trial.kill()
