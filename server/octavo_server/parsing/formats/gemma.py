@@ -22,6 +22,7 @@ _KEY = re.compile(r'[^\s:,{}\[\]<"]*')
 _BARE_KEY = re.compile(r"[^:{}<]*")
 _BARE_VALUE = re.compile(r"[^,{}\[\]<]*")
 _CLOSERS = {"{": "}", "[": "]"}
+_MAX_BARE_KEYS = 100  # each key nests a rule deeper, and llguidance compiles them recursively
 
 THOUGHT = ThinkTags("<|channel>", "<channel|>", label="thought", interruptions=(_START,))
 
@@ -50,8 +51,9 @@ class Gemma4(ToolFormat):
         head = f"{rule}: {lark.literal(bare_name(tool, _NAME))}"
         parameters = tool.listed_parameters or {}
         keys = sorted(parameters, key=str.lower)  # as the template shows them
-        values = [self._value(tool, key, parameters[key]) for key in keys]
-        if not keys or not all(values) or not all(key and _KEY.fullmatch(key) for key in keys):
+        are_bare = len(keys) <= _MAX_BARE_KEYS and all(key and _KEY.fullmatch(key) for key in keys)
+        values = [self._value(tool, key, parameters[key]) for key in keys] if are_bare else []
+        if not values or not all(values):
             yield f"{head} {lark.json_value(tool.arguments_schema)}"
             return
         # Rule i is one or more of the members from i on.
