@@ -3,13 +3,42 @@
 Each `publish_` function gives what is stored for a tensor, and the values that this stands for.
 """
 
+import json
 import re
+import shutil
+from dataclasses import replace
+from importlib import import_module
 
 import torch
 from safetensors.torch import load_file, save_file
 
+from octavo.loading.quantization import read_quantization
+from octavo.running import startup
+
 FP8 = torch.float8_e4m3fn
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def hold_as_codes(monkeypatch, rounds_inputs=False):
+    """Quantized weights stay codes on a CPU, as they do on a GPU."""
+    monkeypatch.setattr(
+        startup,
+        "read_quantization",
+        lambda *args: replace(read_quantization(*args), compressed=True),
+    )
+    if not rounds_inputs:
+        module = import_module("octavo_kernels.dense.linear")
+        monkeypatch.setattr(module, "wants_fp8_inputs", lambda weight: False)
+
+
+def published_copy(plain, stated, publish_tensor, file_name="config.json"):
+    """The folder beside `plain` that holds it quantized, as `stated` in this file."""
+    published = shutil.copytree(plain, plain.with_name("published"))
+    if file_name == "config.json":
+        stated = json.loads((plain / file_name).read_text()) | {"quantization_config": stated}
+    (published / file_name).write_text(json.dumps(stated))
+    publish(plain, published, publish_tensor)
+    return published
 
 
 def publish(plain, published, publish_tensor, **extra):

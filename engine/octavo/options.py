@@ -11,7 +11,11 @@ from octavo.errors import StartupError
 DEVICES = ("auto", "cpu", "cuda")
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 BLOCK_SIZES = (16, 32, 64, 128, 256)
-QUANTIZATIONS = ("fp8", "compressed-tensors", "mxfp4")
+QUANTIZATIONS = (
+    "fp8", "fp8_per_channel", "mxfp4", "gpt_oss_mxfp4", "compressed-tensors", "auto-round", "inc",
+    "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16",
+    "modelopt", "modelopt_fp4", "modelopt_mixed", "modelopt_mxfp8",
+)  # fmt: skip
 KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")
 INDEXER_DTYPES = ("auto", "fp4")
 DTYPES = {

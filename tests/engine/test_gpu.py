@@ -56,6 +56,10 @@ def in_fp8(x, scale=1.0):
     )
 
 
+def by_row_in_fp8(x):
+    return in_fp8(x, x.float().abs().amax(-1, True) / 448)
+
+
 @pytest.fixture(scope="module")
 def oracles(case, model):
     """transformers in float32 and in bfloat16, rounding to FP8 whatever the engine is asked to."""
@@ -65,7 +69,11 @@ def oracles(case, model):
     if "quantization" in options:
         for name, weight in (pair for oracle in oracles for pair in oracle.named_parameters()):
             if name.endswith("_proj.weight"):
-                weight.data = in_fp8(weight.data, weight.data.float().abs().amax(1, True) / 448)
+                weight.data = by_row_in_fp8(weight.data)
+        # Rounding tokens is an error like bfloat16's own, so the float32 oracle goes without.
+        for name, module in oracles[1].named_modules():
+            if name.endswith("_proj"):
+                module.register_forward_pre_hook(lambda _, inputs: by_row_in_fp8(inputs[0]))
     with pytest.MonkeyPatch.context() as patch:
         if "kv_cache_dtype" in options:
             patch.setattr(

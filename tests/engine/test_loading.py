@@ -297,8 +297,8 @@ def cut_off(folder):
             "text generator",
         ),
         (
-            lambda f: change_config(f, quantization_config={"quant_method": "awq"}),
-            "quantized with awq",
+            lambda f: change_config(f, quantization_config={"quant_method": "hqq"}),
+            "quantized with hqq",
         ),
         (
             lambda f: change_config(f, rope_scaling={"type": "dynamic"}),

@@ -1,11 +1,8 @@
 """What the shared model test leaves out: more ranks, number formats, refusals and lost ranks."""
 
-import json
 import random
-import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,15 +15,21 @@ from driving import run, start_engine
 from octavo.errors import StartupError
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.cutting import cut, split_channels
-from octavo.loading.quantization import read_quantization
 from octavo.loading.shard import Shard
 from octavo.messages import EngineRequest, Sampling, TokenRules
 from octavo.models import read_family
 from octavo.options import EngineOptions
 from octavo.ranks.followers import Followers
-from octavo.running import memory, startup
+from octavo.running import memory
 from octavo_kernels import Format, Quantized
-from quantized_files import publish, publish_gpt_oss, publish_scaled, publish_v3, publish_v4
+from quantized_files import (
+    hold_as_codes,
+    publish_gpt_oss,
+    publish_scaled,
+    publish_v3,
+    publish_v4,
+    published_copy,
+)
 from ranks_in_threads import check_alike, start_ranks
 from server.serving import has_ended, wait_for
 from tiny_models import logprobs_of, save_tiny_model, tiny_config
@@ -48,12 +51,7 @@ def llama(tmp_path_factory):
 
 @pytest.fixture
 def as_codes(monkeypatch):
-    """Quantized weights stay codes, as on a GPU."""
-    monkeypatch.setattr(
-        startup,
-        "read_quantization",
-        lambda *args: replace(read_quantization(*args), compressed=True),
-    )
+    hold_as_codes(monkeypatch)
 
 
 def check_against_transformers(folder, answer):
@@ -134,10 +132,7 @@ PUBLISHED = {
 def test_a_quantized_checkpoint_is_split_with_its_scales(case, as_codes, tmp_path):
     model_type, changes, num_ranks, stated, publish_tensor = PUBLISHED[case]
     plain = save_tiny_model(model_type, tmp_path / "plain", **changes)
-    published = shutil.copytree(plain, tmp_path / "published")
-    config = json.loads((plain / "config.json").read_text()) | {"quantization_config": stated}
-    (published / "config.json").write_text(json.dumps(config))
-    publish(plain, published, publish_tensor)
+    published = published_copy(plain, stated, publish_tensor)
     for size in (1, num_ranks):
         check_against_transformers(plain, run(start_ranks(published, size), SCORED)[0])
 
@@ -149,17 +144,20 @@ def test_quantizing_at_load_rounds_as_on_one_rank(model_type, as_codes, tmp_path
     check_alike(two, one)
 
 
+FORMATS = [
+    *(Format.FP8_ROWS, Format.FP8_BLOCKS, Format.MXFP4, Format.NVFP4),
+    *(Format("int4", 128, "float16", has_zeros=True), Format("int8", has_zeros=True)),
+]
+
+
 def test_any_width_is_dealt_out_once_and_with_the_right_scales():
     rng = random.Random(0)
     for _ in range(200):
-        format, num_ranks = (
-            rng.choice([Format.FP8_ROWS, Format.FP8_BLOCKS, Format.MXFP4]),
-            rng.randint(1, 8),
-        )
-        width = 32 * rng.randint(8, 40) if format is Format.MXFP4 else rng.randint(8, 1300)
+        format, num_ranks = rng.choice(FORMATS), rng.randint(1, 8)
+        width = 32 * rng.randint(8, 40) if format.codes_per_byte == 2 else rng.randint(8, 1300)
         matrix = Quantized.empty(format, (2, width), torch.device("cpu"))
-        matrix.codes.view(torch.uint8).random_(0x7F)
-        matrix.scales.random_(120, 130)
+        for part in matrix.parts.values():
+            (part.view(torch.uint8) if part.itemsize == 1 else part).random_(100, 127)
         splits = [split_channels(Shard(i, num_ranks), width, format) for i in range(num_ranks)]
         parts = [cut(matrix, (2, split)).dequantize(torch.float32) for split in splits]
         assert torch.equal(torch.cat(parts, 1), matrix.dequantize(torch.float32))
@@ -188,7 +186,7 @@ def test_a_rank_holds_only_its_part():
             "llama",
             {"quantization_config": FP8_BLOCKS, "head_dim": 192},
             4,
-            "o_proj.* FP8 blocks: .* 1, 2[.]",
+            "o_proj.* groups of 128 weights: .* 1, 2[.]",
         ),
     ],
 )

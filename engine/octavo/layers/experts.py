@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
-from octavo.layers.linear import Linear, allocate, by_part
+from octavo.layers.linear import Linear, by_part
 from octavo.loading.shard import Width, held
 from octavo.loading.slot import Convert
 from octavo.loading.weights import Weights
-from octavo_kernels import Format, Norm, linear, mix_experts
+from octavo_kernels import Format, Norm, mix_experts
 from octavo_kernels.dense.quantized import Matrix
 
 if TYPE_CHECKING:
@@ -49,10 +49,11 @@ class Experts:
         """Stored as two tensors for all experts, or as three for each."""
         count, top_k, width, _ = sizes
         with weights.of_experts(top_k, count):
-            if weights.has(f"{name}.gate_up_proj"):
-                inner = weights.split_inputs(f"{name}.down_proj", sizes.inner)
-                gate_up = _fused(weights, f"{name}.gate_up_proj", count, inner + inner, width)
-                down = _fused(weights, f"{name}.down_proj", count, width, inner)
+            end = ".weight" if weights.has(f"{name}.gate_up_proj.weight") else ""
+            if weights.has(first := f"{name}.gate_up_proj{end}"):
+                inner = weights.split_inputs(second := f"{name}.down_proj{end}", sizes.inner)
+                gate_up = _fused(weights, first, count, inner + inner, width)
+                down = _fused(weights, second, count, width, inner)
             else:
                 parts = ["gate_proj", "up_proj", "down_proj"]
                 if weights.has(f"{name}.0.w1.weight"):
@@ -92,7 +93,7 @@ class Experts:
         out = None if self.summed_over else residual
         if shared:
             down, inner = shared
-            out = linear(inner, down.weight, down.bias, residual=out)
+            out = down.term(inner, residual=out)
         out = mix_experts(
             x, chosen, weights, self.gate_up, self.down, self.gate_up_bias, self.down_bias,
             norm=norm, activation=self.activation, limit=self.limit, residual=out,
@@ -101,7 +102,7 @@ class Experts:
 
 
 def _fused(weights: Weights, name: str, *shape: Width) -> Matrix:
-    matrices = allocate(weights, weights.format_of([name]), *shape)
+    matrices = weights.projection(weights.format_of([name]), *shape)
     weights.want_rows(name, *shape, into=matrices)
     return matrices
 
@@ -115,7 +116,7 @@ def _gathered(
         for expert in range(count)
         for index, part in enumerate(parts)
     }
-    matrices = allocate(weights, weights.format_of(places), count, len(parts) * height, width)
+    matrices = weights.projection(weights.format_of(places), count, len(parts) * height, width)
     for key, place in places.items():
         weights.want_rows(key, rows, width, into=matrices[place])
     return matrices
@@ -130,9 +131,9 @@ def _biased(
     reorder: Convert | None = None,
 ) -> tuple[Matrix, Tensor | None]:
     """Stored as [expert, out, in] in MXFP4, and otherwise as [expert, in, out]."""
-    transposed = weights.quantized_as(name) is not Format.MXFP4
+    transposed = weights.quantized_as(name) != Format.MXFP4
     shape = count, rows, width
-    matrices = allocate(weights, weights.format_of([name], transposed), *shape)
+    matrices = weights.projection(weights.format_of([name], transposed), *shape)
     weights.want_rows(name, *shape, into=matrices, convert=reorder, transposed=transposed)
     if weights.shard.adds_bias(width):
         return matrices, weights.want(f"{name}_bias", count, rows, convert=reorder)

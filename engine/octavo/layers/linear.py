@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from octavo.errors import StartupError
+from octavo.layers.input_order import InputOrder
 from octavo.loading.shard import Split, Width, held
 from octavo.loading.slot import Convert
 from octavo.loading.weights import Weights
-from octavo_kernels import Format, Norm, linear
+from octavo_kernels import Norm, Quantized, linear, normalize
+from octavo_kernels.dense.activation import activate
 from octavo_kernels.dense.cpu import Packed, pack_weight
-from octavo_kernels.dense.quantized import Matrix, quickest_format
+from octavo_kernels.dense.quantized import Matrix
 
 if TYPE_CHECKING:
     from octavo.ranks.group import Group
@@ -42,6 +45,8 @@ class Linear:
     weight: Matrix | Packed
     bias: Tensor | None = None
     summed_over: Group | None = None
+    input_order: InputOrder | None = None
+    beside: Sequence[Linear] = ()  # further outputs, whose weights are in other formats
 
     @classmethod
     def stacked(
@@ -58,20 +63,51 @@ class Linear:
         `reorder` gives some of them a function that permutes the rank's rows. `transposed` ones
         are stored as [in, out].
         """
-        total = sum(map(held, out_widths.values()))
-        format = weights.format_of((f"{name}.weight" for name in out_widths), transposed)
-        layer = cls(matrix := allocate(weights, format, total, in_width))
+
+        def kind(name: str) -> tuple[object, object]:
+            format = weights.format_of([f"{name}.weight"], transposed)
+            order = weights.input_order(f"{name}.weight", in_width) if format else None
+            return format, None if order is None else order.tolist()
+
+        first, *others = (
+            cls._alike(
+                weights, in_width, {name: out_widths[name] for name in names},
+                bias, reorder or {}, transposed,
+            )
+            for _, names in groupby(out_widths, kind)
+        )  # fmt: skip
+        first.beside = others
+        return first
+
+    @classmethod
+    def _alike(
+        cls,
+        weights: Weights,
+        in_width: Width,
+        out_widths: Mapping[str, Width],
+        bias: bool,
+        reorder: Mapping[str, Convert],
+        transposed: bool,
+    ) -> Linear:
+        """`stacked`, for projections that one matrix can hold."""
+        total, first = sum(map(held, out_widths.values())), f"{next(iter(out_widths))}.weight"
+        format = weights.format_of([first], transposed)
+        layer = cls(matrix := weights.projection(format, total, in_width))
         weights.packers.append(layer.pack)
         if isinstance(in_width, Split):
             layer.summed_over = weights.shard.group
+        order = weights.input_order(first, in_width) if isinstance(matrix, Quantized) else None
+        if order is not None:
+            layer.input_order = InputOrder(order.to(weights.device), in_width, layer.summed_over)
         if bias and weights.shard.adds_bias(in_width):
             layer.bias = weights.empty(total)
         end = 0
         for name, width in out_widths.items():
-            rows, convert = slice(end, end := end + held(width)), (reorder or {}).get(name)
+            rows, convert = slice(end, end := end + held(width)), reorder.get(name)
             weights.want_rows(
                 f"{name}.weight", width, in_width,
                 into=matrix[rows], convert=convert, transposed=transposed,
+                sorts_inputs=order is not None,
             )  # fmt: skip
             if layer.bias is not None:
                 weights.want(f"{name}.bias", width, into=layer.bias[rows], convert=convert)
@@ -117,18 +153,30 @@ class Linear:
         """See `octavo_kernels.linear`."""
         if self.summed_over:
             assert norm is None and activation is None and out_dtype is None
-            return self.summed_over.sum(linear(x, self.weight, self.bias), residual)
+            return self.summed_over.sum(self.term(x), residual)
+        if norm is not None and (self.input_order or self.beside):
+            x, norm = normalize(x, norm), None
+        if self.beside:
+            out = torch.cat([part._product(x, out_dtype) for part in (self, *self.beside)], 1)
+            if activation is not None:
+                out = activate(out, activation, gated=gated, limit=limit)
+            return out if residual is None else residual.add_(out)
         return linear(
-            x, self.weight, self.bias,
+            self.input_order(x) if self.input_order else x, self.weight, self.bias,
             norm=norm, activation=activation, gated=gated, limit=limit,
             residual=residual, out_dtype=out_dtype,
         )  # fmt: skip
 
+    def term(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """What this rank adds to the sum over the ranks."""
+        assert not self.beside
+        return self._product(x, None, residual)
 
-def allocate(weights: Weights, format: Format | None, *shape: Width) -> Matrix:
-    if format is not None:
-        format = quickest_format(format, tuple(map(held, shape)), weights.dtype, weights.device)
-    return weights.projection(format, *shape)
+    def _product(
+        self, x: Tensor, out_dtype: torch.dtype | None, residual: Tensor | None = None
+    ) -> Tensor:
+        x = self.input_order(x) if self.input_order else x
+        return linear(x, self.weight, self.bias, residual=residual, out_dtype=out_dtype)
 
 
 def by_part(num_heads: int, num_parts: int, dim: int = 0) -> Convert:

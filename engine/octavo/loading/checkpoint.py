@@ -25,7 +25,7 @@ TOKENIZER_FILES = (
 )  # fmt: skip
 _SMALL_FILES = (
     *TOKENIZER_FILES, "chat_template.json", "generation_config.json", _ADAPTER_FILE,
-    "*.safetensors.index.json",
+    "*.safetensors.index.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json",
     "encoding/encoding_*.py",  # DeepSeek's is read for its wording, and never run
 )  # fmt: skip
 

@@ -1,31 +1,40 @@
 """Takes a rank's part from a stored tensor. What it leaves of a mapped file is never read."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from octavo.loading.shard import CannotSplit, Shard, Split, Width
 from octavo_kernels import Format, Quantized
-from octavo_kernels.dense.formats import FP8_BLOCK
+from octavo_kernels.dense.formats import NIBBLE_RUN
 from octavo_kernels.dense.quantized import Matrix
 
 
 def split_channels(shard: Shard, count: int, format: Format | None) -> Split:
     """An MLP's inner channels, which are the inputs of a projection stored in `format`."""
-    run = max(format.group_size if format else 0, Format.MXFP4.group_size)  # which aligns any rows
-    # Ranks may share an FP8 block, each with a copy of its scale. None then straddles two.
-    while format is not Format.MXFP4 and run > 1 and count < run * shard.num_ranks:
+    run = max(format.group_size if format else 0, NIBBLE_RUN)  # which aligns any rows
+    shortest = NIBBLE_RUN if format and format.codes_per_byte == 2 else 1
+    # Ranks may share a group, each with a copy of its scale. None then straddles two.
+    while run > shortest and count < run * shard.num_ranks:
         run //= 2
     return shard.in_runs(count, run, "inner channels")
 
 
 def check_scales_follow(name: str, inputs: Width, format: Format | None) -> None:
-    """A rank's inputs must be whole blocks of scales, or lie inside one."""
-    if isinstance(inputs, Split) and format and format.group_size == FP8_BLOCK:
-        is_last = inputs.spans[-1].stop == inputs.whole
-        if inputs.held % FP8_BLOCK and FP8_BLOCK % inputs.held and not is_last:
-            raise CannotSplit(f"{name} would be cut inside its FP8 blocks")
+    """A rank's inputs must be whole groups of weights with one scale, or lie inside one."""
+    if not isinstance(inputs, Split) or format is None:
+        return
+    [span] = inputs.spans
+    if size := format.group_size:
+        is_whole = span.start % size == 0 and (span.stop % size == 0 or span.stop == inputs.whole)
+        # Rank 0 answers for all, and its run could lie inside a group where the next one's cannot.
+        is_inside = size % len(span) == 0 or span.stop == inputs.whole
+        if not (is_whole or (is_inside and span.start // size == (span.stop - 1) // size)):
+            raise CannotSplit(f"{name} would be cut inside its groups of {size} weights")
+    if len(span) % format.codes_per_byte:
+        raise CannotSplit(f"{name} would be cut inside a byte")
 
 
 def cut(value: Matrix, shape: Sequence[Width]) -> Matrix:
@@ -36,8 +45,7 @@ def cut(value: Matrix, shape: Sequence[Width]) -> Matrix:
         if isinstance(value, Tensor):
             value = _take(value, dim, width.spans)
         elif dim < len(value.shape) - 1:
-            codes = _take(value.codes.view(torch.uint8), dim, width.spans)
-            value = Quantized(codes.view(value.codes.dtype), _take(value.scales, dim, width.spans))
+            value = value.map(partial(_take, dim=dim, spans=width.spans))
         else:
             value = _take_inputs(value, *width.spans)
     return value
@@ -49,12 +57,9 @@ def _take(tensor: Tensor, dim: int, spans: Sequence[range]) -> Tensor:
 
 
 def _take_inputs(matrix: Quantized, span: range) -> Quantized:
-    per_code, per_scale = {
-        Format.FP8_ROWS: (1, matrix.shape[-1]),
-        Format.FP8_BLOCKS: (1, FP8_BLOCK),
-        Format.MXFP4: (2, Format.MXFP4.group_size),
-    }[matrix.format]
-    return Quantized(
-        matrix.codes[..., span.start // per_code : span.stop // per_code],
-        matrix.scales[..., span.start // per_scale : -(-span.stop // per_scale)],
-    )
+    format = matrix.format
+    per_byte, size = format.codes_per_byte, format.group_size or matrix.shape[-1]
+    codes = matrix.codes[..., span.start // per_byte : span.stop // per_byte]
+    groups = slice(span.start // size, -(-span.stop // size))
+    zeros = None if matrix.zeros is None else matrix.zeros[..., groups]
+    return Quantized(codes, matrix.scales[..., groups], format, zeros, matrix.row_scales)

@@ -1,156 +1,96 @@
-"""The quantization that `config.json` or `--quantization` asks for. Other schemes are refused."""
+"""The quantization that a checkpoint declares, or that `--quantization` asks for."""
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import msgspec
 import torch
-from msgspec import Struct
 
 from octavo.errors import StartupError
-from octavo_kernels import Format
-from octavo_kernels.dense.formats import FP8_BLOCK
+from octavo.loading.checkpoint import Checkpoint
+from octavo.loading.schemes import auto_round, awq, compressed_tensors, fp4, fp8, gptq, modelopt
+from octavo.loading.schemes.base import Scheme, refuse
+from octavo.loading.schemes.rules import Rule, all_but
 
-# Heads and routers: published checkpoints leave them unquantized, often without saying so.
-_SENSITIVE = re.compile(r"(^|\.)(lm_head|head|embed_out|gate|router|shared_expert_gate)(\.|$)")
-_BLOCK = [FP8_BLOCK, FP8_BLOCK]
+
+class _Method(NamedTuple):
+    read_rules: Callable[[dict[str, Any], dict[str, Any]], list[Rule]]  # of its own and all fields
+    other_names: tuple[str, ...] = ()  # for `--quantization`, where vLLM's also choose a kernel
+
+
+_METHODS = {
+    "fp8": _Method(fp8.read_rules),
+    "mxfp4": _Method(fp4.read_rules, ("gpt_oss_mxfp4",)),
+    "awq": _Method(awq.read_rules, ("awq_marlin", "auto_awq", "moe_wna16")),
+    "gptq": _Method(gptq.read_rules, ("gptq_marlin", "auto_gptq", "moe_wna16")),
+    "auto-round": _Method(auto_round.read_rules, ("inc",)),
+    "compressed-tensors": _Method(compressed_tensors.read_rules, ("fp8",)),
+    "modelopt": _Method(modelopt.read_rules, ("modelopt_fp4", "modelopt_mixed", "modelopt_mxfp8")),
+}
+# Where each tool has kept what config.json may not say.
+_OWN_FILES = {
+    "modelopt": "hf_quant_config.json",
+    "gptq": "quantize_config.json",
+    "awq": "quant_config.json",
+}
 
 
 @dataclass(frozen=True)
 class Quantization:
     name: str
     compressed: bool  # otherwise the weights are held as floats, which a CPU is quicker with
-    dense: Format | None
-    experts: Format | None
-    ignored: tuple[str, ...] = ()  # regular expressions for modules
+    rules: Sequence[Rule]
     at_load: bool = False  # the checkpoint itself is not quantized
 
-    def format_of(self, module: str) -> Format | None:
-        """What the configuration implies. Where there is a checkpoint, its tensors decide."""
-        if _SENSITIVE.search(module) or any(re.match(each, module) for each in self.ignored):
-            return None
-        return self.experts if ".experts." in f"{module}." else self.dense
+    @cached_property
+    def schemes(self) -> list[Scheme]:
+        return list(dict.fromkeys(rule.scheme for rule in self.rules if rule.scheme))
 
-
-class _Scheme(Struct):
-    type: str = "int"
-    num_bits: int = 8
-    strategy: str | None = None
-    symmetric: bool = True
-    block_structure: list[int] | None = None
-    group_size: int | None = None
-
-
-class _Group(Struct):
-    weights: _Scheme | None = None
-    input_activations: _Scheme | None = None
-
-
-class _Stated(Struct):
-    """`quantization_config`, for any of the methods."""
-
-    quant_method: str = "an unnamed method"
-    modules_to_not_convert: list[str] | None = None
-    ignored_layers: list[str] | None = None
-    ignore: list[str] | None = None
-    fmt: str = "e4m3"
-    expert_dtype: str | None = None
-    weight_block_size: list[int] | None = None
-    format: str | None = None
-    config_groups: dict[str, _Group] | None = None
-    sparsity_config: dict[str, Any] | None = None
-    transform_config: dict[str, Any] | None = None
+    def scheme_of(self, module: str) -> Scheme | None:
+        """What the configuration says. Its lists are often wrong, so stored tensors overrule it."""
+        return next((rule.scheme for rule in self.rules if module in rule.modules), None)
 
 
 def read_quantization(
-    fields: dict[str, Any], asked: str | None, device: torch.device
+    checkpoint: Checkpoint, asked: str | None, device: torch.device
 ) -> Quantization | None:
-    """From the whole of `config.json`, and the value of `--quantization`."""
+    """`asked` is the value of `--quantization`."""
+    fields = checkpoint.read_json("config.json")
     fields = {**(fields.get("text_config") or {}), **fields}
     compressed = device.type != "cpu"
-    if not (config := fields.get("quantization_config") or fields.get("compression_config")):
-        if asked not in (None, "fp8"):
+    if (config := _declared(checkpoint, fields)) is None:
+        if asked is None:
+            return None
+        if asked not in ("fp8", "fp8_per_channel"):
             raise StartupError(
                 f"--quantization {asked} cannot be applied at load: pass fp8, or leave it out."
             )
-        rows = replace(Format.FP8_ROWS, fp8_inputs=True)
-        return Quantization(asked, compressed, rows, rows, at_load=True) if asked else None
-    try:
-        stated = msgspec.convert(config, _Stated)
-    except msgspec.ValidationError as error:
-        method = config.get("quant_method") if isinstance(config, dict) else config
-        _refuse(f"{method} in a form that cannot be read ({error})")
-    dense, experts = _formats(stated)
-    if "fp4" in (fields.get("expert_dtype"), stated.expert_dtype):  # DeepSeek-V4
-        experts = Format.MXFP4
-    name = "mxfp4" if stated.quant_method == "mxfp4" else "fp8"
-    if asked not in (None, name, stated.quant_method):
+        rules = all_but((), fp8.Fp8(None, fp8_inputs=True))
+        return Quantization("fp8", compressed, rules, at_load=True)
+    name = str(config.get("quant_method") or "an unnamed method").lower()
+    if name not in _METHODS:
+        refuse(name)
+    if asked not in (None, name, *_METHODS[name].other_names):
         raise StartupError(
             f"--quantization {asked} does not fit a checkpoint that is quantized with "
-            f"{stated.quant_method}: leave the flag out."
+            f"{name}: leave the flag out."
         )
-    ignored = stated.modules_to_not_convert or stated.ignored_layers or stated.ignore or []
-    return Quantization(name, compressed, dense, experts, tuple(map(_module_pattern, ignored)))
+    return Quantization(name, compressed, _METHODS[name].read_rules(config, fields))
 
 
-def _formats(stated: _Stated) -> tuple[Format | None, Format | None]:
-    """Those of the dense projections and of the experts."""
-    match stated.quant_method:
-        case "mxfp4":
-            return None, Format.MXFP4
-        case "fp8" if stated.fmt != "e4m3":
-            _refuse(f"fp8 of type {stated.fmt}")
-        case "fp8":
-            format = _fp8_format(stated.weight_block_size, fp8_inputs=True)
-        case "compressed-tensors":
-            return (compressed := _compressed_tensors_format(stated)), compressed
-        case method:
-            _refuse(method)
-    return format, format
-
-
-def _compressed_tensors_format(stated: _Stated) -> Format | None:
-    if stated.transform_config:
-        _refuse("compressed-tensors with transforms")
-    if (sparsity := (stated.sparsity_config or {}).get("format", "dense")) != "dense":
-        _refuse(f"compressed-tensors {sparsity}")
-    format = None
-    for group in (stated.config_groups or {}).values():
-        if (scheme := group.weights) is None:  # only activations or the cache
-            continue
-        kind = f"{scheme.type}{scheme.num_bits}"
-        if kind == "int4" and scheme.strategy == "group" and scheme.group_size:
-            format = Format("int4", scheme.group_size, "bfloat16", has_zeros=not scheme.symmetric)
-            continue
-        scaled = scheme.symmetric and scheme.strategy in (None, "tensor", "channel", "block")
-        if kind != "float8" or not scaled:
-            _refuse(f"compressed-tensors {stated.format} ({kind} by {scheme.strategy})")
-        format = _fp8_format(scheme.block_structure, group.input_activations is not None)
-    return format
-
-
-def _fp8_format(block: list[int] | None, fp8_inputs: bool) -> Format:
-    if block not in (None, _BLOCK):
-        _refuse(f"fp8 in blocks of {block}")
-    return Format("fp8", FP8_BLOCK if block else 0, fp8_inputs=fp8_inputs)
-
-
-def _module_pattern(entry: str) -> str:
-    """An entry is a regular expression after `re:`, or else part of a name, with `*` for any."""
-    if not entry.startswith("re:"):
-        entry = re.sub(r"^(model\.language_model|language_model\.model)\.", "model.", entry)
-        return r"(.*\.)?" + ".*".join(map(re.escape, entry.split("*"))) + r"(\.|$)"
-    try:
-        return re.compile(entry.removeprefix("re:")).pattern
-    except re.error as error:
-        raise StartupError(f"config.json ignores {entry!r} ({error}): mend it.") from None
-
-
-def _refuse(scheme: str) -> NoReturn:
-    raise StartupError(
-        f"The checkpoint is quantized with {scheme}, which Octavo does not support: "
-        "choose an FP8, MXFP4 or unquantized checkpoint."
-    )
+def _declared(checkpoint: Checkpoint, fields: dict[str, Any]) -> dict[str, Any] | None:
+    config = fields.get("quantization_config") or fields.get("compression_config")
+    if not config:
+        for method, file_name in _OWN_FILES.items():
+            if own := checkpoint.read_json(file_name):
+                return {"quant_method": method} | own
+        return None
+    if not isinstance(config, dict):
+        refuse(f"{config!r:.60} in a form that cannot be read")
+    if config.get("quant_method") == "modelopt" or "quant_algo" in config:
+        # What config.json repeats of ModelOpt's own file is not always all of it.
+        return checkpoint.read_json(_OWN_FILES["modelopt"]) | config | {"quant_method": "modelopt"}
+    return config

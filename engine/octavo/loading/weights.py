@@ -16,23 +16,26 @@ from torch import Tensor
 from octavo.errors import StartupError
 from octavo.loading.cutting import check_scales_follow, split_channels
 from octavo.loading.quantization import Quantization
-from octavo.loading.shard import ALONE, Shard, Split, Width, held
+from octavo.loading.schemes.base import Scheme, refuse
+from octavo.loading.shard import ALONE, Shard, Split, Width, held, whole
 from octavo.loading.slot import Convert, Slot
 from octavo.loading.tensors import REMEDY, StoredTensors
 from octavo.logs import logger
 from octavo_kernels import Format, Quantized, allocate_weight
-from octavo_kernels.dense.quantized import Matrix, plain
+from octavo_kernels.dense.quantized import Matrix, plain, quickest_format
 
-# Older checkpoints store masks and angles that are not learned. Activations are never quantized,
-# and the cache may not be. Transformer Engine saves its training state beside each layer.
+# Older checkpoints store masks and angles that are not learned. Activations get their scales
+# as they come. Transformer Engine saves its training state beside each layer.
 _NOT_WEIGHTS = re.compile(
     r"\.(rotary_emb\.\w+|(attention|attn)\.(masked_)?bias)$"
-    r"|[._](input|output|activation|[qkv]|kv|prob)_scale$"
+    r"|[._](input|output|activation|[qkv]|kv|prob)(_global)?_(scale|zero_point)$"
     r"|\._extra_state$"
 )
 # The part of a model that a tensor belongs to, such as `model.layers` or `lm_head`.
 _PART = re.compile(r"((model|gpt_neox)\.)?[^.]*")
+_ROUTER_BIAS = re.compile(r"\.(router|gate)\.\w*bias$")
 _ADAPTER = re.compile(r"lora_|ia3_|modules_to_save|prompt_encoder|prompt_embeddings")
+_SCATTERED_EXPERTS = "activation order (desc_act) in its experts"
 _KV_SCALES = ("{}_scale", "attn.{}_scale", "{0}_proj.{0}_scale", "{}_proj.output_scale", "kv_scale")
 
 
@@ -53,7 +56,8 @@ class Weights:
         self.dtype, self.device, self.quantization = dtype, device, quantization
         self.shard, self.has_experts = shard, False
         self.packers: list[Callable[[], None]] = []  # each puts a loaded weight in a quicker form
-        self._stored = StoredTensors(files)
+        self._stored = StoredTensors(files, quantization)
+        self._declared: dict[str, Scheme | None] = {}
         self._slots: dict[str, Slot] = {}
         self._kv_scales: dict[str, Tensor] = {}
         self._unused: set[str] = set()
@@ -79,8 +83,8 @@ class Weights:
         before = self._stored.by_name
         self._stored.rename(pattern, replacement)
         if len(self._stored.by_name) < len(before):
-            kept = set(self._stored.by_name.values())
-            key = next(each.values.key for each in before.values() if each not in kept)
+            kept = {each.values for each in self._stored.by_name.values()}
+            key = next(each.values.key for each in before.values() if each.values not in kept)
             raise StartupError(
                 f"The checkpoint holds the tensor {key} under a second name too: remove one."
             )
@@ -98,7 +102,7 @@ class Weights:
         """Whether the checkpoint holds both tensors, and with different values."""
         if not (self.has(first) and self.has(second)):
             return False
-        if self._stored.by_name[first].scales or self._stored.by_name[second].scales:
+        if self._stored.by_name[first].scheme or self._stored.by_name[second].scheme:
             return True  # one is rounded
         one, other = self._stored.read(first), self._stored.read(second)
         self._stored.close()
@@ -124,25 +128,38 @@ class Weights:
 
     def quantized_as(self, name: str) -> Format | None:
         """A projection's format in the checkpoint, or the one that it is given at load."""
-        if self.has(name) and not (self.quantization and self.quantization.at_load):
+        if self._is_stored(name):
             return self._stored.by_name[name].format
-        return (
-            self.quantization.format_of(name.removesuffix(".weight")) if self.quantization else None
-        )
+        return scheme.format if (scheme := self._scheme_of(name)) else None
 
     def format_of(self, names: Iterable[str], transposed: bool = False) -> Format | None:
         """How to hold these tensors in one. It is as floats unless they share a format."""
         if self.quantization is None or not self.quantization.compressed:
             return None
-        if transposed and not self.quantization.at_load:  # the scales would be those of columns
-            return None
-        formats = {self.quantized_as(name) for name in names}
+        formats = {
+            # The scales of a transposed tensor would be those of columns.
+            self.quantized_as(name)
+            if self.quantization.at_load or not self._is_transposed(name, transposed)
+            else None
+            for name in names
+        }
         return formats.pop() if len(formats) == 1 else None
+
+    def input_order(self, name: str, inputs: Width) -> Tensor | None:
+        """For codes whose groups are scattered, the order of inputs in which each is a run."""
+        if self._is_stored(name):
+            # A tensor of the wrong width is reported when the weights are loaded.
+            fits = self._stored.by_name[name].shape[-1] == whole(inputs)
+            return self._stored.input_order(name) if fits else None
+        scheme = self._scheme_of(name)
+        return torch.arange(whole(inputs)) if scheme and scheme.is_scattered else None
 
     def projection(self, format: Format | None, *shape: Width) -> Matrix:
         """Room for [out, in] or [experts, out, in], to be filled through `want_rows`."""
         sizes = tuple(map(held, shape))
-        if format is not None:
+        # The kernels take 4-bit rows only in whole runs of 16.
+        if format is not None and (format.codes_per_byte == 1 or sizes[-1] % 16 == 0):
+            format = quickest_format(format, sizes, self.dtype, self.device)
             return Quantized.empty(format, sizes, self.device)
         return self.matrix(*sizes) if len(sizes) == 2 else self.empty(*sizes)
 
@@ -174,16 +191,25 @@ class Weights:
         into: Matrix,
         convert: Convert | None = None,
         transposed: bool = False,
+        sorts_inputs: bool = False,
     ) -> None:
         """`want` for a `projection` or its rows. Codes and scales each pass through `convert`.
 
-        `shape` ends in [out, in], even if the checkpoint has them `transposed`.
+        `shape` ends in [out, in], even if the checkpoint has them `transposed`. A layer that
+        `sorts_inputs` does so by `input_order`. Each expert would need an order of its own.
         """
         if self.shard.num_ranks > 1:
             check_scales_follow(name, shape[-1], self.quantized_as(name))
         at_load = self.quantization is not None and self.quantization.at_load
         rounded = at_load and self.quantized_as(name) is not None
-        self._slots[name] = Slot(shape, into, convert, self._share, rounded, transposed)
+        if ".experts." in name and isinstance(into, Quantized):
+            scheme = self._scheme_of(name)
+            if scheme and scheme.is_scattered:
+                refuse(_SCATTERED_EXPERTS)
+        transposed = self._is_transposed(name, transposed)
+        self._slots[name] = Slot(
+            shape, into, convert, self._share, rounded, transposed, sorts_inputs
+        )
 
     def kv_scales(self, attention_name: str) -> Tensor:
         """float32 [2]: what an FP8 cache's keys and values are multiplied by. Ones by default."""
@@ -192,8 +218,10 @@ class Weights:
 
     def fill_randomly(self, seed: int) -> None:
         generator = torch.Generator(self.device).manual_seed(seed % 2**64)
-        for slot in self._slots.values():
+        for name, slot in self._slots.items():
             slot.fill_randomly(generator)
+            if _ROUTER_BIAS.search(name) and isinstance(slot.target, Tensor):
+                slot.target.zero_()  # or it would send every token to the same experts
 
     def load(self) -> None:
         names = self._checked_names()
@@ -205,10 +233,32 @@ class Weights:
             task = progress.add_task("", total=self.num_bytes)
             for name in names:
                 slot = self._slots[name]
-                slot.fill(self._stored.read(name))
+                slot.fill(self._read(name, slot))
                 progress.advance(task, slot.target.nbytes)
         self._load_kv_scales()
         self._stored.close()
+
+    def _is_stored(self, name: str) -> bool:
+        """Whether the checkpoint's tensors say how `name` is quantized."""
+        return self.has(name) and not (self.quantization and self.quantization.at_load)
+
+    def _scheme_of(self, name: str) -> Scheme | None:
+        if self._is_stored(name):
+            return self._stored.by_name[name].scheme
+        if self.quantization and name not in self._declared:
+            self._declared[name] = self.quantization.scheme_of(name.removesuffix(".weight"))
+        return self._declared.get(name)
+
+    def _is_transposed(self, name: str, in_floats: bool) -> bool:
+        return in_floats and not ((scheme := self._scheme_of(name)) and scheme.is_oriented)
+
+    def _read(self, name: str, slot: Slot) -> Matrix:
+        value = self._stored.read(name, self.device)
+        if slot.sorts_inputs or (order := self._stored.input_order(name)) is None:
+            return value
+        if isinstance(slot.target, Quantized):
+            refuse(_SCATTERED_EXPERTS)
+        return plain(value, torch.float32)[..., order.argsort()]
 
     def _checked_names(self) -> list[str]:
         stored = self._stored.by_name
@@ -233,6 +283,8 @@ class Weights:
         for name in names:
             if name in self._unused or name.startswith(self._skipped) or _NOT_WEIGHTS.search(name):
                 continue
+            if self._is_blank_bias(name):
+                continue
             entry = self._stored.by_name[name].values
             opening = f"{entry.path.name} holds the unexpected tensor {entry.key}"
             if _ADAPTER.search(name):
@@ -242,6 +294,14 @@ class Weights:
             leftovers.add(_part(name))
         if leftovers and self.shard.rank == 0:
             logger.info(f"Left out, as no part of the model: {', '.join(sorted(leftovers)):.200}")
+
+    def _is_blank_bias(self, name: str) -> bool:
+        """AutoGPTQ saved a bias of zeros for each projection that has none."""
+        module, _, last = name.rpartition(".")
+        if last != "bias" or not self.has(weight := f"{module}.weight"):
+            return False
+        is_quantized = self._stored.by_name[weight].scheme is not None
+        return is_quantized and not plain(self._stored.read(name), torch.float32).any()
 
     def _load_kv_scales(self) -> None:
         for attention, scales in self._kv_scales.items():

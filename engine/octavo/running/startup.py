@@ -57,9 +57,7 @@ def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Eng
     family = read_family(checkpoint)
     dtype = choose_dtype(options.dtype, family.dtype, device)
     longest = family.context_limit(options.max_model_len)
-    quantization = read_quantization(
-        checkpoint.read_json("config.json"), options.quantization, device
-    )
+    quantization = read_quantization(checkpoint, options.quantization, device)
     check_feasible(family, dtype, quantization, device, options)
     find_files = list if options.load_format == "dummy" else checkpoint.weight_files
     if peers.rank == 0:
