@@ -12,7 +12,7 @@ from octavo_kernels.dense.codes import unpack
 from octavo_kernels.dense.epilogue import GATED_RUN
 from octavo_kernels.dense.quantized import Matrix, Quantized
 
-_ROW_CLASSES, _MANY_ROWS = (8, 16, 32, 64, 128, 256, 512, 2048), 8192
+_ROW_CLASSES, _MANY_ROWS = (1, 8, 16, 32, 64, 128, 256, 512, 2048), 8192
 _RING_BYTES = 200 << 10
 _COLUMNS = 64  # the weight rows of one tensor core instruction
 
@@ -108,7 +108,8 @@ def choose_tile(
         for fold in folds
         for rows in (256, 128, 64, 32, 16, 8)
         for consumers in (1, 2)
-        if 8 * fold <= rows <= most_tokens * fold and (consumers == 2 or rows < 256)
+        if min(most_tokens, 8) * fold <= rows <= max(most_tokens * fold, 8)
+        and (consumers == 2 or rows < 256)
     )
     return min(candidates, key=cycles)
 

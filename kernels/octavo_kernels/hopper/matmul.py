@@ -25,7 +25,7 @@ from octavo_kernels.hopper.copies import (
     give_back,
     new_ring,
 )
-from octavo_kernels.hopper.products import sum_decoded, sum_fp8_blocks, sum_plain
+from octavo_kernels.hopper.products import sum_fp8_blocks, sum_plain, sum_widened
 from octavo_kernels.language import let_next_kernel_start, wait_for_previous_kernel
 
 _RUN = gl.constexpr(GATED_RUN)
@@ -250,7 +250,7 @@ def _multiply(
             ring, sums, step, scaling, rows, PART, PROBLEM.passes, PROBLEM.in_width, FORMAT
         )
     else:
-        sums = sum_decoded(
+        sums = sum_widened(
             ring, sums, step, scaling, rows, PART, PROBLEM.passes, PROBLEM.in_width, FORMAT
         )
     give_back(ring, step + PROBLEM.passes - 1)

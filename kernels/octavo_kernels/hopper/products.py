@@ -20,6 +20,7 @@ from octavo_kernels.hopper.copies import give_back, take
 from octavo_kernels.hopper.nibbles import FP4_SHORTFALL, widened
 
 _BLOCK = gl.constexpr(FP8_BLOCK)
+_CHUNK = gl.constexpr(128)
 
 
 @gluon.jit
@@ -103,65 +104,60 @@ def terms_layout(num_rows: int, num_groups: int, num_warps: int) -> gl.Distribut
 
 
 @gluon.jit
-def sum_decoded(
+def sum_widened(
     ring: gl.tuple, zeros: gl.tensor, first: gl.tensor, scaling: Scaling, rows: gl.tensor,
     PART: gl.constexpr, PASSES: gl.constexpr, IN: gl.constexpr, FORMAT: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """Weights are widened to the tokens' 16 bits, half of a step's while the rest multiply."""
+    """Weights are widened to the tokens' 16 bits, one chunk while the one before is multiplied.
+
+    A step waits for its last chunk. Otherwise ptxas would wait after every instruction.
+    """
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, zeros.type.layout, 2)
-    HALF: gl.constexpr = ring[0][1].shape[2] // 2
-    HALF_CODES: gl.constexpr = HALF // 4 if FORMAT.interleaved else HALF
-    GROUPS: gl.constexpr = (HALF - 1) // (FORMAT.group_size or HALF) + 1
+    DEPTH: gl.constexpr = ring[0][1].shape[2]
+    CHUNK: gl.constexpr = min(DEPTH // 2, _CHUNK)
+    CHUNK_CODES: gl.constexpr = CHUNK // 4 if FORMAT.interleaved else CHUNK
+    GROUPS: gl.constexpr = (CHUNK - 1) // (FORMAT.group_size or CHUNK) + 1
     TERMS: gl.constexpr = terms_layout(zeros.shape[0], GROUPS, gl.num_warps())
     rows = gl.convert_layout(rows, gl.SliceLayout(1, TERMS))[:, None]
     groups = gl.arange(0, GROUPS, gl.SliceLayout(0, TERMS))[None, :]
-    coming = _load_halves(scaling, rows, groups, 0, HALF, IN, FORMAT)
-    sums = warpgroup_mma_init(zeros)
-    busy = gl.zeros([zeros.shape[0], HALF], ring[0][1].dtype, OPERAND)
+    like = gl.zeros([zeros.shape[0], CHUNK], ring[0][1].dtype, OPERAND)
+    coming = _load_step_terms(scaling, rows, groups, 0, DEPTH, CHUNK, IN, FORMAT)
+    totals = zeros
     for index in range(PASSES):
-        terms, coming = coming, _load_halves(scaling, rows, groups, index + 1, HALF, IN, FORMAT)
+        terms = coming
+        coming = _load_step_terms(scaling, rows, groups, index + 1, DEPTH, CHUNK, IN, FORMAT)
         weights, inputs = _arrived(ring, first + index, PART, zeros)
-        codes = (
-            weights.slice(0, HALF_CODES, 1).load(OPERAND),
-            weights.slice(HALF_CODES, HALF_CODES, 1).load(OPERAND),
-        )
-        for half in gl.static_range(2):
-            values = _weights_of(codes[half], terms[half], busy, GROUPS, FORMAT)
-            tokens = inputs.slice(half * HALF, HALF, 1).permute((1, 0))
+        codes: gl.tuple = ()
+        for chunk in gl.static_range(DEPTH // CHUNK):
+            codes += (weights.slice(chunk * CHUNK_CODES, CHUNK_CODES, 1).load(OPERAND),)
+        sums, busy = warpgroup_mma_init(totals), like
+        for chunk in gl.static_range(DEPTH // CHUNK):
+            values = _weights_of(codes[chunk], terms[chunk], like, GROUPS, FORMAT)
+            tokens = inputs.slice(chunk * CHUNK, CHUNK, 1).permute((1, 0))
             sums = warpgroup_mma(values, tokens, sums, is_async=True)
-            if len(ring[0][0]) == 1:
+            if chunk == DEPTH // CHUNK - 1:
+                totals = warpgroup_mma_wait(0, deps=(sums, busy, values))[0]
+            elif chunk > 0:
                 sums = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(sums, busy))[0])
-                if half == 0:
-                    give_back(ring, first + index - 1, index > 0)
-            elif half == 1:
-                sums = warpgroup_mma_init(warpgroup_mma_wait(0, deps=(sums, busy, values))[0])
-                give_back(ring, first + index, index < PASSES - 1)
             busy = values
-    totals = (
-        warpgroup_mma_wait(0, deps=(sums, busy))[0]
-        if len(ring[0][0]) == 1
-        else warpgroup_mma_wait(0, deps=(sums,))
-    )
+        give_back(ring, first + index, index < PASSES - 1)
     return totals * FP4_SHORTFALL if FORMAT.element == "fp4" else totals
 
 
 @gluon.jit
-def _load_halves(
+def _load_step_terms(
     scaling: Scaling, rows: gl.tensor, groups: gl.tensor, index: gl.tensor,
-    HALF: gl.constexpr, IN: gl.constexpr, FORMAT: gl.constexpr,
+    DEPTH: gl.constexpr, CHUNK: gl.constexpr, IN: gl.constexpr, FORMAT: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """The scales and zeros of both halves of a step."""
+    """The scales and zeros of each chunk of a step."""
     GROUPS: gl.constexpr = groups.shape[1]
-    halves: gl.tuple = ()
-    for half in gl.static_range(2):
-        # Written as a product, the compiler sees that it may load several at once.
-        start = (
-            (2 * index + half) * GROUPS
-            if GROUPS > 1
-            else group_of((2 * index + half) * HALF, FORMAT)
-        )
-        halves += (load_group_terms(scaling, rows, start + groups, IN, FORMAT),)
-    return halves
+    terms: gl.tuple = ()
+    for chunk in gl.static_range(DEPTH // CHUNK):
+        number = index * (DEPTH // CHUNK) + chunk
+        # From a product, the compiler sees that it may load several at once.
+        start = number * GROUPS if GROUPS > 1 else group_of(number * CHUNK, FORMAT)
+        terms += (load_group_terms(scaling, rows, start + groups, IN, FORMAT),)
+    return terms
 
 
 @gluon.jit
