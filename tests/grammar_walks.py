@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from octavo.constraints import Constraint, ConstraintFactory
+from octavo.frontend.tokenizer import Tokenizer as TextTokenizer
 from octavo.messages import EngineRequest, TokenRules
-from octavo.text.tokenizer import Tokenizer as TextTokenizer
 
 SPECIAL = ["<|end|>", "<|turn|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"]
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>"]

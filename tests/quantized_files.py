@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from octavo.loading.quantization import read_quantization
-from octavo.running import startup
+from octavo.startup import build as startup
 
 FP8 = torch.float8_e4m3fn
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])

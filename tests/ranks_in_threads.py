@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 
 from driving import start_engine
-from octavo.ranks.follower import follow
+from octavo.workers.worker import follow
 
 # In torch 2.11 the flight recorder crashes when threads begin their groups' collectives together.
 os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
@@ -38,7 +38,7 @@ class FollowerThread(threading.Thread):
 def start_ranks(model, num_ranks, **options):
     if num_ranks > 1:
         options.setdefault("device", "cpu")  # a machine has one GPU at most
-    with patch("octavo.ranks.followers._spawn", FollowerThread):
+    with patch("octavo.workers.pool._spawn", FollowerThread):
         return start_engine(model, tensor_parallel_size=num_ranks, **options)
 
 

@@ -11,13 +11,13 @@ from secrets import token_hex
 from msgspec.structs import replace
 
 from octavo.constraints import Constraint, ConstraintFactory
+from octavo.distributed.rendezvous import Peers
 from octavo.messages import EngineRequest, EngineStats, Start, TokenLogprobs, Update, Vocabulary
 from octavo.options import EngineOptions
-from octavo.running.draws import Draws
-from octavo.running.peers import Peers
-from octavo.running.sampler import Hidden, Masks
-from octavo.running.startup import start
+from octavo.runner.draws import Draws
+from octavo.runner.sampler import Hidden, Masks
 from octavo.scheduling.request import Request, Step
+from octavo.startup.build import start
 
 _IDLE_WAIT_S = 0.002
 _BAD_LOGITS = "The model's logits were NaN or infinite."

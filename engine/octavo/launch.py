@@ -17,10 +17,10 @@ def launch_engine(options: EngineOptions) -> Engine:
 
         return Engine(options)
 
-    from octavo.ranks.followers import Followers
+    from octavo.workers.pool import Followers
 
     followers = Followers(options)  # they import torch while this process does
     with followers.watched(StartupError):
-        from octavo.ranks.leading_engine import LeadingEngine
+        from octavo.workers.leading_engine import LeadingEngine
 
         return LeadingEngine(options, followers)

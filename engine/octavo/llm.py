@@ -12,6 +12,10 @@ from msgspec.structs import replace
 
 from octavo.constraints import StructuredOutputsConfig
 from octavo.errors import InvalidRequest
+from octavo.frontend.chat import Conversation, render_chat
+from octavo.frontend.defaults import read_generation_config
+from octavo.frontend.prompts import RequestBuilder, naming_prompt
+from octavo.frontend.tokenizer import Tokenizer
 from octavo.guest import TorchSettings, log_shown, release_memory, signals_held, torch_isolated
 from octavo.launch import launch_engine
 from octavo.loading.checkpoint import Checkpoint
@@ -19,10 +23,6 @@ from octavo.messages import EngineRequest
 from octavo.options import EngineOptions
 from octavo.outputs import OutputCollector, RequestOutput
 from octavo.sampling_params import SamplingParams
-from octavo.text.chat import Conversation, render_chat
-from octavo.text.defaults import read_generation_config
-from octavo.text.prompts import RequestBuilder, naming_prompt
-from octavo.text.tokenizer import Tokenizer
 from octavo.vllm_options import VLLM_OPTIONS, review_vllm_option
 
 Prompt = str | Mapping[str, Any] | Sequence[int]

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from octavo.frontend.answer import Answer
+from octavo.frontend.tokenizer import Tokenizer
 from octavo.logs import logger
 from octavo.messages import EngineRequest, Start, TokenLogprobs, Update
 from octavo.sampling_params import SamplingParams
-from octavo.text.answer import Answer
-from octavo.text.tokenizer import Tokenizer
 
 
 @dataclass(slots=True)

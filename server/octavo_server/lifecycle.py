@@ -15,12 +15,12 @@ import uvloop
 
 from octavo.logs import logger
 from octavo.options import EngineOptions
+from octavo.process.client import EngineProcess
 from octavo_server.api.app import build_app
 from octavo_server.connection import MAX_SILENCE_S, Connection
 from octavo_server.generation.model import ServedModel
 from octavo_server.generation.service import Service
 from octavo_server.metrics import Metrics
-from octavo_server.process.client import EngineProcess
 from octavo_server.settings import Settings
 
 _SHUTTING_DOWN = "The server is shutting down."

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from octavo.cgroups import available_memory, usable_cpus
-from octavo.running import defaults
+from octavo.startup import defaults
 
 MIB = 2**20
 HOST_CPUS, HOST_BYTES = 64, 2**40

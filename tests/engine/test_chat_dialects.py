@@ -8,9 +8,9 @@ import json
 import pytest
 
 from octavo.errors import InvalidRequest, StartupError
+from octavo.frontend.chat import Conversation, render_chat
+from octavo.frontend.tokenizer import Tokenizer
 from octavo.loading.checkpoint import Checkpoint
-from octavo.text.chat import Conversation, render_chat
-from octavo.text.tokenizer import Tokenizer
 from tiny_chat import byte_level_tokenizer, save_tokenizer
 
 NOW = {"name": "now"}

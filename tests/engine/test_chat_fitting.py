@@ -14,9 +14,9 @@ from transformers import PreTrainedTokenizerFast
 import chat_templates as templates
 from chat_templates import TEMPLATES, histories
 from octavo.errors import InvalidRequest
-from octavo.text import fitting
-from octavo.text.chat import Conversation, render_chat
-from octavo.text.tokenizer import Tokenizer
+from octavo.frontend import fitting
+from octavo.frontend.chat import Conversation, render_chat
+from octavo.frontend.tokenizer import Tokenizer
 from tiny_chat import byte_level_tokenizer
 
 TOKENIZER = Tokenizer(PreTrainedTokenizerFast(tokenizer_object=byte_level_tokenizer()))

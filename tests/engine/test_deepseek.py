@@ -13,12 +13,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from deepseek_rounding import round_as_the_engine
 from driving import run, start_engine
 from octavo.errors import StartupError
-from octavo.layers.kv_cache import KVCache
+from octavo.kv_cache.block_tables import BlockTables
+from octavo.kv_cache.layout import CacheLayout
+from octavo.kv_cache.storage import KVCache
 from octavo.loading.weights import Weights
 from octavo.messages import EngineRequest, Sampling
 from octavo.models import read_family
-from octavo.scheduling.block_tables import BlockTables
-from octavo.scheduling.layout import CacheLayout
 from octavo.scheduling.request import Request
 from quantized_files import FP8, publish, publish_v3, publish_v4
 from tiny_models import save_tiny_model

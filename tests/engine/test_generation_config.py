@@ -17,9 +17,9 @@ from transformers import (
 from driving import SMALL
 from octavo import LLM, SamplingParams, StartupError
 from octavo.bans import Bans, BanTracker
+from octavo.frontend import defaults
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import token_array
-from octavo.text import defaults
 from tiny_chat import save_tiny_chat_model
 
 PROMPT, LENGTH = [5, 6, 7, 8], 24

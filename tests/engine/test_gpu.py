@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from driving import run, start_engine
 from octavo.messages import EngineRequest, Sampling, TokenRules
-from octavo.running import arrangement
+from octavo.runner import arrangement
 from tiny_models import logprobs_of
 from wide_models import CASES, VOCAB, load_oracle, save_wide_model
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from driving import start_engine
-from octavo.running.graphs import graph_shapes, most_padded
+from octavo.runner.graphs import graph_shapes, most_padded
 from octavo.scheduling.request import Step
 from tiny_models import save_tiny_model
 

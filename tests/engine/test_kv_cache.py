@@ -13,12 +13,12 @@ from transformers import AutoModelForCausalLM
 
 from driving import run, start_engine
 from octavo.errors import StartupError
-from octavo.layers.kv_cache import KVCache
-from octavo.layers.packing import Need, pack
+from octavo.kv_cache.layout import CacheLayout
+from octavo.kv_cache.placement import Need, pack
+from octavo.kv_cache.storage import KVCache
 from octavo.messages import EngineRequest, Sampling
 from octavo.options import EngineOptions
-from octavo.running import memory
-from octavo.scheduling.layout import CacheLayout
+from octavo.startup import memory
 from tiny_models import logprobs_of, save_tiny_model
 
 PROMPT = random.Random(0).choices(range(3, 512), k=40)

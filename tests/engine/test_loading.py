@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from driving import run, start_engine
 from octavo.errors import StartupError
-from octavo.layers.kv_cache import KVCache
+from octavo.kv_cache.storage import KVCache
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineRequest, Sampling
 from octavo.models import read_family

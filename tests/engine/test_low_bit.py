@@ -20,14 +20,14 @@ from low_bit_files import (
     modelopt_fp8,
     modelopt_nvfp4,
 )
-from octavo.layers.kv_cache import KVCache
+from octavo.kv_cache.storage import KVCache
 from octavo.loading import slot as slots
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.quantization import read_quantization
 from octavo.loading.weights import Weights
 from octavo.messages import EngineRequest, Sampling
 from octavo.models import read_family
-from octavo.running.rehearsal import Rehearsal
+from octavo.startup.warmup import Rehearsal
 from octavo_kernels import Quantized
 from quantized_files import hold_as_codes, published_copy
 from ranks_in_threads import start_ranks

@@ -12,15 +12,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from driving import run, start_engine
+from octavo.distributed.shard import Shard
 from octavo.errors import StartupError
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.cutting import cut, split_channels
-from octavo.loading.shard import Shard
 from octavo.messages import EngineRequest, Sampling, TokenRules
 from octavo.models import read_family
 from octavo.options import EngineOptions
-from octavo.ranks.followers import Followers
-from octavo.running import memory
+from octavo.startup import memory
+from octavo.workers.pool import Followers
 from octavo_kernels import Format, Quantized
 from quantized_files import (
     hold_as_codes,
@@ -256,7 +256,7 @@ def answer(llm):
     return llm.generate([5, 6, 7], params, use_tqdm=False)[0].outputs[0].token_ids
 
 expected = answer(start(1))
-assert not [name for name in sys.modules if name.startswith("octavo.ranks")]
+assert not [name for name in sys.modules if name.startswith("octavo.workers")]
 with ThreadPoolExecutor(1) as pool:
     doomed = pool.submit(start, 2).result()
 [follower] = psutil.Process().children()

@@ -9,15 +9,15 @@ import torch
 from msgspec.structs import replace
 
 from driving import SMALL, run, start_engine
+from octavo.distributed import group
+from octavo.distributed.rendezvous import Peers
+from octavo.distributed.shard import Shard
 from octavo.engine import Engine
-from octavo.loading.shard import Shard
 from octavo.messages import EngineRequest, Sampling
 from octavo.options import EngineOptions
-from octavo.ranks import group
-from octavo.running import startup
-from octavo.running.memory import StepBytes
-from octavo.running.peers import Peers
-from octavo.running.rehearsal import Rehearsal
+from octavo.startup import build as startup
+from octavo.startup.memory import StepBytes
+from octavo.startup.warmup import Rehearsal
 from octavo_kernels import launching
 from ranks_in_threads import FollowerThread, logprobs_in, start_ranks
 from tiny_models import logprobs_of, random_model, tiny_config

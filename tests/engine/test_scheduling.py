@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from driving import Answer, run
 from octavo.engine import Engine
+from octavo.kv_cache.block_tables import BlockTables
+from octavo.kv_cache.layout import CacheLayout
+from octavo.kv_cache.states import States
 from octavo.messages import EngineRequest, token_array
-from octavo.running.draws import StepResult
-from octavo.scheduling.block_tables import BlockTables
-from octavo.scheduling.layout import CacheLayout
+from octavo.runner.draws import StepResult
 from octavo.scheduling.scheduler import Scheduler
-from octavo.scheduling.states import States
 
 BLOCK_SIZE, VOCAB, POISON = 16, 7, 99
 

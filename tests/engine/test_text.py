@@ -5,13 +5,13 @@ import random
 import pytest
 
 from octavo import InvalidRequest, SamplingParams, StartupError
+from octavo.frontend.answer import Answer
+from octavo.frontend.chat import Conversation, render_chat
+from octavo.frontend.detokenizer import Detokenizer
+from octavo.frontend.stop_strings import StopStrings
+from octavo.frontend.tokenizer import Tokenizer
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineRequest, Update
-from octavo.text.answer import Answer
-from octavo.text.chat import Conversation, render_chat
-from octavo.text.detokenizer import Detokenizer
-from octavo.text.stop_strings import StopStrings
-from octavo.text.tokenizer import Tokenizer
 from tiny_chat import END, byte_level_tokenizer, save_tokenizer, sentencepiece_tokenizer
 
 ALPHABET = ["a", "b", "ab", " ", " a", "é", "日本", "語", "🙂", "\n", "Ж"]

@@ -12,9 +12,9 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer
 
 from octavo import StartupError
+from octavo.frontend.tekken import convert_tekken
+from octavo.frontend.tokenizer import Tokenizer
 from octavo.loading.checkpoint import Checkpoint
-from octavo.text.tekken import convert_tekken
-from octavo.text.tokenizer import Tokenizer
 from tiny_chat import TEMPLATE, byte_level_tokenizer, save_tokenizer, sentencepiece_tokenizer
 
 TEXT = "Hello big world,  café 日本 12345\n"

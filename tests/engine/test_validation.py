@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from octavo import InvalidRequest, SamplingParams
+from octavo.frontend.prompts import RequestBuilder
 from octavo.messages import EngineInfo
-from octavo.text.prompts import RequestBuilder
 
 INFO = EngineInfo(
     device="cpu",

@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 
 from grammar_walks import SPECIAL, make_tokenizer
-from octavo_server.parsing import Arguments, CallStart, ChatFormat, Content, Reasoning, Tool
+from octavo.frontend.parsing import Arguments, CallStart, ChatFormat, Content, Reasoning, Tool
 from server import markup
 
 TOKENIZER = make_tokenizer(SPECIAL[:1])

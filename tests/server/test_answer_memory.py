@@ -12,7 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from octavo import InvalidRequest, SamplingParams
+from octavo.frontend.parsing import Arguments, CallStart, Content, Reasoning
 from octavo.messages import EngineInfo, EngineRequest, EngineStats, Start, TokenLogprobs, Update
+from octavo.process.wire import Add, Pause, Resume, Step
 from octavo_server.api.lazy_json import LazyList, json_pieces
 from octavo_server.generation import budget
 from octavo_server.generation.choice import Delta
@@ -21,8 +23,6 @@ from octavo_server.generation.generation import MAX_BACKLOG
 from octavo_server.generation.job import Job
 from octavo_server.generation.model import Plan
 from octavo_server.generation.service import Service
-from octavo_server.parsing import Arguments, CallStart, Content, Reasoning
-from octavo_server.process.wire import Add, Pause, Resume, Step
 from octavo_server.settings import Settings
 
 CONTEXT = 131_072

@@ -30,7 +30,7 @@ def test_it_serves_and_exits_cleanly_with_all_three_closed(model_folder):
 
 
 def test_a_progress_bar_outlives_the_reader_of_the_log():
-    code = "import tqdm, octavo_server.streams as s; s.ignore_stderr_failures(); [*tqdm.trange(3)]"
+    code = "import tqdm, octavo.streams as s; s.ignore_stderr_failures(); [*tqdm.trange(3)]"
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer, "wb") as log:

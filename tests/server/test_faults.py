@@ -9,7 +9,7 @@ import socket
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from octavo_server.process.watchdog import Watchdog
+from octavo.process.watchdog import Watchdog
 from server.serving import (
     FAULTS,
     PATIENCE_S,

@@ -11,8 +11,8 @@ import pytest
 from grammar_walks import ADDED, SPECIAL, Walker, make_tokenizer
 from octavo.constraints import lark
 from octavo.errors import InvalidRequest, StartupError
+from octavo.frontend.parsing import Arguments, CallStart, ChatFormat, Content, Reasoning, Tool
 from octavo.messages import TokenRules
-from octavo_server.parsing import Arguments, CallStart, ChatFormat, Content, Reasoning, Tool
 from server import markup
 
 TOKENIZER = make_tokenizer()

@@ -8,9 +8,9 @@ import re
 
 import pytest
 
-from octavo.text.call_formats import call_writer
-from octavo_server.parsing import Arguments, Content
-from octavo_server.parsing.recognition import TOOL_PARSERS
+from octavo.frontend.call_formats import call_writer
+from octavo.frontend.parsing import Arguments, Content
+from octavo.frontend.parsing.recognition import TOOL_PARSERS
 from server import markup
 from server.markup import ANALYSIS, FINAL, NEXT
 from server.splitting import MARKED, NOW, OSLO, TOKENIZER, TOOLS, Parsed, check, new_parser, parse

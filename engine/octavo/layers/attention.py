@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from octavo.distributed.shard import Split
+from octavo.kv_cache.storage import KVCache, Pages
 from octavo.layers.batch import Batch
-from octavo.layers.kv_cache import KVCache, Pages
-from octavo.loading.shard import Split
 from octavo_kernels import Norm, rotate_and_store, rotate_and_store_latent
 from octavo_kernels.launching import allocate_rows
 
@@ -58,12 +58,12 @@ class Attention:
         pages, (angles, adjacent) = self.pages, self._rotary
         if self._stores:
             q = rotate_and_store(
-                qkv, pages.k_pool, pages.v_pool, batch.slots[pages.table], batch.positions, angles,
+                qkv, pages.k_pool, pages.v_pool, batch.slot_mappings[pages.table], batch.positions, angles,
                 adjacent=adjacent, kv_scales=self.kv_scales, **self._norms,
             )  # fmt: skip
         else:
             q = rotate_and_store(
-                qkv, None, None, batch.slots[pages.table], batch.positions, angles,
+                qkv, None, None, batch.slot_mappings[pages.table], batch.positions, angles,
                 adjacent=adjacent, q_norm=self._norms["q_norm"], head_dim=self._head_dim,
             )  # fmt: skip
         return _attend(q, pages, batch, kv_scales=self.kv_scales, **self._options).flatten(1)
@@ -94,7 +94,7 @@ class LatentAttention:
         pages, (angles, adjacent) = self.pages, self._rotary
         assert angles is not None
         return rotate_and_store_latent(
-            q_latent, q_rope, latent, k_rope, pages.k_pool, batch.slots[pages.table],
+            q_latent, q_rope, latent, k_rope, pages.k_pool, batch.slot_mappings[pages.table],
             batch.positions, angles, adjacent=adjacent,
         )  # fmt: skip
 

@@ -13,14 +13,16 @@ class Batch(NamedTuple):
     There are min(tokens, max_num_seqs) sequences, of which the padding ones are empty.
     """
 
-    tokens: Tensor  # [tokens]
+    input_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     rows: Tensor  # [tokens]: each one's row of the tables; -1 pads
-    slots: tuple[Tensor, ...]  # for each table, [tokens]: block * block_size + offset; -1 pads
-    tables: tuple[Tensor, ...]  # each [rows, most blocks]
+    slot_mappings: tuple[
+        Tensor, ...
+    ]  # for each table, [tokens]: block * block_size + offset; -1 pads
+    block_tables: tuple[Tensor, ...]  # each [rows, most blocks]
     paged: dict[tuple[PagedAttention, int], PagedBatch]  # by op and table
     decode_only: bool  # no sequence has more than one token
     # These are empty unless the model keeps a state for each sequence.
-    starts: Tensor  # [sequences + 1]: where each one's tokens begin
+    query_starts: Tensor  # [sequences + 1]: where each one's tokens begin
     state_sources: Tensor  # [sequences]: the slot to read; -1 is a fresh sequence
     state_targets: Tensor  # [sequences]: the slot to write; if another, the source is untouched

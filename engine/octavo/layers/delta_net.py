@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from octavo.errors import StartupError
+from octavo.kv_cache.storage import KVCache
 from octavo.layers.batch import Batch
-from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear
 from octavo.layers.norms import rms_norm
 from octavo.loading.weights import Weights
@@ -65,7 +65,7 @@ class GatedDeltaNet:
             for part in projection(x, norm=norm).split_with_sizes(widths, 1)
         )
         sequences = StateBatch(
-            batch.starts, batch.state_sources, batch.state_targets, batch.decode_only
+            batch.query_starts, batch.state_sources, batch.state_targets, batch.decode_only
         )
         qkv = short_convolution(qkv, self.conv1d, self.history.pool, sequences)
         gates = DeltaGates(a, b, self.a_log, self.dt_bias)

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
+from octavo.distributed.shard import Width, held
 from octavo.layers.linear import Linear, by_part
-from octavo.loading.shard import Width, held
 from octavo.loading.slot import Convert
 from octavo.loading.weights import Weights
 from octavo_kernels import Format, Norm, mix_experts
 from octavo_kernels.dense.quantized import Matrix
 
 if TYPE_CHECKING:
-    from octavo.ranks.group import Group
+    from octavo.distributed.group import Group
 
 
 class ExpertSizes(NamedTuple):

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from octavo.distributed.shard import Shard, Split
 from octavo.layers.linear import Linear
-from octavo.loading.shard import Shard, Split
 from octavo_kernels import Norm
 
 

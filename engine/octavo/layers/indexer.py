@@ -7,8 +7,8 @@ from msgspec import Meta
 from torch import Tensor
 
 from octavo.errors import StartupError
+from octavo.kv_cache.storage import KVCache, Rows
 from octavo.layers.batch import Batch
-from octavo.layers.kv_cache import KVCache, Rows
 from octavo.layers.linear import Linear
 from octavo.loading.weights import Weights
 from octavo_kernels import PagedRows, apply_rope, choose_rows, round_for_indexer, store_rows
@@ -67,6 +67,6 @@ class Indexer:
 
 def keep(rows: Rows, x: Tensor, batch: Batch, rotated_dim: int = 0) -> PagedRows:
     """Store this step's rows, and return them together with those before."""
-    slots = batch.slots[rows.table]
+    slots = batch.slot_mappings[rows.table]
     store_rows(x, rows.pool, slots, ratio=rows.tokens_per_row, rotated_dim=rotated_dim)
-    return PagedRows(rows.pool, batch.tables[rows.table])
+    return PagedRows(rows.pool, batch.block_tables[rows.table])

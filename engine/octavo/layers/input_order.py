@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import torch.nn.functional as F
 from torch import Tensor
 
-from octavo.loading.shard import Split, Width
+from octavo.distributed.shard import Split, Width
 
 if TYPE_CHECKING:
-    from octavo.ranks.group import Group
+    from octavo.distributed.group import Group
 
 
 class InputOrder:

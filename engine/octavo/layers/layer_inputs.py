@@ -25,7 +25,7 @@ class LayerInputs:
     def __call__(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, ...]:
         """For each layer, [tokens, width]."""
         inputs = normalize(self.projection(hidden).view(-1, self.width), self.norm)
-        embedded = self.embedding.index_select(0, batch.tokens).view(-1, self.width)
+        embedded = self.embedding.index_select(0, batch.input_ids).view(-1, self.width)
         inputs.add_(embedded, alpha=self.width**0.5).mul_(0.5**0.5)
         return inputs.view(len(hidden), -1, self.width).unbind(1)
 

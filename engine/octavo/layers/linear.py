@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from octavo.distributed.shard import Split, Width, held
 from octavo.errors import StartupError
 from octavo.layers.input_order import InputOrder
-from octavo.loading.shard import Split, Width, held
 from octavo.loading.slot import Convert
 from octavo.loading.weights import Weights
 from octavo_kernels import Norm, Quantized, linear, normalize
@@ -21,7 +21,7 @@ from octavo_kernels.dense.cpu import Packed, pack_weight
 from octavo_kernels.dense.quantized import Matrix
 
 if TYPE_CHECKING:
-    from octavo.ranks.group import Group
+    from octavo.distributed.group import Group
 
 _ACTIVATIONS = {
     "silu": "silu",

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from octavo.errors import StartupError
-from octavo.layers.kv_cache import KVCache
+from octavo.kv_cache.storage import KVCache
 from octavo.loading.config import Rope
 from octavo_kernels import Frequencies
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from octavo.loading.shard import CannotSplit, Shard, Split, Width
+from octavo.distributed.shard import CannotSplit, Shard, Split, Width
 from octavo_kernels import Format, Quantized
 from octavo_kernels.dense.formats import NIBBLE_RUN
 from octavo_kernels.dense.quantized import Matrix

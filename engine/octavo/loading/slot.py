@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from octavo.distributed.shard import Width, held, whole
 from octavo.loading.cutting import cut
-from octavo.loading.shard import Width, held, whole
 from octavo_kernels import Quantized
 from octavo_kernels.dense.quantized import Matrix, plain
 

@@ -13,11 +13,11 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress
 from torch import Tensor
 
+from octavo.distributed.shard import ALONE, Shard, Split, Width, held, whole
 from octavo.errors import StartupError
 from octavo.loading.cutting import check_scales_follow, split_channels
 from octavo.loading.quantization import Quantization
 from octavo.loading.schemes.base import Scheme, refuse
-from octavo.loading.shard import ALONE, Shard, Split, Width, held, whole
 from octavo.loading.slot import Convert, Slot
 from octavo.loading.tensors import REMEDY, StoredTensors
 from octavo.logs import logger

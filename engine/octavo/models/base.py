@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octavo.distributed.shard import ALONE, Shard
 from octavo.errors import StartupError
+from octavo.kv_cache.storage import KVCache
 from octavo.layers.batch import Batch
 from octavo.layers.head import Head, split_vocabulary
-from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear
 from octavo.loading.config import Config
 from octavo.loading.quantization import Quantization
-from octavo.loading.shard import ALONE, Shard
 from octavo.loading.weights import Weights
 from octavo_kernels import Norm
 
@@ -41,7 +41,7 @@ class CausalModel:
         return len(self.embedding)
 
     def embed(self, batch: Batch, hidden: Tensor) -> None:
-        torch.index_select(self.embedding, 0, batch.tokens, out=hidden)
+        torch.index_select(self.embedding, 0, batch.input_ids, out=hidden)
 
     def forward(self, batch: Batch, hidden: Tensor) -> None:
         """Leave each token's last state in `hidden`."""

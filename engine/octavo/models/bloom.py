@@ -5,14 +5,14 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from octavo.distributed.shard import Split
+from octavo.kv_cache.storage import KVCache
 from octavo.layers.attention import Attention
 from octavo.layers.batch import Batch
 from octavo.layers.block import Block, SelfAttention
-from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear
 from octavo.layers.mlp import Mlp
 from octavo.layers.norms import layer_norm
-from octavo.loading.shard import Split
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel, Family
 from octavo_kernels import Norm, alibi_slopes, normalize
@@ -23,7 +23,9 @@ class BloomModel(CausalModel):
     embedding_norm: Norm
 
     def embed(self, batch: Batch, hidden: Tensor) -> None:
-        hidden.copy_(normalize(self.embedding.index_select(0, batch.tokens), self.embedding_norm))
+        hidden.copy_(
+            normalize(self.embedding.index_select(0, batch.input_ids), self.embedding_norm)
+        )
 
 
 class Bloom(Family, kw_only=True):

@@ -6,12 +6,12 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
+from octavo.kv_cache.storage import KVCache
 from octavo.layers.attention import LatentAttention, Rotary
 from octavo.layers.batch import Batch
 from octavo.layers.block import Block
 from octavo.layers.experts import Experts
 from octavo.layers.indexer import Indexer, IndexerSize, IndexerSizes
-from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear, activation_named
 from octavo.layers.mixture import SharedAndRouted
 from octavo.layers.mlp import FeedForward, Mlp
@@ -200,6 +200,6 @@ class SparseMla(Mla):
         chosen = self.indexer(x, q_low, keys, batch)
         q, pages = self.attention.store(*parts, batch), self.attention.pages
         return sparse_latent_attention(
-            q, batch.positions, PagedRows(pages.k_pool[:, :, 0], batch.tables[pages.table]), chosen,
+            q, batch.positions, PagedRows(pages.k_pool[:, :, 0], batch.block_tables[pages.table]), chosen,
             value_dim=self.latent_dim, scale=self.scale, sequences=batch.rows,
         )  # fmt: skip

@@ -9,10 +9,10 @@ from msgspec import Meta
 from torch import Tensor
 
 from octavo.errors import StartupError
+from octavo.kv_cache.storage import KVCache
 from octavo.layers.batch import Batch
 from octavo.layers.experts import Experts
 from octavo.layers.indexer import Indexer, IndexerSize, IndexerSizes, keep
-from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear, activation_named
 from octavo.layers.mixture import SharedAndRouted
 from octavo.layers.mlp import Mlp
@@ -169,7 +169,9 @@ class Compressor:
         self.state = cache.state(groups, 2, width, dtype=torch.float32)
 
     def __call__(self, x: Tensor, angles: Tensor, batch: Batch) -> Tensor:
-        pending = Pending(self.state.pool, batch.starts, batch.state_sources, batch.state_targets)
+        pending = Pending(
+            self.state.pool, batch.query_starts, batch.state_sources, batch.state_targets
+        )
         projected = self.proj(x, out_dtype=torch.float32)
         return compress(projected, self.bias, self.norm, angles, batch.positions, pending)
 
@@ -282,5 +284,5 @@ class Layer:
         streams = spread_streams(streams, attended, mixing)
         x, mixing = gather_streams(streams, self.mlp_connection)
         table = self.experts_by_token
-        chosen = None if table is None else table.index_select(0, batch.tokens)
+        chosen = None if table is None else table.index_select(0, batch.input_ids)
         return spread_streams(streams, self.mlp(x, norm=self.mlp_norm, chosen=chosen), mixing)

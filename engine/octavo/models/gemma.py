@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from octavo.kv_cache.storage import KVCache
 from octavo.layers.attention import Rotary
 from octavo.layers.batch import Batch
 from octavo.layers.block import Mixer, SandwichBlock
-from octavo.layers.kv_cache import KVCache
 from octavo.layers.mlp import FeedForward, Mlp
 from octavo.layers.norms import offset_rms_norm
 from octavo.layers.rotary import angle_table

@@ -12,11 +12,11 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+from octavo.kv_cache.storage import KVCache
 from octavo.layers.attention import Attention, Rotary
 from octavo.layers.batch import Batch
 from octavo.layers.block import SandwichBlock, SelfAttention
 from octavo.layers.experts import Experts, ExpertSizes
-from octavo.layers.kv_cache import KVCache
 from octavo.layers.layer_inputs import InputGate, LayerInputs
 from octavo.layers.linear import Linear, activation_named
 from octavo.layers.mixture import Mixture

@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
+from octavo.kv_cache.storage import KVCache
 from octavo.layers.attention import Rotary
 from octavo.layers.block import Mixer, SandwichBlock
-from octavo.layers.kv_cache import KVCache
 from octavo.layers.mlp import FeedForward, Mlp
 from octavo.loading.config import Size
 from octavo.loading.weights import Weights

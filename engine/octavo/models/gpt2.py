@@ -5,10 +5,10 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from octavo.kv_cache.storage import KVCache
 from octavo.layers.attention import Attention
 from octavo.layers.batch import Batch
 from octavo.layers.block import Block, SelfAttention
-from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear
 from octavo.layers.mlp import Mlp
 from octavo.layers.norms import layer_norm

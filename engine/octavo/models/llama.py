@@ -8,15 +8,15 @@ from typing import Any, ClassVar, Literal
 
 from msgspec.structs import astuple
 
+from octavo.distributed.shard import Split
+from octavo.kv_cache.storage import KVCache
 from octavo.layers.attention import Attention, Rotary
 from octavo.layers.block import Block, Mixer, SelfAttention
-from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear
 from octavo.layers.mlp import FeedForward, Mlp
 from octavo.layers.norms import rms_norm
 from octavo.layers.rotary import angle_table
 from octavo.loading.config import Rope, Size
-from octavo.loading.shard import Split
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel, Family
 from octavo_kernels import Norm

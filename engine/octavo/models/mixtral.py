@@ -2,8 +2,8 @@
 
 from typing import ClassVar
 
+from octavo.kv_cache.storage import KVCache
 from octavo.layers.experts import Experts, ExpertSizes
-from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear, activation_named
 from octavo.layers.mixture import Mixture
 from octavo.layers.mlp import FeedForward

@@ -8,12 +8,12 @@ from typing import ClassVar, Literal
 
 from torch import Tensor
 
+from octavo.kv_cache.storage import KVCache
 from octavo.layers.attention import Rotary
 from octavo.layers.batch import Batch
 from octavo.layers.block import Mixer, SelfAttention
 from octavo.layers.delta_net import DeltaSizes, GatedDeltaNet
 from octavo.layers.experts import Experts, ExpertSizes
-from octavo.layers.kv_cache import KVCache
 from octavo.layers.linear import Linear, by_part
 from octavo.layers.mixture import SharedAndRouted
 from octavo.layers.mlp import FeedForward, Mlp

@@ -9,11 +9,11 @@ from bisect import insort
 from collections.abc import Iterator
 from itertools import count
 
+from octavo.kv_cache.block_tables import BlockTables
+from octavo.kv_cache.states import States
 from octavo.messages import EngineRequest, EngineStats, token_array
-from octavo.scheduling.block_tables import BlockTables
 from octavo.scheduling.policy import Policy
 from octavo.scheduling.request import Admission, Piece, Request, Step, TableWrite
-from octavo.scheduling.states import States
 from octavo.scheduling.waiting import WaitingQueue
 
 # Cached blocks cost a step no tokens, but each takes the host about two microseconds.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from octavo.text.validation import check_strings
+from octavo.frontend.validation import check_strings
 from octavo_server.api.root_path import route_path
 from octavo_server.errors import ApiError
 from octavo_server.generation.job import Job

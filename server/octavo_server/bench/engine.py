@@ -13,7 +13,7 @@ from octavo.errors import InvalidRequest
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.quantization import read_quantization
 from octavo.models import read_family
-from octavo.running.defaults import choose_device, choose_dtype
+from octavo.startup.defaults import choose_device, choose_dtype
 from octavo_server.bench.errors import BenchError
 from octavo_server.bench.hardware import measure_ceilings
 from octavo_server.bench.limits import ModelCost, least_seconds

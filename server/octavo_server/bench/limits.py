@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from octavo.layers.kv_cache import KVCache, Pages
+from octavo.kv_cache.storage import KVCache, Pages
 from octavo.loading.weights import Weights
 from octavo.models.base import Family
 from octavo_server.bench.hardware import Ceilings

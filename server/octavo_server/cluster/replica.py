@@ -12,9 +12,9 @@ from starlette.types import Message
 
 from octavo.logs import log_to_stderr, logger
 from octavo.options import EngineOptions
+from octavo.process.client import EngineProcess
 from octavo_server.cluster.local_ray import keep_actor_on_loopback
 from octavo_server.commands.serve import keep_front_end_light
-from octavo_server.process.client import EngineProcess
 from octavo_server.settings import Settings
 
 # A message costs Ray milliseconds of CPU. When the streams of all replicas together would send more

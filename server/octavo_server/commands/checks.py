@@ -77,7 +77,7 @@ def _path(text: str) -> Path:
 
 
 def _check_parsers(tool_parser: str | None, reasoning_parser: str | None) -> None:
-    from octavo_server.parsing.recognition import choose_formats
+    from octavo.frontend.parsing.recognition import choose_formats
 
     choose_formats(None, tool_parser, reasoning_parser)
 
@@ -98,8 +98,8 @@ def _check_template(flag: str) -> None:
 
 
 def _check_overrides(overrides: Mapping[str, Any]) -> None:
+    from octavo.frontend.defaults import read_generation_config
     from octavo.loading.checkpoint import Checkpoint
-    from octavo.text.defaults import read_generation_config
 
     read_generation_config(Checkpoint("", Path()), "vllm", overrides)  # this reads no file
 

@@ -13,11 +13,11 @@ from typing import Any
 from octavo.errors import StartupError
 from octavo.logs import log_to_stderr
 from octavo.options import EngineOptions
+from octavo.streams import ignore_stderr_failures
 from octavo_server.commands.checks import Check, flag_checks, run_checks
 from octavo_server.commands.vllm_flags import add_vllm_flags, review_vllm_flags
 from octavo_server.engine_flags import add_engine_flags, engine_options
 from octavo_server.settings import Settings
-from octavo_server.streams import ignore_stderr_failures
 
 _SWITCH = argparse.BooleanOptionalAction
 
@@ -122,7 +122,7 @@ def run(args: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     options, settings = read_args(args)
 
-    from octavo_server.process.client import EngineProcess
+    from octavo.process.client import EngineProcess
 
     with listen(args.host, args.port) as listener, EngineProcess(options) as engine:
         keep_front_end_light()

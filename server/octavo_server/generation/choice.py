@@ -6,8 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from octavo.frontend.parsing import Arguments, CallStart, Content, Event, Reasoning
 from octavo.messages import Start, TokenLogprobs
-from octavo_server.parsing import Arguments, CallStart, Content, Event, Reasoning
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 from msgspec import msgpack
 
+from octavo.frontend.answer import Answer
+from octavo.frontend.parsing import Event
+from octavo.frontend.tokenizer import Tokenizer
 from octavo.messages import EngineRequest, TokenLogprobs, Update
-from octavo.text.answer import Answer
-from octavo.text.tokenizer import Tokenizer
 from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta, FinishReason
 from octavo_server.generation.model import Plan
 from octavo_server.metrics import Timeline
-from octavo_server.parsing import Event
 
 MAX_BACKLOG = 32_768  # deltas that wait for a reader, at up to 700 bytes each
 

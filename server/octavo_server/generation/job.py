@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from octavo.text.chat import Conversation
+from octavo.frontend.chat import Conversation
 
 Prompts = Sequence[str | Sequence[int]]
 

@@ -9,19 +9,19 @@ from msgspec.structs import replace
 
 from octavo.constraints import StructuredOutputsConfig
 from octavo.errors import InvalidRequest
+from octavo.frontend.chat import Conversation, find_template, render_chat
+from octavo.frontend.defaults import read_generation_config
+from octavo.frontend.parsing import AnswerParser, ChatFormat, Tool
+from octavo.frontend.prompts import RequestBuilder
+from octavo.frontend.tokenizer import Tokenizer
+from octavo.frontend.validation import INT64_MAX, check_integer
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineInfo, EngineRequest, TokenRules
 from octavo.options import EngineOptions
 from octavo.sampling_params import SamplingParams
-from octavo.text.chat import Conversation, find_template, render_chat
-from octavo.text.defaults import read_generation_config
-from octavo.text.prompts import RequestBuilder
-from octavo.text.tokenizer import Tokenizer
-from octavo.text.validation import INT64_MAX, check_integer
 from octavo_server.errors import ApiError
 from octavo_server.generation.job import Job
 from octavo_server.generation.template import read_template, try_template
-from octavo_server.parsing import AnswerParser, ChatFormat, Tool
 from octavo_server.settings import Settings
 
 MAX_PROMPT_ENTRIES = 2**23  # in one answer: enough for 20 logprobs on each of 390,000 tokens

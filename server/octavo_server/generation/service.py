@@ -8,6 +8,7 @@ from functools import partial
 from octavo.errors import InvalidRequest
 from octavo.logs import logger
 from octavo.messages import Update
+from octavo.process.wire import Abort, Add, Command, Pause, Resume, Step
 from octavo_server.errors import ApiError
 from octavo_server.generation.budget import fit_to_budget
 from octavo_server.generation.generation import Generation, Sequence
@@ -15,7 +16,6 @@ from octavo_server.generation.job import Job
 from octavo_server.generation.model import Plan, ServedModel
 from octavo_server.generation.threads import Lane, Threads
 from octavo_server.metrics import Metrics
-from octavo_server.process.wire import Abort, Add, Command, Pause, Resume, Step
 from octavo_server.settings import Settings
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from octavo.errors import InvalidRequest, StartupError
-from octavo.text.chat import Conversation, render_chat
-from octavo.text.tokenizer import Tokenizer
+from octavo.frontend.chat import Conversation, render_chat
+from octavo.frontend.tokenizer import Tokenizer
 
 
 def read_template(flag: str | None) -> str | None:

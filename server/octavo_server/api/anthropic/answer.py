@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from octavo.frontend.parsing import CallStart, Content, Reasoning
 from octavo_server.api.anthropic.signature import UNSIGNED, signature_with
 from octavo_server.api.blocks import Block, BlockWriter, arguments_object
 from octavo_server.api.sending import Json
 from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation
-from octavo_server.parsing import CallStart, Content, Reasoning
 
 _ERROR_TYPES = {
     401: "authentication_error",

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from octavo.errors import InvalidRequest
-from octavo.text.chat import Conversation
+from octavo.frontend.chat import Conversation
 from octavo_server.api.anthropic.content import Text, Tool, Turn
 from octavo_server.api.anthropic.history import History
 from octavo_server.api.fields import Constraints, GenerationFields

@@ -8,7 +8,8 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 
 from octavo.errors import InvalidRequest
-from octavo.text.chat import Conversation, content_text
+from octavo.frontend.chat import Conversation, content_text
+from octavo.frontend.parsing import Arguments, CallStart, Content
 from octavo_server.api.bodies import read_body, takes
 from octavo_server.api.openai import shapes
 from octavo_server.api.openai.conversation import (
@@ -25,7 +26,6 @@ from octavo_server.generation.choice import Delta, Message
 from octavo_server.generation.delta_log import ChoiceLog
 from octavo_server.generation.generation import Generation
 from octavo_server.generation.job import Job
-from octavo_server.parsing import Arguments, CallStart, Content
 
 router = APIRouter()
 

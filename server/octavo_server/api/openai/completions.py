@@ -8,9 +8,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from octavo.errors import InvalidRequest
-from octavo.text.detokenizer import Detokenizer
-from octavo.text.prompts import naming_prompt
-from octavo.text.validation import check_num_choices, checked_tokens
+from octavo.frontend.detokenizer import Detokenizer
+from octavo.frontend.prompts import naming_prompt
+from octavo.frontend.validation import check_num_choices, checked_tokens
 from octavo_server.api.bodies import read_body, takes
 from octavo_server.api.openai import shapes
 from octavo_server.api.openai.fields import ChoiceFields

@@ -5,7 +5,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 
 from octavo.errors import InvalidRequest
-from octavo.text.chat import Conversation
+from octavo.frontend.chat import Conversation
 from octavo_server.api.transcript import media_note, without_billing_header
 
 Message = dict[str, Any]

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator
 
+from octavo.frontend.parsing import CallStart, Content, Reasoning
 from octavo_server.api.blocks import Block, BlockWriter, arguments_object
 from octavo_server.api.lazy_json import LazyList
 from octavo_server.api.openai.logprobs import LogprobWriter
@@ -17,7 +18,6 @@ from octavo_server.errors import ApiError
 from octavo_server.generation.choice import Delta
 from octavo_server.generation.delta_log import ChoiceLog
 from octavo_server.generation.generation import Generation
-from octavo_server.parsing import CallStart, Content, Reasoning
 
 # For each type of item, the prefix of its id, and the name of its `delta` and `done` events.
 _NAMES = {

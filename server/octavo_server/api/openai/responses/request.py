@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from octavo.errors import InvalidRequest
-from octavo.text.chat import Conversation
+from octavo.frontend.chat import Conversation
 from octavo_server.api.fields import Constraints, GenerationFields
 from octavo_server.api.openai.conversation import effort_kwargs
 from octavo_server.api.openai.responses.history import History

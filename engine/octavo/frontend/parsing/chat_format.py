@@ -1,0 +1,155 @@
+"""How one model writes its thinking and its tool calls."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from octavo.constraints import StructuredOutputsConfig, lark
+from octavo.errors import InvalidRequest
+from octavo.frontend.parsing.formats.base import ToolFormat
+from octavo.frontend.parsing.parser import AnswerParser
+from octavo.frontend.parsing.recognition import choose_formats
+from octavo.frontend.parsing.think_tags import ThinkTags
+from octavo.frontend.parsing.tools import Tool
+from octavo.messages import TokenRules
+
+
+class ChatFormat:
+    def __init__(
+        self,
+        tokenizer: Any,
+        tool_format: type[ToolFormat],
+        think_tags: ThinkTags | None,
+        config: StructuredOutputsConfig,
+    ) -> None:
+        self._config = config
+        added = tokenizer.added_tokens_decoder
+        ids = {token.content: id_ for id_, token in added.items()}
+        self.end_token_ids = frozenset(ids[m] for m in tool_format.stop_markers if m in ids)
+        self._tool_format = tool_format(ids)
+        self._special_tokens = {t.content: id_ for id_, t in added.items() if t.special}
+        self._think_tags = think_tags
+        texts = [think_tags.start, think_tags.end, "\n", "\n\n"] if think_tags else []
+        self._tokens = {text: tokenizer.encode(text, add_special_tokens=False) for text in texts}
+
+    @classmethod
+    def recognize(
+        cls,
+        template: str | None,
+        tokenizer: Any,
+        tool_parser: str | None = None,
+        reasoning_parser: str | None = None,
+        config: StructuredOutputsConfig | None = None,
+    ) -> "ChatFormat":
+        """`tokenizer` is transformers'."""
+        formats = choose_formats(template, tool_parser, reasoning_parser)
+        return cls(tokenizer, *formats, config or StructuredOutputsConfig())
+
+    def parser(self, prompt: str, tools: Sequence[Tool] = (), **options: bool) -> AnswerParser:
+        """The parser for a single answer. `options` are those of `parser_factory`."""
+        return self.parser_factory(prompt, tools, **options)()
+
+    def parser_factory(
+        self,
+        prompt: str,
+        tools: Sequence[Tool] = (),
+        parallel: bool = True,
+        has_grammar: bool = False,
+    ) -> Callable[[], AnswerParser]:
+        """Makes a parser for each choice of a request, with the work that they share done once.
+
+        Calls are looked for only if there are `tools`; unless `parallel`, the first is kept.
+        """
+        tags, is_thinking = self._thinking_after(prompt)
+        special = self._special_tokens
+        if self._think_tags and self._think_tags.start in special:
+            tags = self._think_tags  # a model that was told not to think may still open a block
+        if tags and (has_grammar or not tools):
+            # A grammar binds only what follows the end tag, so nothing before it may be a call.
+            tags = tags._replace(interruptions=())
+        tool_format = self._tool_format if tools or self._tool_format.frames_content else None
+        markers = [tags.start, tags.end] if tags else []
+        markers += tool_format.markers if tool_format else ()
+        return partial(
+            AnswerParser,
+            think_tags=tags,
+            is_thinking=is_thinking,
+            tool_format=tool_format,
+            tools={tool.name: tool for tool in tools},
+            parallel=parallel,
+            special_markers={marker: special[marker] for marker in markers if marker in special},
+        )
+
+    def before_rules(self, prompt: str) -> str:
+        """`prompt`, for an answer that will have a grammar or a thinking budget."""
+        tags = self._think_tags
+        is_due = tags and tags.follows and prompt.endswith(tags.follows)
+        return prompt + tags.start if tags and is_due else prompt
+
+    def content_grammar(
+        self, grammar: str, prompt: str, tools: Sequence[Tool] = (), parallel: bool = True
+    ) -> str:
+        """`grammar` within any markup that frames content, or else calls of `tools`.
+
+        It may be slow: call it from a thread.
+        """
+        framed = self._tool_format.content_grammar(grammar, prompt)
+        if tools:
+            calls = self._calls(tools, parallel)
+            either = f"start: {lark.nested(framed)} | {lark.nested(calls)}"
+            return lark.checked(either, "tools", self._config)
+        if framed == grammar:
+            return grammar
+        return lark.checked(framed, "structured_outputs", self._config)
+
+    def tool_grammar(self, tools: Sequence[Tool], parallel: bool = True) -> str:
+        """A grammar that forces a call of one of `tools`. It may be slow: call it from a thread."""
+        if not tools:
+            raise InvalidRequest("tool_choice asks for a call, but there are no tools.", "tools")
+        return lark.checked(self._calls(tools, parallel), "tools", self._config)
+
+    def with_thinking(
+        self, rules: TokenRules | None, prompt: str, budget: int | None = None
+    ) -> TokenRules | None:
+        """`rules`, changed to let the model think first, for at most `budget` tokens."""
+        tags, is_thinking = self._thinking_after(prompt)
+        if tags is None or (budget is None and (rules is None or rules.grammar is None)):
+            return rules
+        start = self._tokens[tags.start]
+        if not is_thinking and len(start) != 1:
+            if budget is None:
+                return rules
+            raise InvalidRequest(
+                f"thinking_token_budget needs a model that has one token for {tags.start}.",
+                "thinking_token_budget",
+            )
+        if budget is None and self._config.enable_in_reasoning:
+            budget = 0  # nothing may come unconstrained before the answer
+        gaps = self._tokens["\n"], self._tokens["\n\n"]
+        return replace(
+            rules or TokenRules(),
+            think_start=None if is_thinking else start[0],
+            think_end=self._tokens[tags.end],
+            think_gap=[gap[0] for gap in gaps if len(gap) == 1],
+            thinking_token_budget=budget,
+        )
+
+    def _calls(self, tools: Sequence[Tool], parallel: bool) -> str:
+        for tool in tools:
+            if not tool.name or tool.arguments_schema["type"] != "object":
+                raise InvalidRequest(
+                    "Each tool needs a name, and its parameters must be of type object.", "tools"
+                )
+        try:
+            return self._tool_format.grammar(tools, parallel)
+        except RecursionError:
+            raise InvalidRequest("tools is nested too deeply.", "tools") from None
+
+    def _thinking_after(self, prompt: str) -> tuple[ThinkTags | None, bool]:
+        """The tags, if the model may think after `prompt`, and whether the block is open."""
+        tags = self._think_tags
+        if tags is None or not tags.may_come_after(prompt):
+            return None, False
+        return tags, tags.is_open_after(prompt)

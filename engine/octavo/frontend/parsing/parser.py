@@ -1,0 +1,74 @@
+"""The one parser: an optional think block, then content with tool calls among it."""
+
+from collections.abc import Mapping
+
+from octavo.frontend.parsing.answer import Answer
+from octavo.frontend.parsing.call_reader import CallReader
+from octavo.frontend.parsing.events import Content, Event
+from octavo.frontend.parsing.formats.base import ToolFormat
+from octavo.frontend.parsing.scanner import Reading, Scanner
+from octavo.frontend.parsing.sieve import Sieve
+from octavo.frontend.parsing.think_tags import ThinkTags
+from octavo.frontend.parsing.tools import Tool
+
+
+class AnswerParser:
+    """Parses one answer. Made by `ChatFormat.parser_factory`."""
+
+    def __init__(
+        self,
+        *,
+        think_tags: ThinkTags | None,
+        is_thinking: bool,
+        tool_format: ToolFormat | None,
+        tools: Mapping[str, Tool],
+        parallel: bool,
+        special_markers: Mapping[str, int],
+    ) -> None:
+        self.special_token_ids = frozenset(special_markers.values())  # to keep when detokenizing
+        self._sieve = Sieve(tuple(special_markers)) if special_markers else None
+        self._is_past_markup = False
+        self._scanner = Scanner()
+        self._answer = Answer(parallel)
+        reader = CallReader(self._scanner, self._answer, tools)
+        self._reading = self._read(think_tags, is_thinking, tool_format, reader)
+
+    @property
+    def num_calls(self) -> int:
+        return self._answer.num_calls
+
+    @property
+    def is_cut_short(self) -> bool:
+        """After `finish`: whether a call was started whose arguments are not whole."""
+        return self._answer.is_cut_short
+
+    def feed(self, text: str) -> list[Event]:
+        events: list[Event]
+        if self._is_past_markup:
+            events = [Content(text)] if text else []
+        else:
+            self._scanner.feed(text)
+            next(self._reading, None)
+            events = self._answer.take_events()
+        return self._sieve.sift(events) if self._sieve else events
+
+    def finish(self) -> list[Event]:
+        """Gives up whatever was held back in case it became markup."""
+        self._scanner.end()
+        return self.feed("") + (self._sieve.flush() if self._sieve else [])
+
+    def _read(
+        self,
+        tags: ThinkTags | None,
+        is_thinking: bool,
+        tool_format: ToolFormat | None,
+        reader: CallReader,
+    ) -> Reading[None]:
+        if tags:
+            yield from tags.read(reader, is_thinking)
+        if tool_format:
+            yield from tool_format.read(reader)
+            self._answer.end_content()
+        else:
+            self._answer.content(self._scanner.take_rest())
+            self._is_past_markup = True

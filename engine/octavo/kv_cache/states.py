@@ -1,0 +1,102 @@
+"""Gives each request a slot for its recurrent state, and saves states for prefix hits.
+
+Saving copies nothing. A step that starts on a block boundary writes its state to a new slot, and
+leaves the old one in the cache. Chunks are cut so that steps start where a hit is likely.
+"""
+
+from dataclasses import dataclass
+
+from octavo.kv_cache.block_pool import BlockPool
+from octavo.scheduling.request import NO_BLOCK, Request, StateMove
+
+# A chat's next turn repeats the prompt, except perhaps the few tokens that open the answer.
+_UNSETTLED_TOKENS = 8
+
+
+@dataclass(slots=True)
+class _Holding:
+    source: int
+    target: int
+    cuts: list[int]  # positions, ascending
+    latest_in_answer: bytes | None = None  # only the last state saved in an answer is kept
+
+
+class States:
+    def __init__(self, num_slots: int, block_size: int, prefix_caching: bool) -> None:
+        self.pool = BlockPool(num_slots)
+        self._size, self._prefix_caching = block_size, prefix_caching
+        self._held: dict[Request, _Holding] = {}
+        self._read_now: list[int] = []  # by the step being scheduled, so not yet to be written
+        self._coming: set[bytes] = set()  # written by that step, and saved in the next
+
+    def is_saved(self, request: Request, prefix: int) -> bool:
+        return self.pool.find(self._hash(request, prefix)) is not None
+
+    def can_attach(self, request: Request, prefix: int, matched: int) -> bool:
+        """`prefix` and `matched` count blocks: those with a saved state, and those without."""
+        if any(self._hash(request, end) in self._coming for end in range(matched, prefix, -1)):
+            return False  # waiting a step is quicker than computing it twice
+        source = self._source(request, prefix)
+        return self.pool.num_free > (source != NO_BLOCK and self.pool.is_free(source))
+
+    def attach(self, request: Request, prefix: int, matched: int) -> None:
+        if (source := self._source(request, prefix)) != NO_BLOCK:
+            self.pool.share(source)
+        # Where this request parts from an earlier one, a third is likely to part too.
+        ends = {matched, (request.num_tokens - _UNSETTLED_TOKENS) // self._size}
+        cuts = sorted(end * self._size for end in ends if end > prefix)
+        self._held[request] = _Holding(source, self.pool.allocate(), cuts)
+
+    def cut(self, request: Request, num_tokens: int) -> int:
+        """How many of `num_tokens` the request's next chunk should take."""
+        start = request.num_computed
+        if not self._prefix_caching:
+            return num_tokens
+        end = start + num_tokens
+        if end < request.num_tokens and end - end % self._size > start:
+            end -= end % self._size
+        return min([end, *(cut for cut in self._held[request].cuts if cut > start)]) - start
+
+    def move(self, request: Request, start: int, end: int) -> StateMove:
+        """The slots for the step that computes these positions."""
+        held = self._held[request]
+        if self._prefix_caching:
+            if held.source == held.target and start % self._size == 0 and self.pool.num_free:
+                self._save(request, held, start)
+            if end % self._size == 0 and end < request.num_tokens:
+                self._coming.add(self._hash(request, end // self._size))
+        move = StateMove(held.source, held.target)
+        if held.source not in (held.target, NO_BLOCK):
+            self._read_now.append(held.source)
+        held.source = held.target
+        return move
+
+    def close_step(self) -> None:
+        self.pool.release(self._read_now)
+        self._read_now.clear()
+        self._coming.clear()
+
+    def release(self, request: Request) -> None:
+        self.pool.release([self._held.pop(request).target])
+
+    def withdraw(self, request: Request) -> None:
+        for block_hash in request.block_hashes:
+            self.pool.withdraw(block_hash)
+
+    def _save(self, request: Request, held: _Holding, position: int) -> None:
+        state_hash = self._hash(request, position // self._size)
+        if self.pool.find(state_hash) is not None:
+            return
+        self.pool.publish(held.source, state_hash)
+        if position > len(request.spec.prompt):
+            if held.latest_in_answer is not None:
+                self.pool.withdraw(held.latest_in_answer)
+            held.latest_in_answer = state_hash
+        held.target = self.pool.allocate()
+
+    def _source(self, request: Request, prefix: int) -> int:
+        slot = self.pool.find(self._hash(request, prefix)) if prefix else None
+        return NO_BLOCK if slot is None else slot
+
+    def _hash(self, request: Request, prefix: int) -> bytes:
+        return request.block_hash(prefix - 1, self._size)

@@ -1,0 +1,143 @@
+"""From options to an engine that is ready: load, compile, measure, size the pool, capture."""
+
+import re
+import time
+from functools import partial
+
+import torch
+
+from octavo.distributed.rendezvous import Peers
+from octavo.errors import StartupError
+from octavo.kv_cache.block_tables import BlockTables
+from octavo.kv_cache.layout import CacheLayout
+from octavo.kv_cache.states import States
+from octavo.kv_cache.storage import KVCache
+from octavo.loading.checkpoint import Checkpoint
+from octavo.loading.quantization import read_quantization
+from octavo.loading.weights import Weights
+from octavo.logs import logger
+from octavo.messages import EngineInfo
+from octavo.models import read_family
+from octavo.options import EngineOptions
+from octavo.runner.graphs import most_padded
+from octavo.runner.model_runner import Runner
+from octavo.scheduling.scheduler import Scheduler
+from octavo.startup import memory
+from octavo.startup.defaults import (
+    choose_batch_limits,
+    choose_device,
+    choose_dtype,
+    choose_num_threads,
+)
+from octavo.startup.feasibility import check_feasible
+from octavo.startup.onednn import limit_onednn_caches
+from octavo.startup.warmup import Rehearsal
+from octavo_kernels import compile_only
+
+
+def start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, EngineInfo]:
+    assert peers.num_ranks == options.tensor_parallel_size
+    started_at = time.monotonic()
+    try:
+        started = _start(options, peers)
+    except RuntimeError as error:  # the allocators, the driver and cuBLAS each have their words
+        if not re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)):
+            raise
+        raise StartupError(
+            "Too little memory: free some, or lower --max-num-batched-tokens, "
+            "--max-num-seqs or --gpu-memory-utilization."
+        ) from None
+    logger.info(f"Engine started in {time.monotonic() - started_at:.1f} s")
+    return started
+
+
+def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, EngineInfo]:
+    device = choose_device(options.device, peers.rank, peers.num_ranks)
+    checkpoint = Checkpoint.of(options)
+    family = read_family(checkpoint)
+    dtype = choose_dtype(options.dtype, family.dtype, device)
+    longest = family.context_limit(options.max_model_len)
+    quantization = read_quantization(checkpoint, options.quantization, device)
+    check_feasible(family, dtype, quantization, device, options)
+    find_files = list if options.load_format == "dummy" else checkpoint.weight_files
+    if peers.rank == 0:
+        find_files()  # any download is done once, while the others wait
+
+    shard, files = peers.join(device), find_files()
+    # Ranks must round alike, to choose the same experts.
+    torch.set_num_threads(*peers.least(choose_num_threads(peers.num_ranks)))
+    max_num_seqs, max_num_tokens = peers.least(*choose_batch_limits(options, device, longest))
+    weights = family.weights(dtype, device, quantization, files, shard)
+    cache = KVCache(
+        dtype, device, options.block_size, longest, max_num_seqs,
+        kv_dtype=None if options.kv_cache_dtype == "auto" else torch.float8_e4m3fn,
+        indexer_dtype=options.indexer_dtype, batch_invariant=options.deterministic,
+    )  # fmt: skip
+    model = family.build(weights, cache)
+    cache.allocate(2, 2)  # a pool of one page would have other strides, and so other kernels
+    runner = Runner(model, cache, shard, max_num_tokens, options.seed)
+    peers.before_parting(runner.drop_graphs)
+
+    fill_weights = weights.load if files else partial(weights.fill_randomly, options.seed or 0)
+    if device.type == "cuda":
+        rehearsal = Rehearsal(runner, model, max_num_seqs, longest)
+        with compile_only():
+            rehearsal.call_each_kernel()
+            fill_weights()
+        room = memory.gpu_room(options, device, rehearsal.measure_worst_step())
+    else:
+        limit_onednn_caches()
+        fill_weights()
+        if all(peers.least(int(memory.can_spare_a_copy(options, weights)))):  # to round alike
+            for pack in weights.packers:
+                pack()
+        room = memory.cpu_room(options, weights)
+    layout = CacheLayout(
+        cache.block_size, cache.packing.windows, max_num_tokens, cache.turning_point
+    )
+    num_blocks, num_states = peers.least(*memory.size_pools(room, options, cache, layout))
+    cache.allocate(num_blocks, num_states)
+    if device.type == "cuda" and not options.enforce_eager:
+        # The graphs hold collectives, so all ranks must pad a step alike.
+        [max_padded] = peers.least(most_padded(weights.num_bytes / len(model.layers)))
+        runner.capture_graphs(max_num_seqs, max_padded)
+
+    info = EngineInfo(
+        device=device.type,
+        dtype=str(dtype).removeprefix("torch."),
+        vocab_size=model.vocab_size,
+        max_model_len=layout.longest(num_blocks, longest),
+        max_num_seqs=max_num_seqs,
+        block_size=cache.block_size,
+        num_blocks=num_blocks // len(layout.windows),
+    )
+    _log_plan(info, weights, cache, options, num_blocks, num_states)
+    tables = BlockTables(layout, num_blocks, options.enable_prefix_caching)
+    states = States(num_states, cache.block_size, options.enable_prefix_caching)
+    return runner, Scheduler(tables, states if num_states else None, max_num_seqs), info
+
+
+def _log_plan(
+    info: EngineInfo,
+    weights: Weights,
+    cache: KVCache,
+    options: EngineOptions,
+    num_blocks: int,
+    num_states: int,
+) -> None:
+    if options.max_model_len is not None:
+        reason = "as asked"
+    elif info.max_model_len == cache.max_length:
+        reason = "the model's limit"
+    else:
+        reason = f"all that the pool holds; the model's limit is {cache.max_length:,}"
+    weight_gib = weights.num_bytes / memory.GIB
+    pool_gib = num_blocks * cache.block_bytes / memory.GIB
+    ranks = options.tensor_parallel_size
+    place = info.device if ranks == 1 else f"{info.device}, for rank 0 of {ranks}"
+    logger.info(f"Weights: {weight_gib:.2f} GiB of {info.dtype} on {place}")
+    logger.info(f"KV pool: {pool_gib:.2f} GiB, {info.num_blocks * info.block_size:,} tokens")
+    if num_states:
+        state_gib = num_states * cache.state_bytes / memory.GIB
+        logger.info(f"States: {state_gib:.2f} GiB, for {num_states:,} sequences, running or saved")
+    logger.info(f"Longest context: {info.max_model_len:,} tokens ({reason})")

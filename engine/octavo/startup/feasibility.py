@@ -1,0 +1,70 @@
+"""Whether a model can run as the options ask. It is judged by a sketch, before anything loads."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import torch
+
+from octavo.distributed.shard import CannotSplit, Shard
+from octavo.errors import StartupError
+from octavo.kv_cache.storage import KVCache, Pages
+from octavo.loading.quantization import Quantization
+from octavo.loading.weights import Weights
+from octavo.models.base import Family
+from octavo.options import MAX_RANKS, EngineOptions
+from octavo.startup.memory import check_weights_fit
+
+
+def check_feasible(
+    family: Family,
+    dtype: torch.dtype,
+    quantization: Quantization | None,
+    device: torch.device,
+    options: EngineOptions,
+) -> None:
+    """By rank 0's shard, which is the largest."""
+    sketch, num_ranks = partial(family.sketch, dtype, quantization), options.tensor_parallel_size
+    try:
+        weights, cache = sketch(Shard(0, num_ranks))
+    except CannotSplit as obstacle:
+        sketch()  # a fault of the model itself is the one to report
+        raise StartupError(
+            f"--tensor-parallel-size {num_ranks} cannot split this model, as {obstacle}: "
+            f"choose from {', '.join(map(str, _working_sizes(sketch)))}."
+        ) from None
+    if options.deterministic:
+        _check_can_repeat(family.model_type, weights, cache, device, options)
+    check_weights_fit(weights, device, options)
+
+
+def _working_sizes(sketch: Callable[[Shard], object]) -> list[int]:
+    sizes = []
+    for num_ranks in range(1, MAX_RANKS + 1):
+        with suppress(CannotSplit):
+            sketch(Shard(0, num_ranks))
+            sizes.append(num_ranks)
+    return sizes
+
+
+def _check_can_repeat(
+    name: str, weights: Weights, cache: KVCache, device: torch.device, options: EngineOptions
+) -> None:
+    if weights.has_experts:
+        obstacle = f"{name} is a mixture of experts"
+    elif cache.states or any(
+        not isinstance(layer, Pages) or layer.attention.geometry.latent for layer in cache.paged
+    ):
+        obstacle = f"{name} keeps latent, compressed or recurrent state"
+    elif weights.quantization:
+        obstacle = "these weights are quantized"
+    elif options.kv_cache_dtype != "auto":  # decode and prefill give different last bits over it
+        obstacle = "this KV cache is FP8"
+    elif device.type != "cuda" or weights.dtype.itemsize != 2:
+        obstacle = f"this is {str(weights.dtype).removeprefix('torch.')} on {device.type}"
+    else:
+        return
+    raise StartupError(
+        "--deterministic is for dense 16-bit models with ordinary attention on a GPU, "
+        f"and {obstacle}."
+    )

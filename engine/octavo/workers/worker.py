@@ -1,0 +1,73 @@
+"""The process of a rank after the first. Its standard input is its channel to rank 0.
+
+It starts as rank 0 does, and then runs each step that it is sent. It joins in the logits, but the
+tokens that count are rank 0's, which reach it on the device.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from octavo.children import die_with_parent, freeze_objects
+from octavo.distributed.rendezvous import Peers
+from octavo.distributed.shard import Shard
+from octavo.errors import StartupError
+from octavo.options import EngineOptions
+from octavo.workers.steps import StepDecoder
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Leader(Peers):
+    """The far side of `Followers`."""
+
+    def __init__(self, channel: Connection, rank: int, num_ranks: int) -> None:
+        self._channel, self.rank, self.num_ranks = channel, rank, num_ranks
+
+    def join(self, device: torch.device) -> Shard:
+        from octavo.distributed.group import Group
+
+        self.least()
+        group = Group(os.fsdecode(self._channel.recv_bytes()), self.rank, self.num_ranks, device)
+        self.least()
+        return Shard(self.rank, self.num_ranks, group)
+
+    def least(self, *values: int) -> list[int]:
+        self._channel.send_bytes(msgspec.msgpack.encode(values))
+        return msgspec.msgpack.decode(self._channel.recv_bytes(), type=list[int])
+
+
+def follow(rank: int, options: EngineOptions, channel: Connection) -> None:
+    """Returns when either side has failed or ended."""
+    try:
+        from octavo.startup.build import start
+
+        leader, steps = Leader(channel, rank, options.tensor_parallel_size), StepDecoder()
+        runner, *_ = start(options, leader)
+        freeze_objects()
+        leader.least()
+        while True:
+            runner.sampler.draw(runner.forward(steps.decode(channel.recv_bytes())), None)
+    except Exception as error:
+        words = str(error) if isinstance(error, StartupError) else traceback.format_exc().strip()
+        with suppress(OSError):
+            channel.send_bytes(msgspec.msgpack.encode(words.encode(errors="replace").decode()))
+
+
+def main(parent_id: str, rank: str, options_json: str) -> None:
+    die_with_parent(int(parent_id))
+    options = msgspec.json.decode(options_json, type=EngineOptions)
+    follow(int(rank), options, Connection(sys.stdin.fileno()))
+    os._exit(1)  # an orderly exit would wait for collectives that never end
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
