@@ -58,8 +58,8 @@ class Attention:
         pages, (angles, adjacent) = self.pages, self._rotary
         if self._stores:
             q = rotate_and_store(
-                qkv, pages.k_pool, pages.v_pool, batch.slot_mappings[pages.table], batch.positions, angles,
-                adjacent=adjacent, kv_scales=self.kv_scales, **self._norms,
+                qkv, pages.k_pool, pages.v_pool, batch.slot_mappings[pages.table], batch.positions,
+                angles, adjacent=adjacent, kv_scales=self.kv_scales, **self._norms,
             )  # fmt: skip
         else:
             q = rotate_and_store(

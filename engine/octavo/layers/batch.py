@@ -16,9 +16,7 @@ class Batch(NamedTuple):
     input_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     rows: Tensor  # [tokens]: each one's row of the tables; -1 pads
-    slot_mappings: tuple[
-        Tensor, ...
-    ]  # for each table, [tokens]: block * block_size + offset; -1 pads
+    slot_mappings: tuple[Tensor, ...]  # for each table, [tokens]; -1 pads
     block_tables: tuple[Tensor, ...]  # each [rows, most blocks]
     paged: dict[tuple[PagedAttention, int], PagedBatch]  # by op and table
     decode_only: bool  # no sequence has more than one token

@@ -200,6 +200,6 @@ class SparseMla(Mla):
         chosen = self.indexer(x, q_low, keys, batch)
         q, pages = self.attention.store(*parts, batch), self.attention.pages
         return sparse_latent_attention(
-            q, batch.positions, PagedRows(pages.k_pool[:, :, 0], batch.block_tables[pages.table]), chosen,
-            value_dim=self.latent_dim, scale=self.scale, sequences=batch.rows,
+            q, batch.positions, PagedRows(pages.k_pool[:, :, 0], batch.block_tables[pages.table]),
+            chosen, value_dim=self.latent_dim, scale=self.scale, sequences=batch.rows,
         )  # fmt: skip
