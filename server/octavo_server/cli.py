@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 import octavo
 from octavo.errors import StartupError
 from octavo.streams import reopen_closed_streams
-from octavo_server.bench import cli as bench
 from octavo_server.cluster import command as cluster
-from octavo_server.commands import chat, config_file, serve
+from octavo_server.commands import bench, chat, config_file, serve
 from octavo_server.commands.parsing import Parser, parse, sort_out
 
 _ReadArgs = Callable[[argparse.Namespace], object]

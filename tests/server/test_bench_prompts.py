@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import pytest
 
-from octavo_server.bench.errors import BenchError
-from octavo_server.bench.load.conversation import Turn
-from octavo_server.bench.load.dataset import read_dataset
-from octavo_server.bench.load.prompts import (
+from octavo.bench import BenchError
+from octavo.bench.workloads import make_requests
+from octavo_server.load.conversation import Turn
+from octavo_server.load.dataset import read_dataset
+from octavo_server.load.prompts import (
     COMMON_WORDS,
     DatasetPrompts,
     RandomPrompts,
     WithPauses,
 )
-from octavo_server.bench.workloads import make_requests
 
 RANDOM = RandomPrompts(
     input_len=20,

@@ -6,12 +6,13 @@ import json
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from aiohttp import web
 
-from octavo_server.bench.cli import add_parser
-from octavo_server.bench.load.results import load_run
+from octavo_server.commands.bench import add_parser
+from octavo_server.load.results import load_run, save_run
 from server.bench_mock import (
     DONE,
     answer,
@@ -275,6 +276,14 @@ def test_names_stay_text_in_the_table_and_the_plot(server, serve, tmp_path, caps
     assert server.model in drawing
 
 
+def test_a_run_saved_by_the_first_release_opens_whole(tmp_path):
+    path = Path(__file__).with_name("bench_run_version_1.json")
+    save_run(load_run(path), tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(path.read_text())
+    bench("plot", path, "--output", tmp_path / "plot.svg")
+    assert "released" in (tmp_path / "plot.svg").read_text()
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [('{"version": 2}', "format version 2"), ('{"duration": 3}', "is not a run saved by")],
@@ -288,11 +297,11 @@ def test_plot_refuses_other_files(tmp_path, content, message):
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        ("cli", {"torch", "numpy", "aiohttp", "rich", "matplotlib"}),
+        ("commands.bench", {"torch", "numpy", "aiohttp", "rich", "matplotlib"}),
         ("load.command", {"torch", "transformers", "matplotlib"}),
     ],
 )
 def test_imports_stay_light(module, unwanted):
-    code = f"import sys, octavo_server.bench.{module}; print(*sys.modules)"
+    code = f"import sys, octavo_server.{module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not unwanted.intersection(loaded)

@@ -7,10 +7,10 @@ import pytest
 from msgspec.structs import astuple
 from pytest import approx
 
-from octavo_server.bench.load.results import Load
-from octavo_server.bench.load.stream import Outcome, ReplyStream, RequestFailed
-from octavo_server.bench.load.summary import distribution, summarize
-from octavo_server.bench.load.traffic import Recording, poisson_offsets
+from octavo_server.load.results import Load
+from octavo_server.load.stream import Outcome, ReplyStream, RequestFailed
+from octavo_server.load.summary import distribution, summarize
+from octavo_server.load.traffic import Recording, poisson_offsets
 from server.bench_mock import DONE, event, token_event, usage_event
 
 CHAT = {"messages": []}

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from octavo_server.bench import workloads
-from octavo_server.bench.load.conversation import Conversation, Message, Turn
+from octavo.bench import workloads
+from octavo_server.load.conversation import Conversation, Message, Turn
 
 # Each of these, after a space, is one token in the common tokenizers.
 _COMMON_TEXT = """

@@ -1,17 +1,28 @@
-"""The least time in which a device could run a workload on a model."""
+"""The least work in which any engine could run a workload on a model."""
 
+import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from octavo.bench.workloads import Workload
+from octavo.distributed.shard import held
 from octavo.kv_cache.storage import KVCache, Pages
 from octavo.loading.weights import Weights
 from octavo.models.base import Family
-from octavo_server.bench.hardware import Ceilings
-from octavo_server.bench.workloads import Workload
+
+# Each family's config.json has its own names for these two.
+_TOP_K_FIELDS = ("num_experts_per_tok", "top_k_experts")
+_NUM_EXPERTS_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+class Work(NamedTuple):
+    num_bytes: float  # read from the device's memory
+    flop: float
 
 
 class Keys(NamedTuple):
-    """What some layers keep by position."""
+    """The keys and values of the layers that share a window."""
 
     window: int
     token_bytes: float
@@ -21,7 +32,7 @@ class Keys(NamedTuple):
         return min(length, self.window or length)
 
     def pairs(self, length: int) -> float:
-        """Of a prompt."""
+        """The pairs of query and key in a prompt of this length."""
         return self.seen(length) * (length - self.seen(length) / 2)
 
 
@@ -40,24 +51,40 @@ class ModelCost(NamedTuple):
         looked_up = 0 if family.tie_word_embeddings else head_weights
         kinds: Counter[Keys] = Counter()
         for layer in cache.paged:
-            if isinstance(layer, Pages):  # other rows are read in part, or by choice
+            if isinstance(layer, Pages):  # of the other caches, a step reads only a part
                 sizes = layer.attention.geometry
                 token_bytes = sizes.page_bytes / sizes.page_size
                 if fp8_keys:
                     token_bytes /= sizes.dtype.itemsize
                 flop = 2 * sizes.num_heads * (sizes.head_dim + sizes.value_dim)
                 kinds[Keys(layer.window, token_bytes, flop)] += 1
+        num_bytes = num_weights = 0.0
+        for name, parameter in weights._slots.items():
+            share = _share_read_by_a_token(name, held(parameter.shape[0]), family)
+            num_bytes += share * parameter.target.nbytes
+            num_weights += share * math.prod(map(held, parameter.shape))
         return cls(
-            weights.active_bytes - looked_up * weights.dtype.itemsize,
-            weights.active_parameters - looked_up - head_weights,
+            round(num_bytes) - looked_up * weights.dtype.itemsize,
+            round(num_weights) - looked_up - head_weights,
             head_weights,
             cache.state_bytes,
             [Keys(window, size * n, flop * n) for (window, size, flop), n in kinds.items()],
         )
 
 
-def least_seconds(workload: Workload, model: ModelCost, ceilings: Ceilings) -> float:
-    """All prompts at once, then all open requests step by step, each at the nearer ceiling.
+def _share_read_by_a_token(name: str, num_rows: int, family: Family) -> float:
+    if ".experts." in name:
+        return _field(family, _TOP_K_FIELDS) / _field(family, _NUM_EXPERTS_FIELDS)
+    return 1 / num_rows if ".embed_tokens_per_layer." in name else 1.0
+
+
+def _field(family: Family, names: tuple[str, ...]) -> int:
+    [value] = {getattr(family, name, None) or 0 for name in names} - {0}
+    return value
+
+
+def least_work(workload: Workload, model: ModelCost) -> Iterator[Work]:
+    """The work of each step: all prompts at once, then a token for every open request.
 
     A shared prefix is computed once and read once a step. A batch reads the experts of one token.
     """
@@ -67,7 +94,7 @@ def least_seconds(workload: Workload, model: ModelCost, ceilings: Ceilings) -> f
     for keys in model.keys:
         own_pairs = sum(keys.pairs(prefix + length) - keys.pairs(prefix) for length in prompts)
         flop += keys.pair_flop * (keys.pairs(prefix) + own_pairs)
-    seconds = ceilings.least_seconds(model.weight_bytes, flop)
+    yield Work(model.weight_bytes, flop)
     for step in range(1, max(output for _, output in workload.lengths)):
         contexts = [length + step for length, output in workload.lengths if step < output]
         num_bytes: float = model.weight_bytes + model.state_bytes * len(contexts)
@@ -76,5 +103,4 @@ def least_seconds(workload: Workload, model: ModelCost, ceilings: Ceilings) -> f
             shared = keys.seen(prefix + min(contexts)) - keys.seen(min(contexts))
             num_bytes += keys.token_bytes * (shared + sum(map(keys.seen, contexts)))
             flop += keys.pair_flop * sum(keys.seen(prefix + length) for length in contexts)
-        seconds += ceilings.least_seconds(num_bytes, flop)
-    return seconds
+        yield Work(num_bytes, flop)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import octavo_kernels as ops
-from octavo_server.bench.cases.case import (
+from octavo_kernels.bench.cases.case import (
     HEAD_DIM,
     HEADS,
     KV_HEADS,

@@ -6,8 +6,8 @@ from functools import cache, partial
 import torch
 
 import octavo_kernels as ops
+from octavo_kernels.bench.cases.case import INNER, WIDTH, Call, Case, randn
 from octavo_kernels.dense.quantized import Matrix
-from octavo_server.bench.cases.case import INNER, WIDTH, Call, Case, randn
 
 _EXPERTS, _TOP_K, _MOE_WIDTH, _MOE_INNER = 128, 8, 2048, 768  # Qwen3-30B-A3B's
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from octavo_server.bench.errors import BenchError
+from octavo.bench import BenchError
 
 FORMAT_VERSION = 1
 

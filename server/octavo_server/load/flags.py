@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from octavo_server.bench.workloads import WORKLOADS
+from octavo.bench.workloads import WORKLOADS
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"

@@ -14,22 +14,22 @@ import uvloop
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from octavo_server.bench.errors import BenchError
-from octavo_server.bench.load.client import (
+from octavo.bench import BenchError
+from octavo.bench.workloads import WARMUP_OUTPUT_LEN
+from octavo_server.load.client import (
     Client,
     choose_model,
     open_session,
     server_root,
     word_level_vocabulary,
 )
-from octavo_server.bench.load.plan import Plan
-from octavo_server.bench.load.prompts import COMMON_WORDS, PromptSource
-from octavo_server.bench.load.results import Load, Run, save_run
-from octavo_server.bench.load.stream import Outcome
-from octavo_server.bench.load.summary import summarize
-from octavo_server.bench.load.tables import print_run
-from octavo_server.bench.load.traffic import Recording, send_traffic
-from octavo_server.bench.workloads import WARMUP_OUTPUT_LEN
+from octavo_server.load.plan import Plan
+from octavo_server.load.prompts import COMMON_WORDS, PromptSource
+from octavo_server.load.results import Load, Run, save_run
+from octavo_server.load.stream import Outcome
+from octavo_server.load.summary import summarize
+from octavo_server.load.tables import print_run
+from octavo_server.load.traffic import Recording, send_traffic
 
 
 def main(args: argparse.Namespace) -> None:

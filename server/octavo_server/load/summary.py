@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from octavo_server.bench.load.results import Distribution, Load, Point
-from octavo_server.bench.load.stream import Outcome
-from octavo_server.bench.load.traffic import Recording
+from octavo_server.load.results import Distribution, Load, Point
+from octavo_server.load.stream import Outcome
+from octavo_server.load.traffic import Recording
 
 _BUSY_CPU_SHARE = 0.85
 _NOTICEABLE_LAG_MS = 20.0

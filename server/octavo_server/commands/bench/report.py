@@ -7,8 +7,8 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.table import Column, Table
 
-from octavo_server.bench.errors import BenchError
-from octavo_server.bench.hardware import Ceilings
+from octavo.bench import BenchError
+from octavo_kernels.bench.hardware import Ceilings
 
 
 class Result(NamedTuple):

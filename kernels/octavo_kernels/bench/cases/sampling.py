@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 import torch
 
+from octavo_kernels.bench.cases.case import VOCAB, Call, Case, ints, randn
 from octavo_kernels.sampling.sample import sample
 from octavo_kernels.sampling.settings import SETTINGS
-from octavo_server.bench.cases.case import VOCAB, Call, Case, ints, randn
 
 _MODES = {"greedy": (0, 1, 0), "top-p": (0.8, 0.95, 0), "top-k + top-p": (0.8, 0.95, 20)}
 

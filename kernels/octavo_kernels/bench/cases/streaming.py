@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import octavo_kernels as ops
-from octavo_server.bench.cases.case import (
+from octavo_kernels.bench.cases.case import (
     HEAD_DIM,
     HEADS,
     INNER,
@@ -15,7 +15,7 @@ from octavo_server.bench.cases.case import (
     ints,
     randn,
 )
-from octavo_server.bench.cases.paged import LLAMA
+from octavo_kernels.bench.cases.paged import LLAMA
 
 _TOKENS, _SEQUENCES = 8192, 4
 _QK_WIDTH, _QKV_WIDTH = ((HEADS + parts * KV_HEADS) * HEAD_DIM for parts in (1, 2))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from octavo_kernels import Offsets, varlen_attention
-from octavo_server.bench.cases.case import HEADS, KV_HEADS, Call, Case, randn
+from octavo_kernels.bench.cases.case import HEADS, KV_HEADS, Call, Case, randn
 
 _LENGTHS = {
     "4 x 4096": [4096] * 4,

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import msgspec
 
-from octavo_server.bench.errors import BenchError
-from octavo_server.bench.load.conversation import Conversation, Message, Turn
-from octavo_server.bench.load.flags import DEFAULT_OUTPUT_LEN
+from octavo.bench import BenchError
+from octavo_server.load.conversation import Conversation, Message, Turn
+from octavo_server.load.flags import DEFAULT_OUTPUT_LEN
 
 _CHARS_PER_TOKEN = 4  # in English; sizes a recorded reply without a tokenizer
 _SHAREGPT_ROLES = {

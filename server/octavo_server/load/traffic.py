@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from octavo_server.bench.load.client import Client
-from octavo_server.bench.load.conversation import Conversation, Message
-from octavo_server.bench.load.results import Load
-from octavo_server.bench.load.stream import Outcome
+from octavo_server.load.client import Client
+from octavo_server.load.conversation import Conversation, Message
+from octavo_server.load.results import Load
+from octavo_server.load.stream import Outcome
 
 _LAG_PROBE_INTERVAL_S = 0.01
 

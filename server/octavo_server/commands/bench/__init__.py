@@ -5,29 +5,36 @@ from __future__ import annotations
 import argparse
 import importlib
 
-from octavo_server.bench.errors import BenchError
-from octavo_server.bench.load import flags
-from octavo_server.bench.workloads import WORKLOADS
+from octavo.bench import BenchError
+from octavo.bench.workloads import WORKLOADS
 from octavo_server.engine_flags import add_engine_flags
+from octavo_server.load import flags
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     bench = subparsers.add_parser("bench", help="measure speed", description="Measure speed.")
     commands = bench.add_subparsers(title="commands", metavar="COMMAND", required=True)
     flags.add_serve_flags(
-        _add_command(commands, "serve", "load.command", "load-test an OpenAI-compatible server")
+        _add_command(
+            commands, "serve", "octavo_server.load.command", "load-test an OpenAI-compatible server"
+        )
     )
     flags.add_plot_flags(
-        _add_command(commands, "plot", "load.plot", "plot saved runs: latency against throughput")
+        _add_command(
+            commands,
+            "plot",
+            "octavo_server.load.plot",
+            "plot saved runs: latency against throughput",
+        )
     )
-    engine = _add_command(commands, "engine", "engine", "run the fixed workloads without HTTP")
+    engine = _add_command(commands, "engine", ".engine", "run the fixed workloads without HTTP")
     engine.add_argument("model", help="a folder, or a name on the hub")
     add_engine_flags(engine)
     engine.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     engine.add_argument("--repeats", type=int, default=3, help="timed passes; the median counts")
     engine.add_argument("--temperature", type=float, default=0.0)
     engine.add_argument("--top-p", type=float, default=1.0)
-    kernels = _add_command(commands, "kernels", "kernels", "time each kernel on the GPU")
+    kernels = _add_command(commands, "kernels", ".kernels", "time each kernel on the GPU")
     kernels.add_argument(
         "--match", nargs="+", default=[""], metavar="TEXT", help="only cases whose names hold one"
     )
@@ -40,11 +47,11 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 def _add_command(
     commands: argparse._SubParsersAction, name: str, module: str, summary: str
 ) -> argparse.ArgumentParser:
-    """Add a subcommand that calls `main(args)` in a module of this package."""
+    """Add a subcommand that calls `main(args)` in `module`."""
 
     def run(args: argparse.Namespace) -> None:
         try:
-            importlib.import_module(f"{__package__}.{module}").main(args)
+            importlib.import_module(module, __package__).main(args)
         except BenchError as error:
             raise SystemExit(f"octavo bench {name}: {error}") from None
         except KeyboardInterrupt:

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from octavo_kernels import launching
-from octavo_server.bench import kernels
-from octavo_server.bench.cases import case as inputs
+from octavo_kernels.bench import timing
+from octavo_kernels.bench.cases import case as inputs
 from octavo_server.cli import main
 
 
@@ -20,7 +20,7 @@ def test_every_case_is_accepted_by_its_op(monkeypatch):
     monkeypatch.setattr(launching, "_compiling", SimpleNamespace(get=lambda: launched))
     monkeypatch.setattr("triton.runtime.JITFunction.warmup", lambda kernel, *_, **__: kernel)
     names = []
-    for case in kernels.cases():
+    for case in timing.cases():
         call = case.prepare()
         launched.clear()
         call()

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from octavo_server.bench.errors import BenchError
-from octavo_server.bench.load.conversation import Message, Turn
-from octavo_server.bench.load.flags import CHAT
-from octavo_server.bench.load.stream import (
+from octavo.bench import BenchError
+from octavo_server.load.conversation import Message, Turn
+from octavo_server.load.flags import CHAT
+from octavo_server.load.stream import (
     Outcome,
     ReplyStream,
     RequestFailed,

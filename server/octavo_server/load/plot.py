@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from octavo_server.bench.errors import BenchError
-from octavo_server.bench.load.results import Point, Run, load_run
+from octavo.bench import BenchError
+from octavo_server.load.results import Point, Run, load_run
 
 try:
     from matplotlib import patheffects, rc_context, ticker

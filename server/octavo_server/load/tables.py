@@ -4,7 +4,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from octavo_server.bench.load.results import Point, Run
+from octavo_server.load.results import Point, Run
 
 _MAX_REASONS_SHOWN = 5
 

@@ -5,19 +5,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from octavo_server.bench.errors import BenchError
-from octavo_server.bench.load.conversation import Conversation
-from octavo_server.bench.load.dataset import read_dataset
-from octavo_server.bench.load.flags import CHAT, COMPLETIONS, DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN
-from octavo_server.bench.load.prompts import (
+from octavo.bench import BenchError
+from octavo.bench.workloads import WORKLOADS
+from octavo_server.load.conversation import Conversation
+from octavo_server.load.dataset import read_dataset
+from octavo_server.load.flags import CHAT, COMPLETIONS, DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN
+from octavo_server.load.prompts import (
     DatasetPrompts,
     PromptSource,
     RandomPrompts,
     WithPauses,
     WorkloadPrompts,
 )
-from octavo_server.bench.load.results import Load
-from octavo_server.bench.workloads import WORKLOADS
+from octavo_server.load.results import Load
 
 _RANDOM_FLAGS = ("input_len", "random_range_ratio", "random_prefix_len", "num_prefixes")
 _SIZE_FLAGS = (*_RANDOM_FLAGS, "output_len", "num_turns", "think_time", "num_prompts")

@@ -1,1 +1,0 @@
-"""`octavo bench`: measures servers and the engine."""

@@ -1,0 +1,63 @@
+"""The limits that `octavo bench engine` reports against."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from octavo.bench.limits import ModelCost, least_work
+from octavo.bench.workloads import WORKLOADS
+from octavo.loading.checkpoint import Checkpoint
+from octavo.models import read_family
+from octavo_kernels.bench.hardware import Ceilings
+from tiny_models import tiny_config
+
+LLAMA = Path(__file__).parents[2] / "configs/shapes/llama-3.1-8b"
+
+
+def cost_of(folder):
+    family = read_family(Checkpoint.open(str(folder)))
+    return ModelCost.of(*family.sketch(torch.bfloat16), family)
+
+
+def test_limits_agree_with_arithmetic_by_hand():
+    model, ceilings = cost_of(LLAMA), Ceilings("", bytes_per_s=3e12, flop_per_s=7e14)
+    layers, head, token_bytes = 6.98e9, 0.525e9, 32 * 8 * 128 * 2 * 2
+    for name, seconds in {
+        "single": 256 * (2 * (layers + head) + 256 * token_bytes) / 3e12,
+        "prefill": (2 * layers * 8192 + 2 * 32 * 32 * 128 * 8192**2) / 7e14,
+    }.items():
+        least = sum(ceilings.least_seconds(*work) for work in least_work(WORKLOADS[name], model))
+        assert least == pytest.approx(seconds, rel=2e-3)
+
+
+GEMMA_EXPERTS = {
+    "enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "share"),
+    [
+        ("mixtral", {}, 2 / 4),
+        ("qwen3_moe", {}, 2 / 8),
+        ("qwen3_5_moe_text", {}, 2 / 8),
+        ("gpt_oss", {}, 2 / 4),
+        ("deepseek_v3", {}, 3 / 8),
+        ("gemma4_text", GEMMA_EXPERTS, 2 / 8),
+    ],
+)
+def test_a_token_counts_only_its_own_experts_and_embeddings(tmp_path, model_type, changes, share):
+    config = tiny_config(model_type, **changes)
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        parameters = AutoModelForCausalLM.from_config(config).named_parameters()
+    expected = 0
+    for name, tensor in parameters:
+        if "embed_tokens_per_layer" in name:
+            expected += tensor.size(1)
+        elif "embed_tokens" not in name and "lm_head" not in name:
+            expected += tensor.numel() * (share if ".experts." in name else 1)
+    # A few numbers, such as a router's bias, are parameters here and buffers in transformers.
+    assert cost_of(tmp_path).layer_weights == pytest.approx(expected, abs=10)
