@@ -1,6 +1,6 @@
 """What a generation gives out: a delta for each token, or a choice's deltas put together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -38,16 +38,18 @@ class Message:
     tool_calls: list[ToolCall]
 
     @classmethod
-    def from_deltas(cls, deltas: Sequence[Delta]) -> "Message":
-        message = cls("", "", [])
+    def from_deltas(cls, deltas: Iterable[Delta]) -> "Message":
+        reasoning, content = [], []
+        calls: list[tuple[CallStart, list[str]]] = []
         for event in (event for delta in deltas for event in delta.events):
             match event:
                 case Content(text):
-                    message.content += text
+                    content.append(text)
                 case Reasoning(text):
-                    message.reasoning += text
-                case CallStart(_, call_id, name):
-                    message.tool_calls.append(ToolCall(call_id, name))
+                    reasoning.append(text)
+                case CallStart():
+                    calls.append((event, []))
                 case Arguments(index, text):
-                    message.tool_calls[index].arguments += text
-        return message
+                    calls[index][1].append(text)
+        tool_calls = [ToolCall(start.id, start.name, "".join(pieces)) for start, pieces in calls]
+        return cls("".join(reasoning), "".join(content), tool_calls)
