@@ -33,6 +33,11 @@ class Answer:
         stops = stop_strings(params)
         self._stops = StopStrings(stops, params.include_stop_str_in_output) if stops else None
 
+    @property
+    def _wants_json(self) -> bool:
+        wanted = self._params.structured_outputs
+        return bool(wanted and (wanted.json is not None or wanted.json_object))
+
     def push(self, update: Update) -> str:
         """The text that this update adds to the answer."""
         token = update.token
@@ -58,7 +63,10 @@ class Answer:
 
         text = stops.push(text, may_stop=self.num_tokens > self._params.min_tokens)
         if stops.match is not None:
-            self.finish_reason, self.stop_reason = "stop", stops.match
+            is_whole = finish_reason == "stop" and self._params.include_stop_str_in_output
+            # Half of a JSON value fits no schema, so it must not pass for a finished answer.
+            self.finish_reason = "length" if self._wants_json and not is_whole else "stop"
+            self.stop_reason = stops.match
         elif finish_reason:
             text += stops.held
         return text
