@@ -1,8 +1,9 @@
 """Limits on which token may come next: grammars, banned tokens and a budget for thinking.
 
 The front end turns a user's `StructuredOutputsParams` into `TokenRules.grammar` with
-`build_grammar`. That waits for a trial compilation in a child process, so a server calls it
-from a worker thread. `octavo.constraints.lark` has the pieces for writing other grammars.
+`build_grammar`. That waits for a trial compilation in a child process, unless the caller
+defers it, as the server does. `octavo.constraints.lark` has the pieces for writing other grammars,
+and `octavo.schemas` writes those of JSON Schemas.
 
 The engine owns one `ConstraintFactory`. It prepares a `Constraint` for each request that has rules,
 asks for the masks of the active ones once a step, and advances each by the token that was drawn.

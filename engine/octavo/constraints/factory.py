@@ -19,7 +19,7 @@ from octavo.messages import EngineRequest, Vocabulary
 if TYPE_CHECKING:
     from octavo.constraints.mask_filler import MaskFiller
 
-_MAX_CHECKS_S = 0.25  # for all the answers of one request that end in one step
+_MAX_CHECKS_S = 0.5  # for all the answers of one request that end in one step
 
 _TokenLists = tuple[frozenset[int], list[int] | None, list[list[int]] | None]
 

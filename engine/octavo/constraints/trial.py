@@ -114,7 +114,7 @@ def _try(source: str, may_be_gbnf: bool, style: tuple[bool, bool]) -> Outcome:
         return Outcome(*_compile(source, may_be_gbnf))
     except (MemoryError, RecursionError):
         return _TOO_LARGE
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         return Outcome("", str(error))
 
 

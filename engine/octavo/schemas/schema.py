@@ -277,8 +277,9 @@ def _bounds(
         bounds = [(_number(source, inclusive), source[exclusive])]
     else:
         bounds = [(_number(source, inclusive), False), (_number(source, exclusive), True)]
-    bounds += zip(map(source.get, own_words), (False, True), strict=True)
-    return [(bound, flag) for bound, flag in bounds if isinstance(bound, int | float)]
+    for word, flag in zip(own_words, (False, True), strict=True):
+        bounds += [(source[word], flag)] if type(source.get(word)) in (int, float) else []
+    return [(bound, flag) for bound, flag in bounds if bound is not None]
 
 
 def _counts(source: dict[str, Any], lowest: str, highest: str) -> tuple[int, int]:
