@@ -102,6 +102,26 @@ def test_what_no_grammar_can_hold_is_checked_at_the_end(walker, schema, good, ba
     assert problem in walker.finish(grammar, bad).error
 
 
+@pytest.mark.parametrize(
+    "items", [{"type": "string", "pattern": '^[a",]+$'}, {"type": "integer", "minimum": 1}]
+)
+def test_a_model_is_kept_from_repeating_an_item(walker, items):
+    array = {"type": "array", "items": items, "minItems": 5, "maxItems": 5}
+    unique = array | {"uniqueItems": True}
+    schema = {
+        "type": "array",
+        "prefixItems": [unique, array, unique],
+        "minItems": 3,
+        "items": False,
+    }
+    narrow = [walker.token(character) for character in '[]", a12\\']
+    rules = TokenRules(grammar=grammar_of(json=schema), allowed_token_ids=narrow)
+    answers = [json.loads(walker.walk(rules, seed)) for seed in range(15)]
+    for answer in answers:
+        jsonschema.validate(answer, schema)
+    assert any(len(set(plain)) < 5 for _, plain, _ in answers)
+
+
 def test_every_tagged_value_is_checked(walker):
     structure = {"begin": "<a>", "schema": {"uniqueItems": True}, "end": "</a>"}
     grammar = grammar_of(structural_tag={"structures": [structure], "triggers": ["<a>"]})

@@ -189,6 +189,12 @@ def test_a_set_of_few_values_takes_any_order_and_no_repeat():
             assert language.accepts(json.dumps(items)) == (0 < n == len(set(items)) < 3)
 
 
+def test_an_enums_keys_take_any_order_and_no_repeat():
+    language = Language({"propertyNames": {"enum": ["a", "b"]}})
+    assert language.accepts('{"b": 1, "a": 2}')
+    assert not language.accepts('{"b": 1, "b": 2}')
+
+
 def test_a_listed_key_cannot_return_under_another_spelling():
     language = Language({"properties": {"a": {"type": "integer"}}})
     assert language.accepts('{"a": 1, "b": "x"}')

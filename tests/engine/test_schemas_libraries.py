@@ -84,7 +84,7 @@ def test_a_model_with_random_weights(tmp_path):
     def choices(schema, n):
         outputs = StructuredOutputsParams(json=schema)
         params = SamplingParams(
-            n=n, seed=0, max_tokens=120, logit_bias=closers, structured_outputs=outputs
+            n=n, seed=0, max_tokens=250, logit_bias=closers, structured_outputs=outputs
         )
         return llm.generate("Hello", params, use_tqdm=False)[0].outputs
 

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakValueDictionary
 
 from octavo.constraints import lark
+from octavo.constraints.repeats import ClosingTokens
 from octavo.errors import InvalidRequest
 from octavo.messages import Vocabulary
 from octavo.schemas.checks import Checks
+from octavo.schemas.containers import SET_CAPTURE
 from octavo.schemas.grammar import MAX_OPTIONAL_PROPERTIES
 
 if TYPE_CHECKING:
@@ -50,6 +52,7 @@ class CompiledGrammar:
     matcher: "LLMatcher"
     tokenizer: "LLTokenizer"
     checks: Checks
+    closing_tokens: ClosingTokens | None  # only if it has arrays of unique items
     compile_again: Callable[[], "LLMatcher"] | None  # only if that is quick
     is_spoiled: bool = False
     # Other compilations of the same grammar, for as long as any sequence uses them.
@@ -75,7 +78,9 @@ class CompiledGrammar:
                 key = (use % _COPIES_FOR_A_REQUEST, group)
             if (copy := self.copies.get(key)) is None:
                 matcher = self.compile_again()
-                copy = CompiledGrammar(matcher, self.tokenizer, self.checks, self.compile_again)
+                copy = CompiledGrammar(
+                    matcher, self.tokenizer, self.checks, self.closing_tokens, self.compile_again
+                )
                 self.copies[key] = copy
             return copy
 
@@ -144,9 +149,15 @@ class GrammarCompiler:
                 "structured_outputs",
             )
         is_quick = time.thread_time() - started_at < _QUICK_S
-        return CompiledGrammar(
-            matcher, tokenizer, Checks(grammar), compile_once if is_quick else None
-        )
+        checks = Checks(grammar)
+        has_sets = checks and f'[capture="{SET_CAPTURE}"]' in grammar
+        closing_tokens = self._closing_tokens if has_sets else None
+        compile_again = compile_once if is_quick else None
+        return CompiledGrammar(matcher, tokenizer, checks, closing_tokens, compile_again)
+
+    @cached_property
+    def _closing_tokens(self) -> ClosingTokens:
+        return ClosingTokens(self._tokenizer)
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":

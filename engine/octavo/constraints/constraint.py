@@ -7,6 +7,7 @@ from octavo.bans import BanTracker
 from octavo.constraints import lark
 from octavo.constraints.bitmask import Mask, allow, ban
 from octavo.constraints.compiler import CompiledGrammar
+from octavo.constraints.repeats import Repeats
 from octavo.constraints.thinking import Phase, Thinking
 from octavo.constraints.token_sets import TokenSets
 from octavo.messages import EngineRequest, token_array
@@ -39,12 +40,14 @@ class Constraint:
         self._output = token_array(())  # kept only for `_bad_words`
         self._bans = BanTracker(rules.bans, request.prompt) if rules.bans else None
         self._grammar = grammar
+        closing_tokens = grammar and grammar.closing_tokens
+        self._repeats = Repeats(closing_tokens) if closing_tokens else None
         self._eos_tokens = [grammar.tokenizer.eos_token] if grammar else []
         self._has_only_grammar = (
             grammar is not None
             and grammar.tokenizer.vocab_size == tokens.vocab_size
             and len(tokens.stop) <= _MAX_PLAIN_STOP_TOKENS
-            and not (self._bad_words or self._bans or self._allowed is not None)
+            and not (self._bad_words or self._bans or self._repeats or self._allowed is not None)
         )
         # If so, a mask of `matcher` with none of `end_tokens` needs no narrowing: llguidance allows
         # its end token whenever a grammar is met or has failed.
@@ -83,6 +86,8 @@ class Constraint:
                 self._bans.advance(token)
             if self._thinking.take(token):
                 return None
+            if self._repeats:
+                self._repeats.advance(token)
             self.is_plain = self._has_only_grammar
         if token in self.end_tokens and self._matcher and self._matcher.is_accepting():
             self.is_complete = True
@@ -131,6 +136,11 @@ class Constraint:
             ban(mask, self._bad_words.banned_after(self._output))
         if self._bans:
             self._bans.narrow(mask)
+        if matcher and self._repeats and (repeating := self._repeats.banned_tokens(matcher)):
+            narrower = mask.copy()
+            ban(narrower, repeating)
+            if narrower.max():  # or else the final check will say what went wrong
+                mask[:] = narrower
 
     def leave_dead_end(self, mask: Mask) -> None:
         """Fills an empty mask. The request ends if its grammar is met, and fails if not."""

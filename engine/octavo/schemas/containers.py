@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from octavo.schemas.patterns import counts
 from octavo.schemas.schema import UNLIMITED
 
+SET_CAPTURE = "set"
+
 
 @dataclass(frozen=True)
 class Member:
@@ -47,17 +49,25 @@ def sequence(rules: Rules, first: Sequence[str], other: str | None, least: int, 
     return body if least else f"({body})?"
 
 
-def set_of(rules: Rules, items: Sequence[str], least: int, most: int) -> str:
-    """An array that has none of `items` twice. A bit of the parameter marks each that was used."""
+def captured(rules: Rules, expression: str) -> str:
+    """For `octavo.constraints.repeats`, which learns from it where an array of unique items is."""
+    name = rules.new_name()
+    rules.define(f'{name}[capture="{SET_CAPTURE}"]', [expression])
+    return name
+
+
+def set_of(rules: Rules, brackets: str, items: Sequence[str], least: int, most: int) -> str:
+    """Any of `items` in any order, and none twice. A bit of the parameter marks each one used."""
+    opening, closing = (f'"{bracket}"' for bracket in brackets)
     item, after = rules.new_name(), rules.new_name()
     rules.define(
         f"{item}::_",
         [f"{each} {after}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(items)],
     )
-    closing = f'"]" %if bit_count_ge(_, {least})'
+    ending = f"{closing} %if bit_count_ge(_, {least})"
     more = f"COMMA {item}::_ %if bit_count_lt(_, {min(most, len(items))})"
-    rules.define(f"{after}::_", [closing, more])
-    return f'"[" {item}::0' if least else f'"[" ({item}::0 | "]")'
+    rules.define(f"{after}::_", [ending, more])
+    return f"{opening} {item}::0" if least else f"{opening} ({item}::0 | {closing})"
 
 
 def object_of(

@@ -129,23 +129,27 @@ class GrammarWriter:
         most = most if other else len(first)
         if least > most:
             return None
+        closing = '"]"'
         if most > 1 and any(each.unique_items for each in shape.schemas):
             if not first and (values := self._shapes.few_values(shape.for_item(0))):
                 items = list(map(self._constant, values))
                 fits = least <= len(items)
-                return containers.set_of(self._rules, items, least, most) if fits else None
+                return containers.set_of(self._rules, "[]", items, least, most) if fits else None
             self._are_containers_exact = False
-        return f'"[" {containers.sequence(self._rules, first, other, least, most)} "]"'
+            kinds = {kind for each in self._shapes.of(shape.for_item(0)) for kind in each.kinds}
+            if other and not first and not kinds & {"array", "object"}:
+                other = containers.captured(self._rules, other)
+                closing = containers.captured(self._rules, closing)
+        return f'"[" {containers.sequence(self._rules, first, other, least, most)} {closing}'
 
     def _object(self, shape: Shape) -> str | None:
         if (presence := self._telling_apart(shape)) is None:
             return None
         least, most = _counts([(s.min_properties, s.max_properties) for s in shape.schemas])
         names = tuple(each.property_names for each in shape.schemas if each.property_names)
-        listed = dict(shape.listed)
-        if least > 1:  # listed keys cannot repeat, so they can be counted
-            keys = self._shapes.few_values(names) or ()
-            listed |= {key: None for key in keys if isinstance(key, str)}
+        # A few keys, such as an enum's, are listed too, since listed keys cannot repeat.
+        keys = self._shapes.few_values(names) or ()
+        listed = shape.listed | {key: None for key in keys if isinstance(key, str)}
         members = []
         for name in listed:
             is_allowed = presence.get(name, True) and all(Validator().fits(s, name) for s in names)
@@ -162,7 +166,12 @@ class GrammarWriter:
             raise ValueError(f"an object may have {MAX_OPTIONAL_PROPERTIES:,} optional properties.")
         if other and least > num_required + 1:  # other keys can repeat
             self._are_containers_exact = False
-        return containers.object_of(self._rules, members, other, least, most) if most else '"{" "}"'
+        if not most:
+            return '"{" "}"'
+        if members and not shape.listed:  # a dictionary's keys have no order
+            expressions = [member.expression for member in members]
+            return containers.set_of(self._rules, "{}", expressions, least, most)
+        return containers.object_of(self._rules, members, other, least, most)
 
     def _other_member(self, shape: Shape, names: Schemas, taken: list[str]) -> str | None:
         """Any property that is not listed."""
