@@ -21,6 +21,6 @@ def compile_for(gpu, monkeypatch):
     )
     compiled = []
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(launching, "describe", lambda _: gpu)
+    monkeypatch.setattr(launching, "gpu_of", lambda _: gpu)
     monkeypatch.setattr(launching, "_compiling", SimpleNamespace(get=lambda: compiled))
     return compiled

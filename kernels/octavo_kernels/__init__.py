@@ -1,6 +1,7 @@
 """Tensors in, tensors out. Each op runs a Triton kernel on a GPU and its PyTorch twin on a CPU.
 
-The names listed here are the public ones.
+`__all__` lists the public names. Those imported as themselves (`name as name`) exist for Octavo's
+engine, which imports nothing deeper. They may change in any release.
 """
 
 from octavo_kernels.attention.geometry import PagedGeometry
@@ -35,6 +36,29 @@ from octavo_kernels.recurrent.heads import DeltaGates
 from octavo_kernels.sampling.logprobs import top_logprobs
 from octavo_kernels.varlen.attention import varlen_attention
 from octavo_kernels.varlen.offsets import Offsets
+
+# isort: split
+# For the engine only.
+from octavo_kernels.attention.merge import FEW_TOKENS as FEW_TOKENS
+from octavo_kernels.compressed.attention import MAX_KEY_ONLY as MAX_KEY_ONLY
+from octavo_kernels.compressed.attention import MAX_VALUE_DIM as MAX_VALUE_DIM
+from octavo_kernels.compressed.indexer import MAX_SIZE as MAX_SIZE
+from octavo_kernels.compressed.rounding import INDEXER_WIDTHS as INDEXER_WIDTHS
+from octavo_kernels.compressed.streams import MAX_STREAMS as MAX_STREAMS
+from octavo_kernels.dense.cpu import Prepacked as Prepacked
+from octavo_kernels.dense.cpu import prepack_weight as prepack_weight
+from octavo_kernels.dense.formats import FP8_BLOCK as FP8_BLOCK
+from octavo_kernels.dense.formats import NIBBLE_RUN as NIBBLE_RUN
+from octavo_kernels.dense.linear import FUSED_ROW_COUNTS as FUSED_ROW_COUNTS
+from octavo_kernels.dense.quantized import Matrix as Matrix
+from octavo_kernels.dense.quantized import dequantized as dequantized
+from octavo_kernels.launching import allocate_rows as allocate_rows
+from octavo_kernels.launching import unchecked as unchecked
+from octavo_kernels.positions.frequencies import yarn_magnitude as yarn_magnitude
+from octavo_kernels.recurrent.delta_rule import MAX_DELTA_HEAD_DIM as MAX_DELTA_HEAD_DIM
+from octavo_kernels.sampling.sample import sample as sample
+from octavo_kernels.sampling.settings import MAX_SEEN as MAX_SEEN
+from octavo_kernels.sampling.settings import SETTINGS as SETTINGS
 
 __all__ = [
     "Chunk",

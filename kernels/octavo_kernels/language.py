@@ -22,22 +22,22 @@ __all__ = ["let_next_kernel_start", "prefetch", "tl", "triton", "wait_for_previo
 
 
 @triton.jit
-def let_next_kernel_start(OVERLAP: tl.constexpr) -> None:
+def let_next_kernel_start(PDL: tl.constexpr) -> None:
     """The next kernel's programs take whichever SMs have room once all programs have called this.
 
     So a long kernel calls it late, or they would pile up on the few SMs that it leaves idle.
     """
-    if OVERLAP:
+    if PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
-def wait_for_previous_kernel(OVERLAP: tl.constexpr) -> None:
+def wait_for_previous_kernel(PDL: tl.constexpr) -> None:
     """Call once, on every path and outside loops. Before it, read constants and write nothing.
 
     Only a kernel that is independent of the one before it may work first and wait last.
     """
-    if OVERLAP:
+    if PDL:
         gdc_wait()
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from octavo_kernels.fp8 import FP8
+from octavo_kernels.gluon_names import has_gluon
 from octavo_kernels.language import triton
 
 
@@ -20,16 +21,21 @@ class Gpu(NamedTuple):
     architecture: int  # 90 is Hopper
     num_sms: int
 
+    @property
+    def runs_hopper_kernels(self) -> bool:
+        """Whether the Gluon kernels may be imported and launched."""
+        return self.architecture == 90 and has_gluon()
+
 
 _INTERPRETER = Gpu(architecture=80, num_sms=8)
-_overlapping: ContextVar[bool] = ContextVar("overlapping", default=False)
+_pdl: ContextVar[bool] = ContextVar("pdl", default=False)
 _invariant: ContextVar[bool] = ContextVar("invariant", default=False)
 _checked: ContextVar[bool] = ContextVar("checked", default=True)
 _compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
 
 
 @cache
-def describe(device: torch.device) -> Gpu | None:
+def gpu_of(device: torch.device) -> Gpu | None:
     """What the kernels would run on, or None where the twins run instead."""
     if device.type != "cuda":
         return _INTERPRETER if triton.knobs.runtime.interpret else None
@@ -38,8 +44,8 @@ def describe(device: torch.device) -> Gpu | None:
 
 
 def launch(kernel: Any, gpu: Gpu, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    overlap = gpu.architecture >= 90 and _overlapping.get()
-    constants = {"OVERLAP": overlap, "launch_pdl": overlap, "enable_fp_fusion": True} | constants
+    pdl = gpu.architecture >= 90 and _pdl.get()
+    constants = {"PDL": pdl, "launch_pdl": pdl, "enable_fp_fusion": True} | constants
     args = tuple(map(_fp8_as_bytes, args))
     if (compiled := _compiling.get()) is not None:
         compiled.append(kernel.warmup(*args, grid=grid, **constants))
@@ -54,11 +60,12 @@ def _fp8_as_bytes(arg: Any) -> Any:
 def overlapped_launches() -> AbstractContextManager[None]:
     """Let each kernel start, and fetch its weights, while the one before it still runs.
 
+    This is CUDA's programmatic dependent launch (PDL), which kernels see as their `PDL` constant.
     The caller promises that no kernel in flight writes weights, biases, angle tables, positions,
     slots, or a batch's lengths, rows or plan. Copies from the host are safe. Needs Hopper or later;
     elsewhere it changes nothing.
     """
-    return _holding(_overlapping, True)
+    return _holding(_pdl, True)
 
 
 def batch_invariant(enabled: bool = True) -> AbstractContextManager[None]:
@@ -89,17 +96,17 @@ def _holding(setting: ContextVar[bool], value: bool) -> Iterator[None]:
 
 
 @contextmanager
-def compile_only() -> Iterator[None]:
+def compile_only(num_threads: int | None = None) -> Iterator[None]:
     """Ops called inside compile their kernels in background threads, and compute nothing.
 
-    On leaving, every kernel is loaded and ready to launch.
+    On leaving, every kernel is loaded and ready to launch. By default each CPU gets a thread.
     """
     compiled: list[Any] = []
     token = _compiling.set(compiled)
     device = torch.cuda.current_device()
     try:
         with ThreadPoolExecutor(
-            os.cpu_count(), "compile", torch.cuda.set_device, (device,)
+            num_threads or os.cpu_count(), "compile", torch.cuda.set_device, (device,)
         ) as pool:
             with triton.AsyncCompileMode(pool):
                 yield
@@ -108,8 +115,9 @@ def compile_only() -> Iterator[None]:
             }
             # Triton builds each launcher with the C compiler, which is worth the threads. But it
             # loads them all under one module name, where threads would get each other's.
-            build_launcher = triton.runtime.driver.active.launcher_cls
-            list(pool.map(lambda kernel: build_launcher(kernel.src, kernel.metadata), kernels))
+            # The class is private. Without it, the loop below builds them one by one.
+            if build := getattr(triton.runtime.driver.active, "launcher_cls", None):
+                list(pool.map(lambda kernel: build(kernel.src, kernel.metadata), kernels))
         for kernel in kernels:
             _ = kernel.run
     finally:

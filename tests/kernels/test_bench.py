@@ -16,7 +16,7 @@ def test_every_case_is_accepted_by_its_op(monkeypatch):
     pytest.importorskip("triton")
     launched = []
     monkeypatch.setattr(inputs, "DEVICE", "meta")
-    monkeypatch.setattr(launching, "describe", lambda _: launching.Gpu(90, 132))
+    monkeypatch.setattr(launching, "gpu_of", lambda _: launching.Gpu(90, 132))
     monkeypatch.setattr(launching, "_compiling", SimpleNamespace(get=lambda: launched))
     monkeypatch.setattr("triton.runtime.JITFunction.warmup", lambda kernel, *_, **__: kernel)
     names = []

@@ -26,9 +26,9 @@ from octavo_kernels import (
     normalize,
     overlapped_launches,
 )
-from octavo_kernels.dense.cpu import pack_weight
+from octavo_kernels.dense.cpu import prepack_weight
 from octavo_kernels.dense.fp8_inputs import prepare_inputs
-from octavo_kernels.launching import describe
+from octavo_kernels.launching import gpu_of
 
 FUSIONS = {
     "plain": {},
@@ -135,7 +135,7 @@ def test_packing_a_weight_loses_nothing(stored, dtype, scale, rows):
     weight = allocate_weight(75, 199, dtype, x.device)
     weight.copy_(randn(75, 199, dtype=stored, scale=0.05).float() * scale)
     expected = x.double() @ weight.double().T + bias
-    assert_near(linear(x, pack_weight(weight), bias), expected, dtype)
+    assert_near(linear(x, prepack_weight(weight), bias), expected, dtype)
 
 
 @pytest.mark.gpu
@@ -224,7 +224,7 @@ def test_fp8_inputs(group_size, shape, rows):
 @pytest.mark.parametrize(("width", "kind"), [(96, "layer"), (2880, "rms")])
 def test_a_norm_rounds_to_fp8(width, kind):
     x, norm = randn(37, width + 8)[:, :width], make_norm(kind, width, torch.float32)
-    actual = prepare_inputs(x, norm, True, describe(x.device)).dequantize(torch.float32)
+    actual = prepare_inputs(x, norm, True, gpu_of(x.device)).dequantize(torch.float32)
     expected = rounded_to_fp8(reference_norm(x, norm))
     assert torch.isclose(actual.double(), expected, rtol=1e-4).double().mean() > 0.999  # but ties
 

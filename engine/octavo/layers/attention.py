@@ -9,8 +9,7 @@ from torch import Tensor
 from octavo.distributed.shard import Split
 from octavo.kv_cache.storage import KVCache, Pages
 from octavo.layers.batch import Batch
-from octavo_kernels import Norm, rotate_and_store, rotate_and_store_latent
-from octavo_kernels.launching import allocate_rows
+from octavo_kernels import Norm, allocate_rows, rotate_and_store, rotate_and_store_latent
 
 
 class Rotary(NamedTuple):

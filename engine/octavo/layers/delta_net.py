@@ -12,8 +12,14 @@ from octavo.layers.batch import Batch
 from octavo.layers.linear import Linear
 from octavo.layers.norms import rms_norm
 from octavo.loading.weights import Weights
-from octavo_kernels import DeltaGates, Norm, StateBatch, gated_delta_rule, short_convolution
-from octavo_kernels.recurrent.delta_rule import MAX_DELTA_HEAD_DIM
+from octavo_kernels import (
+    MAX_DELTA_HEAD_DIM,
+    DeltaGates,
+    Norm,
+    StateBatch,
+    gated_delta_rule,
+    short_convolution,
+)
 
 
 class DeltaSizes(NamedTuple):

@@ -11,8 +11,7 @@ from octavo.distributed.shard import Width, held
 from octavo.layers.linear import Linear, by_part
 from octavo.loading.slot import Convert
 from octavo.loading.weights import Weights
-from octavo_kernels import Format, Norm, mix_experts
-from octavo_kernels.dense.quantized import Matrix
+from octavo_kernels import Format, Matrix, Norm, mix_experts
 
 if TYPE_CHECKING:
     from octavo.distributed.group import Group

@@ -11,9 +11,15 @@ from octavo.kv_cache.storage import KVCache, Rows
 from octavo.layers.batch import Batch
 from octavo.layers.linear import Linear
 from octavo.loading.weights import Weights
-from octavo_kernels import PagedRows, apply_rope, choose_rows, round_for_indexer, store_rows
-from octavo_kernels.compressed.indexer import MAX_SIZE
-from octavo_kernels.compressed.rounding import INDEXER_WIDTHS
+from octavo_kernels import (
+    INDEXER_WIDTHS,
+    MAX_SIZE,
+    PagedRows,
+    apply_rope,
+    choose_rows,
+    round_for_indexer,
+    store_rows,
+)
 
 IndexerSize = Annotated[int, Meta(gt=0, le=MAX_SIZE)]
 

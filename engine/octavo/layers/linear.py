@@ -15,10 +15,16 @@ from octavo.errors import StartupError
 from octavo.layers.input_order import InputOrder
 from octavo.loading.slot import Convert
 from octavo.loading.weights import Weights
-from octavo_kernels import Norm, Quantized, linear, normalize
-from octavo_kernels.dense.activation import activate
-from octavo_kernels.dense.cpu import Packed, pack_weight
-from octavo_kernels.dense.quantized import Matrix
+from octavo_kernels import (
+    Matrix,
+    Norm,
+    Prepacked,
+    Quantized,
+    activate,
+    linear,
+    normalize,
+    prepack_weight,
+)
 
 if TYPE_CHECKING:
     from octavo.distributed.group import Group
@@ -42,7 +48,7 @@ class Linear:
     given its own, and the ranks' results are summed.
     """
 
-    weight: Matrix | Packed
+    weight: Matrix | Prepacked
     bias: Tensor | None = None
     summed_over: Group | None = None
     input_order: InputOrder | None = None
@@ -136,8 +142,8 @@ class Linear:
         return cls.stacked(weights, width, {name: outputs}, bias, {name: by_part(heads.held, 3)})
 
     def pack(self) -> None:
-        assert not isinstance(self.weight, Packed)
-        self.weight = pack_weight(self.weight)
+        assert not isinstance(self.weight, Prepacked)
+        self.weight = prepack_weight(self.weight)
 
     def __call__(
         self,

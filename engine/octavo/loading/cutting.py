@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo.distributed.shard import CannotSplit, Shard, Split, Width
-from octavo_kernels import Format, Quantized
-from octavo_kernels.dense.formats import NIBBLE_RUN
-from octavo_kernels.dense.quantized import Matrix
+from octavo_kernels import NIBBLE_RUN, Format, Matrix, Quantized
 
 
 def split_channels(shard: Shard, count: int, format: Format | None) -> Split:

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from octavo.distributed.shard import Width, held, whole
 from octavo.loading.cutting import cut
-from octavo_kernels import Quantized
-from octavo_kernels.dense.quantized import Matrix, plain
+from octavo_kernels import Matrix, Quantized, dequantized
 
 Convert = Callable[[Tensor], Tensor]
 
@@ -39,7 +38,7 @@ class Slot(NamedTuple):
         target, convert = self.target, self.convert or (lambda same: same)
         device = target.codes.device if isinstance(target, Quantized) else target.device
         if self.transposed:
-            value = plain(value, torch.float32).mT
+            value = dequantized(value, torch.float32).mT
         # A row's scale comes from all of it, so that each rank has the codes that one would have.
         value = cut(value, self.shape[:-1] if self.rounded else self.shape)
         if isinstance(value, Quantized) and isinstance(target, Quantized) and not self.rounded:
@@ -56,7 +55,7 @@ class Slot(NamedTuple):
             assert isinstance(value, Quantized)
             target.copy_(value)
         else:
-            target.copy_(plain(value, target.dtype).reshape(target.shape))
+            target.copy_(dequantized(value, target.dtype).reshape(target.shape))
 
     def fill_randomly(self, generator: torch.Generator) -> None:
         if isinstance(target := self.target, Quantized):

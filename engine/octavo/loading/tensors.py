@@ -14,8 +14,7 @@ from torch import Tensor
 from octavo.errors import StartupError
 from octavo.loading.quantization import Quantization
 from octavo.loading.schemes.base import FLOAT_TYPES, Entry, Layout, Scheme, nibbles, paired
-from octavo_kernels import Format
-from octavo_kernels.dense.quantized import Matrix
+from octavo_kernels import Format, Matrix
 
 _INTEGER_TYPES = ("I16", "I32", "I64")
 _MAPPED_BYTES = 256 << 20

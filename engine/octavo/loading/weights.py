@@ -21,8 +21,7 @@ from octavo.loading.schemes.base import Scheme, refuse
 from octavo.loading.slot import Convert, Slot
 from octavo.loading.tensors import REMEDY, StoredTensors
 from octavo.logs import logger
-from octavo_kernels import Format, Quantized, allocate_weight
-from octavo_kernels.dense.quantized import Matrix, plain, quickest_format
+from octavo_kernels import Format, Matrix, Quantized, allocate_weight, dequantized, quickest_format
 
 # Older checkpoints store masks and angles that are not learned. Activations get their scales
 # as they come. Transformer Engine saves its training state beside each layer.
@@ -258,7 +257,7 @@ class Weights:
             return value
         if isinstance(slot.target, Quantized):
             refuse(_SCATTERED_EXPERTS)
-        return plain(value, torch.float32)[..., order.argsort()]
+        return dequantized(value, torch.float32)[..., order.argsort()]
 
     def _checked_names(self) -> list[str]:
         stored = self._stored.by_name
@@ -301,7 +300,7 @@ class Weights:
         if last != "bias" or not self.has(weight := f"{module}.weight"):
             return False
         is_quantized = self._stored.by_name[weight].scheme is not None
-        return is_quantized and not plain(self._stored.read(name), torch.float32).any()
+        return is_quantized and not dequantized(self._stored.read(name), torch.float32).any()
 
     def _load_kv_scales(self) -> None:
         for attention, scales in self._kv_scales.items():
@@ -309,7 +308,7 @@ class Weights:
                 names = (f"{attention}.{form.format(part)}" for form in _KV_SCALES)
                 if name := next(filter(self.has, names), None):
                     # If each head has a scale, the largest clips none of them.
-                    scale = plain(self._stored.read(name), torch.float32).max().item()
+                    scale = dequantized(self._stored.read(name), torch.float32).max().item()
                     if not 0 < scale < math.inf:
                         raise StartupError(f"{name} is {scale}, not a positive number: mend it.")
                     scales[index] = scale

@@ -22,6 +22,8 @@ from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
 from octavo.models.deepseek import DeepSeek
 from octavo_kernels import (
+    MAX_KEY_ONLY,
+    MAX_VALUE_DIM,
     Norm,
     PagedRows,
     Routing,
@@ -29,9 +31,8 @@ from octavo_kernels import (
     grouped_linear,
     normalize,
     sparse_latent_attention,
+    yarn_magnitude,
 )
-from octavo_kernels.compressed.attention import MAX_KEY_ONLY, MAX_VALUE_DIM
-from octavo_kernels.positions.frequencies import yarn_magnitude
 
 _INNER_EPS = 1e-6  # the norms inside attention do not follow the configuration
 _Parts = tuple[Tensor, Tensor, Tensor, Tensor]  # queries and then rows, each latent and rotated

@@ -23,6 +23,8 @@ from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
 from octavo.models.deepseek import DeepSeek
 from octavo_kernels import (
+    MAX_STREAMS,
+    MAX_VALUE_DIM,
     HyperConnection,
     Norm,
     Pending,
@@ -36,8 +38,6 @@ from octavo_kernels import (
     packed_row_bytes,
     spread_streams,
 )
-from octavo_kernels.compressed.attention import MAX_VALUE_DIM
-from octavo_kernels.compressed.streams import MAX_STREAMS
 
 LayerType = Literal[
     "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"

@@ -10,8 +10,7 @@ from octavo.runner.graphs import Graphs
 from octavo.runner.inputs import BatchShape, Inputs
 from octavo.runner.sampler import Hidden, Sampler
 from octavo.scheduling.request import Step
-from octavo_kernels import batch_invariant, overlapped_launches
-from octavo_kernels.launching import unchecked
+from octavo_kernels import batch_invariant, overlapped_launches, unchecked
 
 
 class Runner:

@@ -15,9 +15,7 @@ from octavo.models.base import CausalModel
 from octavo.runner.draws import Draws, Scores
 from octavo.runner.transfer import download, upload, upload_into
 from octavo.scheduling.request import Admission, Piece
-from octavo_kernels import batch_invariant, overlapped_launches
-from octavo_kernels.sampling.sample import sample
-from octavo_kernels.sampling.settings import MAX_SEEN, SETTINGS
+from octavo_kernels import MAX_SEEN, SETTINGS, batch_invariant, overlapped_launches, sample
 
 _NO_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
 # Logits are made for this many rows at once, which bounds their memory. Logprobs need a copy.

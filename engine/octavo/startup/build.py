@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from octavo.cgroups import usable_cpus
 from octavo.distributed.rendezvous import Peers
 from octavo.errors import StartupError
 from octavo.kv_cache.block_tables import BlockTables
@@ -81,7 +82,7 @@ def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Eng
     fill_weights = weights.load if files else partial(weights.fill_randomly, options.seed or 0)
     if device.type == "cuda":
         rehearsal = Rehearsal(runner, model, max_num_seqs, longest)
-        with compile_only():
+        with compile_only(usable_cpus()):
             rehearsal.call_each_kernel()
             fill_weights()
         room = memory.gpu_room(options, device, rehearsal.measure_worst_step())

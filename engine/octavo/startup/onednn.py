@@ -3,8 +3,7 @@
 import torch
 
 from octavo.guest import default_environment
-from octavo_kernels import linear
-from octavo_kernels.dense.cpu import pack_weight
+from octavo_kernels import linear, prepack_weight
 
 # A step of a dense model has about five shapes.
 _CAPACITIES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32", "LRU_CACHE_CAPACITY": "32"}
@@ -18,4 +17,4 @@ def limit_onednn_caches() -> None:
     """
     with default_environment(_CAPACITIES):
         weight = torch.full((16, 16), 0.1, dtype=torch.float32)  # float16 cannot hold it
-        linear(weight[:2], pack_weight(weight))
+        linear(weight[:2], prepack_weight(weight))

@@ -11,8 +11,7 @@ from octavo.runner.model_runner import Runner
 from octavo.runner.sampler import Masks
 from octavo.scheduling.request import NO_BLOCK, Admission, Piece, StateMove, Step
 from octavo.startup.memory import StepBytes
-from octavo_kernels.attention.merge import FEW_TOKENS
-from octavo_kernels.dense.linear import FUSED_ROW_COUNTS
+from octavo_kernels import FEW_TOKENS, FUSED_ROW_COUNTS
 
 T = TypeVar("T")
 

@@ -40,15 +40,15 @@ def decode_kernel(
     num_seqs: tl.tensor, merges: tl.tensor,
     parts: tl.tensor, part_lse: tl.tensor, split_seqs: tl.tensor,
     SHAPE: tl.constexpr, SEQS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     cursor, run = find_run(lengths, merges, tl.arange(0, SEQS), num_seqs, SHAPE, KEYS)
     if run[2] * KEYS <= _BRIEF_KEYS:
-        let_next_kernel_start(OVERLAP)
+        let_next_kernel_start(PDL)
     kv_head = tl.program_id(0)
     live = tl.arange(0, ROWS) < SHAPE.group
     heads = kv_head * SHAPE.group + tl.arange(0, ROWS)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     while cursor[1] < run[1]:
         seq = cursor[0]
@@ -71,4 +71,4 @@ def decode_kernel(
                 store_output(whole, out, seq * SHAPE.heads + heads, live, SHAPE)
             else:
                 store_part(state, parts, part_lse, part * SHAPE.heads + heads, live, SHAPE)
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)

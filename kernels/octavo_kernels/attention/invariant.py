@@ -103,11 +103,11 @@ def _prefill_kernel(
     sinks: tl.tensor, slopes: tl.tensor, kv_scales: tl.tensor,
     table: tl.tensor, table_stride: tl.tensor, counts: tl.tensor, tiles: tl.tensor,
     SHAPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, RUN: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     offsets = tl.arange(0, ROWS) // SHAPE.group
     heads = tl.program_id(0) * SHAPE.group + tl.arange(0, ROWS) % SHAPE.group
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     for index in range(tl.program_id(1), tl.load(counts), tl.num_programs(1)):
         first_token, num_tokens, row, position, first_key, end_key, _, _ = load_tile(
@@ -135,18 +135,18 @@ def _lanes_kernel(
     table: tl.tensor, table_stride: tl.tensor, rows: tl.tensor, lengths: tl.tensor,
     num_seqs: tl.tensor, lane_sums: tl.tensor, lane_totals: tl.tensor, lane_largest: tl.tensor,
     SHAPE: tl.constexpr, SEQS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    RUN: tl.constexpr, OVERLAP: tl.constexpr,
+    RUN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The lanes of all sequences are dealt out to the programs in turn."""
     if num_seqs * LANES <= tl.num_programs(1):
-        let_next_kernel_start(OVERLAP)
+        let_next_kernel_start(PDL)
     seqs = tl.arange(0, SEQS)
     counts = _num_lanes(tl.load(lengths + seqs, seqs < num_seqs, 0), RUN)
     ends = tl.cumsum(counts, 0)
     live = tl.arange(0, ROWS) < SHAPE.group
     heads = tl.program_id(0) * SHAPE.group + tl.arange(0, ROWS)
     channels = tl.arange(0, SHAPE.value_block)[None, :]
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     for item in range(tl.program_id(1), tl.sum(counts, 0), tl.num_programs(1)):
         seq = tl.sum((ends <= item).to(tl.int32), 0)
@@ -166,7 +166,7 @@ def _lanes_kernel(
         tl.store(lane_sums + places[:, None] * SHAPE.value_dim + channels, weighted, inside)
         tl.store(lane_totals + places, total, live)
         tl.store(lane_largest + places, largest, live)
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
 
 
 @triton.jit
@@ -174,13 +174,13 @@ def _join_kernel(
     out: tl.tensor, sinks: tl.tensor, kv_scales: tl.tensor, lengths: tl.tensor,
     lane_sums: tl.tensor, lane_totals: tl.tensor, lane_largest: tl.tensor,
     SHAPE: tl.constexpr, HEADS: tl.constexpr, FILLS_EMPTY: tl.constexpr, RUN: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     seq, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     channels = tl.arange(0, SHAPE.value_block)[None, :]
     num_lanes = _num_lanes(tl.load(lengths + seq), RUN)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     if (num_lanes > 0) | FILLS_EMPTY:
         state = empty_state(HEADS, SHAPE)

@@ -51,7 +51,7 @@ def rotate_and_store_latent(
     shape = _check(parts, positions, angles)
     check_store("pool", pool, (None, None, 1, shape[2]), slots, kv_scales, latent)
     kv_scales = kv_scales if pool.dtype == FP8 else None
-    gpu = launching.describe(latent.device)
+    gpu = launching.gpu_of(latent.device)
     if gpu is None:
         q, rows = _twin(parts, positions, angles, adjacent)
         store_twin([(pool, rows)], slots, kv_scales)
@@ -83,7 +83,7 @@ def rotate_and_quantize(
     for name, factor in (("mul_q", mul_q), ("mul_kv", mul_kv)):
         if not math.isfinite(factor):
             raise ValueError(f"{name} must be finite, not {factor}")
-    gpu = launching.describe(latent.device)
+    gpu = launching.gpu_of(latent.device)
     if gpu is None:
         q, rows = _twin(parts, positions, angles, adjacent)
         return to_fp8_twin(q * mul_q), to_fp8_twin(rows[:, 0] * mul_kv)
@@ -167,10 +167,10 @@ def _join_kernel(
     mul_q: tl.tensor, mul_kv: tl.tensor, q: tl.tensor, pool: tl.tensor,
     POOL_STRIDES: tl.constexpr, PAGE_SIZE: tl.constexpr, HEADS: tl.constexpr,
     LATENT: tl.constexpr, ROTATED: tl.constexpr, ADJACENT: tl.constexpr,
-    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes BLOCK query heads of one token, or that token's row."""
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     Q_BLOCKS: tl.constexpr = (HEADS + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // (Q_BLOCKS + 1)).to(tl.int64)
     block = tl.program_id(0) % (Q_BLOCKS + 1)
@@ -178,7 +178,7 @@ def _join_kernel(
     cos, sin = load_angles(angles, tl.load(positions + token), True, ROTATED)
     if kv_scales is not None:
         mul_kv /= tl.load(kv_scales)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     if block < Q_BLOCKS:
         heads = block * BLOCK + tl.arange(0, BLOCK)[:, None].to(tl.int64)

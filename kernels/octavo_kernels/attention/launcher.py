@@ -23,7 +23,7 @@ class Launcher:
         self._prefill_tile = prefill.choose_tile(sizes, gpu)
         self._decode_tile = decode.choose_tile(sizes)
         self._hopper_decodes = self._hopper_prefills = False
-        if gpu.architecture == 90:
+        if gpu.runs_hopper_kernels:
             from octavo_kernels.hopper.pages import suits_decode, suits_prefill
 
             self._hopper_decodes, self._hopper_prefills = suits_decode(sizes), suits_prefill(sizes)

@@ -16,17 +16,17 @@ def merge_kernel(
     lengths: tl.tensor, split_seqs: tl.tensor, num_seqs: tl.tensor,
     counts: tl.tensor, merges: tl.tensor,
     SHAPE: tl.constexpr, HEADS: tl.constexpr, PARTS: tl.constexpr, CHANNELS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token has the decode kernel's parts (`split_seqs`) and the plan's (`merges`)."""
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     heads = tl.minimum(tl.program_id(1) * HEADS + tl.arange(0, HEADS), SHAPE.heads - 1)[:, None]
     channels = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
     inside = channels < SHAPE.value_dim
     num_tokens = num_seqs
     if merges is not None:
         num_tokens = tl.maximum(num_seqs, tl.load(counts + 1))
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
         decode_first, decode_count, plan_first, plan_count = 0, 0, 0, 0

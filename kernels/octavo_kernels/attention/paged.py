@@ -53,7 +53,7 @@ class PagedAttention:
     ) -> None:
         self.geometry = geometry
         self.device = torch.empty(0, device=device).device
-        gpu = launching.describe(self.device)
+        gpu = launching.gpu_of(self.device)
         if batch_invariant and geometry.stored_dtype == FP8:
             raise ValueError("pool_dtype must not be FP8 if batch_invariant")
         launcher = InvariantLauncher if batch_invariant else Launcher

@@ -57,14 +57,14 @@ def prefill_kernel(
     sinks: tl.tensor, slopes: tl.tensor, kv_scales: tl.tensor,
     table: tl.tensor, table_stride: tl.tensor, counts: tl.tensor, tiles: tl.tensor,
     parts: tl.tensor, part_lse: tl.tensor,
-    SHAPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    SHAPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     kv_head = tl.program_id(0)
     tokens = tl.arange(0, ROWS) // SHAPE.group
     heads = kv_head * SHAPE.group + tl.arange(0, ROWS) % SHAPE.group
     num_tiles = tl.load(counts)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     for index in range(tl.program_id(1), num_tiles, tl.num_programs(1)):
         first_token, num_tokens, row, position, first_key, end_key, part, part_stride = load_tile(

@@ -88,7 +88,7 @@ def rotate_and_store(
         _check_norm("k_norm", k_norm, key_dim, qkv)
         _check_norm("v_norm", v_norm, value_dim, qkv)
 
-    gpu = launching.describe(device)
+    gpu = launching.gpu_of(device)
     if gpu is None:
         qkv = qkv if bias is None else qkv + bias
         qk, v = qkv.split_with_sizes([(heads + kv_heads) * key_dim, kv_heads * value_dim], 1)
@@ -136,7 +136,7 @@ def check_store(
 ) -> None:
     """Check that `pool` can take the tokens of `source`."""
     dtype = FP8 if pool.dtype == FP8 else source.dtype
-    strided_dims = 3 if launching.describe(source.device) else 4
+    strided_dims = 3 if launching.gpu_of(source.device) else 4
     check_tensor(name, pool, shape, dtype, source.device, strided_dims=strided_dims)
     if 0 in pool.shape[1:]:
         raise ValueError(f"{name} must not have an empty dimension, as {list(pool.shape)} does")
@@ -219,10 +219,10 @@ def _rotate_and_store_kernel(
     q: tl.tensor, k_pool: tl.tensor, v_pool: tl.tensor,
     K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE_SIZE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    ROTATED: tl.constexpr, ADJACENT: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    ROTATED: tl.constexpr, ADJACENT: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes BLOCK heads of one token: queries, keys or values."""
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     Q_BLOCKS: tl.constexpr = (HEADS + BLOCK - 1) // BLOCK
     KV_BLOCKS: tl.constexpr = (KV_HEADS + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // (Q_BLOCKS + 2 * KV_BLOCKS)).to(tl.int64)
@@ -238,7 +238,7 @@ def _rotate_and_store_kernel(
     if kv_scales is not None:
         k_factor, v_factor = 1.0 / tl.load(kv_scales), 1.0 / tl.load(kv_scales + 1)
     lanes = tl.arange(0, BLOCK)[:, None].to(tl.int64)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     if block < Q_BLOCKS:
         heads = block * BLOCK + lanes

@@ -42,7 +42,7 @@ def split_qkv(
         qkv.new_empty(*batch, *((count, length) if head_major else (length, count)), head_dim)
         for count in counts
     )
-    gpu = launching.describe(qkv.device)
+    gpu = launching.gpu_of(qkv.device)
     if gpu is None:
         heads = (qkv if bias is None else qkv + bias).unflatten(-1, (-1, head_dim))
         for out, part in zip((q, k, v), heads.split(counts, -2), strict=True):
@@ -68,11 +68,11 @@ def _split_kernel(
     qkv: tl.tensor, batch_stride: tl.tensor, token_stride: tl.tensor, bias: tl.tensor,
     q: tl.tensor, k: tl.tensor, v: tl.tensor, num_tokens: tl.tensor, length: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, HEAD_MAJOR: tl.constexpr,
-    TOKENS: tl.constexpr, OVERLAP: tl.constexpr,
+    TOKENS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one head of TOKENS tokens."""
-    let_next_kernel_start(OVERLAP)
-    wait_for_previous_kernel(OVERLAP)
+    let_next_kernel_start(PDL)
+    wait_for_previous_kernel(PDL)
     head = tl.program_id(0) % (HEADS + 2 * KV_HEADS)
     tokens = tl.program_id(0) // (HEADS + 2 * KV_HEADS) * TOKENS + tl.arange(0, TOKENS)[:, None]
     sequence, index = (tokens // length).to(tl.int64), (tokens % length).to(tl.int64)

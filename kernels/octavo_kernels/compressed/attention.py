@@ -131,7 +131,7 @@ def _check_choices(
 def _attend(call: Call) -> Tensor:
     out = call.q.new_empty(*call.q.shape[:2], call.value_dim)
     if len(out):
-        if gpu := launching.describe(out.device):
+        if gpu := launching.gpu_of(out.device):
             gathered.attend(call, out, gpu)
         else:
             _twin(call, out)

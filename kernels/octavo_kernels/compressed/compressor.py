@@ -78,7 +78,7 @@ def compress(
     check_tensor("pending.sources", sources, (num_seqs,), torch.int32, device)
     check_tensor("pending.targets", targets, (num_seqs,), torch.int32, device)
 
-    gpu = launching.describe(device)
+    gpu = launching.gpu_of(device)
     if gpu is None or not num_tokens or not num_seqs:
         return _twin(projected, bias, norm, angles, positions, pending)
     out = norm.weight.new_empty(num_tokens, width)
@@ -172,9 +172,9 @@ def _finish_kernel(
     projected: tl.tensor, bias: tl.tensor, positions: tl.tensor,
     pool: tl.tensor, starts: tl.tensor, sources: tl.tensor, num_seqs: tl.tensor,
     gain: tl.tensor, eps: tl.tensor, angles: tl.tensor, out: tl.tensor,
-    SHAPE: tl.constexpr, ROTATED: tl.constexpr, OVERLAP: tl.constexpr,
+    SHAPE: tl.constexpr, ROTATED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     token = tl.program_id(0)
     position = tl.load(positions + token)
     finishes = (position % SHAPE.ratio == SHAPE.ratio - 1) & (token < tl.load(starts + num_seqs))
@@ -185,7 +185,7 @@ def _finish_kernel(
         each = first + tl.arange(0, _SEQUENCES_PER_STEP)
         ends = tl.load(starts + 1 + each, each < num_seqs, token + 1)
         sequence += tl.sum((ends <= token).to(tl.int32))
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     row = tl.zeros((SHAPE.block,), tl.float32)
     if finishes:
@@ -208,14 +208,14 @@ def _finish_kernel(
 def _keep_kernel(
     projected: tl.tensor, bias: tl.tensor, positions: tl.tensor,
     pool: tl.tensor, starts: tl.tensor, sources: tl.tensor, targets: tl.tensor,
-    SHAPE: tl.constexpr, OVERLAP: tl.constexpr,
+    SHAPE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     sequence = tl.program_id(0)
     start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
     target = tl.load(targets + sequence).to(tl.int64)
     channels = tl.arange(0, SHAPE.block)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     if (start < end) & (target >= 0):
         inputs = projected, bias, positions, pool, starts, sources

@@ -173,7 +173,7 @@ def _gathered_kernel(
     mask: tl.tensor, mask_stride: tl.tensor, mask_width: tl.tensor, chosen: tl.tensor,
     out: tl.tensor, parts: tl.tensor, part_lse: tl.tensor,
     SHAPE: tl.constexpr, NEAR: tl.constexpr, FAR: tl.constexpr, PACKING: tl.constexpr,
-    HEADS: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    HEADS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: tl.constexpr = q.dtype.element_ty
     HEAD_BLOCKS: tl.constexpr = (SHAPE.heads + HEADS - 1) // HEADS
@@ -206,7 +206,7 @@ def _gathered_kernel(
         sink = tl.load(sinks + heads, live, 0.0) * LOG2_E
         largest = tl.where(share == 0, tl.maximum(sink, NO_LOGIT), largest)
         total = tl.where(largest > NO_LOGIT, 1.0, total)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     entries = tl.arange(0, KEYS)
     rows, bias = _list_rows(
@@ -238,7 +238,7 @@ def _gathered_kernel(
         rows, bias = _list_rows(
             start + KEYS + entries, end, counts, sequence, near, far, mask, chosen, NEAR, FAR
         )
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
 
     state = tl.where(lacks_rows, float("nan"), weighted), total, largest
     if num_shares == 1:
@@ -250,15 +250,15 @@ def _gathered_kernel(
 @triton.jit(do_not_specialize=["num_shares"])
 def _join_kernel(
     parts: tl.tensor, part_lse: tl.tensor, num_shares: tl.tensor, out: tl.tensor,
-    SHAPE: tl.constexpr, MAX_SHARES: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+    SHAPE: tl.constexpr, MAX_SHARES: tl.constexpr, STEP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     head_row = tl.program_id(0).to(tl.int64)
     channels = tl.arange(0, SHAPE.value_block)
     inside = channels < SHAPE.value_dim
     part_lse += head_row * num_shares
     parts += head_row * num_shares * SHAPE.value_dim + channels[None, :]
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     every = tl.arange(0, MAX_SHARES)
     all_lse = tl.load(part_lse + every, every < num_shares, float("-inf"))

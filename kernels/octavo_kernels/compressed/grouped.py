@@ -16,7 +16,7 @@ from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_
 
 _CODES, _BLOCK_BYTES = 32, 34
 _MAX_KERNEL_TOKENS = 16  # for float weights; more go to cuBLAS
-_ONE_ROW_DEPTH = 2048
+_GEMV_DEPTH = 2048
 _SUM_BLOCK = 256
 
 
@@ -57,7 +57,7 @@ def grouped_linear(x: Tensor, weight: Tensor, *, out_dtype: torch.dtype | None =
         raise ValueError(f"out_dtype must be x's or float32, not {out_dtype}")
 
     rank, out = len(weight) // groups, x.new_empty(num_tokens, len(weight), dtype=out_dtype)
-    gpu = launching.describe(x.device)
+    gpu = launching.gpu_of(x.device)
     suits_cublas = not quantized and out.dtype == x.dtype
     if gpu is None or not num_tokens or (suits_cublas and num_tokens > _MAX_KERNEL_TOKENS):
         return _with_torch(x, weight, out)
@@ -81,11 +81,11 @@ def _project_one(
     x: Tensor, weight: Tensor, out: Tensor, sizes: dict[str, int], gpu: launching.Gpu
 ) -> None:
     """Long rows are cut into pieces, whose sums a second kernel adds in a fixed order."""
-    depth = min(max(launching.power_of_two(x.size(2)), _CODES), _ONE_ROW_DEPTH)
-    rows, pieces = 4 * _ONE_ROW_DEPTH // depth, launching.ceil_div(x.size(2), depth)
+    depth = min(max(launching.power_of_two(x.size(2)), _CODES), _GEMV_DEPTH)
+    rows, pieces = 4 * _GEMV_DEPTH // depth, launching.ceil_div(x.size(2), depth)
     sums = out.new_empty(pieces, len(weight), dtype=torch.float32) if pieces > 1 else out
     launching.launch(
-        _one_row_kernel, gpu, (launching.ceil_div(sizes["RANK"], rows), x.size(1), pieces),
+        _gemv_kernel, gpu, (launching.ceil_div(sizes["RANK"], rows), x.size(1), pieces),
         x, x.stride(1), weight, sums, **sizes, ROWS=rows, DEPTH=depth,
     )  # fmt: skip
     if pieces > 1:
@@ -127,18 +127,18 @@ def _load_weights(
 
 
 @triton.jit
-def _one_row_kernel(
+def _gemv_kernel(
     x: tl.tensor, group_stride: tl.tensor, weight: tl.tensor, sums: tl.tensor,
     RANK: tl.constexpr, INPUTS: tl.constexpr, ROW: tl.constexpr,
-    ROWS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     group, piece = tl.program_id(1).to(tl.int64), tl.program_id(2)
     ranks = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows = group * RANK + tl.minimum(ranks, RANK - 1)
     held = _load_weights(weight + rows[:, None] * ROW, piece * DEPTH, INPUTS, DEPTH)
     channels = piece * DEPTH + tl.arange(0, DEPTH)[None, :]
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     token = tl.load(x + group * group_stride + channels, channels < INPUTS, 0.0).to(tl.float32)
     total = tl.sum(held.to(tl.float32) * token, 1)
@@ -148,11 +148,11 @@ def _one_row_kernel(
 @triton.jit
 def _sum_kernel(
     sums: tl.tensor, out: tl.tensor,
-    WIDTH: tl.constexpr, PIECES: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, PIECES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     total = tl.zeros((BLOCK,), tl.float32)
     for piece in tl.static_range(PIECES):
@@ -165,14 +165,14 @@ def _grouped_kernel(
     x: tl.tensor, token_stride: tl.tensor, group_stride: tl.tensor,
     weight: tl.tensor, out: tl.tensor, num_tokens: tl.tensor,
     RANK: tl.constexpr, INPUTS: tl.constexpr, ROW: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[None, :]
     ranks = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     group = tl.program_id(2).to(tl.int64)
     rows = group * RANK + tl.minimum(ranks, RANK - 1)
     x += tl.minimum(tokens, num_tokens - 1) * token_stride + group * group_stride
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     for first in range(0, INPUTS, DEPTH):
@@ -180,6 +180,6 @@ def _grouped_kernel(
         tile = tl.load(x + channels, channels < INPUTS, 0.0)
         weights = _load_weights(weight + rows * ROW, first, INPUTS, DEPTH).to(tile.dtype)
         total = tl.dot(weights, tile, total, input_precision="ieee")
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     inside = (tokens < num_tokens) & (ranks < RANK)
     tl.store(out + tokens * tl.num_programs(2) * RANK + rows, total, inside)

@@ -54,7 +54,7 @@ def choose_rows(
             raise ValueError(f"{name} must be at least 1, not {value}")
 
     chosen = positions.new_empty(num_tokens, k)
-    gpu = launching.describe(q.device)
+    gpu = launching.gpu_of(q.device)
     if gpu is None or not num_tokens:
         return _twin(q, weights, source, positions, sequences, ratio, chosen)
     line = 16 * launching.ceil_div(max(source.end, 1), 16)
@@ -176,13 +176,13 @@ def _indexer_kernel(
     scratch: tl.tensor, line_size: tl.tensor, chosen: tl.tensor,
     HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, WIDTH_BLOCK: tl.constexpr,
     LAYOUT: tl.constexpr, RATIO: tl.constexpr, K: tl.constexpr, KEYS: tl.constexpr,
-    SCORE: tl.constexpr, SELECT: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    SCORE: tl.constexpr, SELECT: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     WIDTH: tl.constexpr = LAYOUT[2]
     source = pool, table, size, first, end, shift
     line = scratch + tl.program_id(0).to(tl.int64) * line_size
     heads, channels = tl.arange(0, HEAD_BLOCK), tl.arange(0, WIDTH_BLOCK)[:, None]
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     for index in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
         token = tl.cast(index, tl.int64)
@@ -203,4 +203,4 @@ def _indexer_kernel(
         elif SELECT:
             rows = tl.arange(0, triton.next_power_of_2(K))
             tl.store(chosen + token * K + rows, tl.where(rows < count, rows, -1), rows < K)
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)

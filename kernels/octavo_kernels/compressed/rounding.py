@@ -97,7 +97,7 @@ def round_for_indexer(x: Tensor) -> Tensor:
     num_rows, width = x.shape
     if width not in INDEXER_WIDTHS:
         raise ValueError(f"x must be 32, 64 or 128 wide, not {width}")
-    gpu = launching.describe(x.device)
+    gpu = launching.gpu_of(x.device)
     if gpu is None or not num_rows:
         return _round_for_indexer_twin(x)
     out = x.new_empty(x.shape)
@@ -183,16 +183,16 @@ def load_packed(
 @triton.jit(do_not_specialize=["num_rows"])
 def _round_for_indexer_kernel(
     x: tl.tensor, x_stride: tl.tensor, out: tl.tensor, num_rows: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     channels = tl.arange(0, WIDTH)
     parity = channels[:, None] & channels[None, :]
     for fold in tl.static_range(3):
         parity ^= parity >> (4 >> fold)
     hadamard = (1 - 2 * (parity & 1)).to(tl.float32).to(x.dtype.element_ty)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     tile = tl.load(x + rows * x_stride + channels[None, :], rows < num_rows, 0.0)
     turned = tl.dot(tile, hadamard, input_precision="ieee") * WIDTH**-0.5

@@ -124,7 +124,7 @@ def store_rows(
     width, dtype = (packing.row_bytes, torch.uint8) if packing else (x.size(1), x.dtype)
     check_tensor("pool", pool, (None, None, width), dtype, x.device, strided_dims=1)
     page_size = pool.size(1)
-    gpu = launching.describe(x.device)
+    gpu = launching.gpu_of(x.device)
     if gpu is None:
         writes = (slots >= 0) & (slots % ratio == ratio - 1)
         x, places = x[writes], slots[writes] // ratio
@@ -141,12 +141,12 @@ def store_rows(
 def _store_rows_kernel(
     x: tl.tensor, x_stride: tl.tensor, pool: tl.tensor, slots: tl.tensor,
     PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, WIDTH: tl.constexpr, RATIO: tl.constexpr,
-    PACKING: tl.constexpr, OVERLAP: tl.constexpr,
+    PACKING: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     if (slot >= 0) & (slot % RATIO == RATIO - 1):
         source, place = x + token * x_stride, slot // RATIO

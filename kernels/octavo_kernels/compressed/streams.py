@@ -49,7 +49,7 @@ def gather_streams(streams: Tensor, connection: HyperConnection) -> tuple[Tensor
     check_tensor("projection", projection, (gates, n * width), torch.float32, device)
     check_tensor("base", base, (gates,), torch.float32, device)
     check_tensor("scales", scales, (3 if mixes else 1,), torch.float32, device)
-    gpu = launching.describe(device)
+    gpu = launching.gpu_of(device)
     if gpu is None or not num_tokens:
         return _gather_twin(streams, connection)
 
@@ -78,7 +78,7 @@ def spread_streams(streams: Tensor, output: Tensor, mixing: Tensor) -> Tensor:
     (num_tokens, n, width), device = streams.shape, streams.device
     check_tensor("output", output, (num_tokens, width), streams.dtype, device)
     check_tensor("mixing", mixing, (num_tokens, n + 1, n), torch.float32, device)
-    gpu = launching.describe(device)
+    gpu = launching.gpu_of(device)
     if gpu is None or not num_tokens:
         return (mixing.mT @ torch.cat([streams, output[:, None]], 1).float()).to(streams.dtype)
     out = torch.empty_like(streams)
@@ -115,15 +115,15 @@ def _gather_twin(streams: Tensor, connection: HyperConnection) -> tuple[Tensor, 
 def _project_kernel(
     streams: tl.tensor, projection: tl.tensor, sums: tl.tensor, num_tokens: tl.tensor,
     WIDTH: tl.constexpr, GATES: tl.constexpr, COLUMNS: tl.constexpr, PIECE: tl.constexpr,
-    TOKENS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    TOKENS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One piece's share of each gate's product, and after those of the sum of squares."""
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     # TF32 holds 16-bit streams exactly, and the weights more finely than those are.
     PRECISION: tl.constexpr = "ieee" if streams.dtype.element_ty == tl.float32 else "tf32"
     tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     piece, gates = tl.program_id(1), tl.arange(0, COLUMNS)[None, :]
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     products, squares = tl.zeros((TOKENS, COLUMNS), tl.float32), tl.zeros((TOKENS, 1), tl.float32)
     for first in range(0, PIECE, DEPTH):
@@ -150,15 +150,15 @@ def _gather_kernel(
     streams: tl.tensor, sums: tl.tensor, base: tl.tensor, scales: tl.tensor,
     norm_eps: tl.tensor, eps: tl.tensor, x: tl.tensor, mixing: tl.tensor,
     N: tl.constexpr, WIDTH: tl.constexpr, GATES: tl.constexpr, COLUMNS: tl.constexpr,
-    PIECES: tl.constexpr, BLOCK: tl.constexpr, ITERATIONS: tl.constexpr, OVERLAP: tl.constexpr,
+    PIECES: tl.constexpr, BLOCK: tl.constexpr, ITERATIONS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token's last program works out the mixing while the others gather its channels."""
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
     gates, pieces = tl.arange(0, COLUMNS), tl.arange(0, triton.next_power_of_2(PIECES))[:, None]
     scale = tl.load(scales + tl.minimum(gates // N, 2), gates < GATES, 0.0)
     shift = tl.load(base + gates, gates < GATES, 0.0)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     parts = sums + (token * PIECES + pieces) * COLUMNS + gates[None, :]
     totals = tl.sum(tl.load(parts, pieces < PIECES, 0.0), 0)
@@ -193,14 +193,14 @@ def _gather_kernel(
 @triton.jit
 def _spread_kernel(
     streams: tl.tensor, output: tl.tensor, mixing: tl.tensor, out: tl.tensor,
-    N: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    N: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     token = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     new = tl.arange(0, triton.next_power_of_2(N))[:, None]
     shares, inside = mixing + token * (N + 1) * N + new, channels < WIDTH
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     total = tl.load(shares + N * N, new < N, 0.0) * tl.load(
         output + token * WIDTH + channels, inside, 0.0

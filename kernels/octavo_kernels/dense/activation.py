@@ -34,7 +34,7 @@ def activate(
     if launching.is_checked():
         check_activations("x", x)
         activated_width("x", x.size(1), activation, gated, limit)
-    gpu = launching.describe(x.device)
+    gpu = launching.gpu_of(x.device)
     if gpu is None or not len(x):
         return activate_twin(x, activation, gated, limit)
     width = x.size(1) // (1 + gated)
@@ -99,15 +99,15 @@ def gated_product(
 def _activate_kernel(
     x: tl.tensor, x_stride: tl.tensor, out: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
+    LIMIT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     BLOCKS_PER_TOKEN: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // BLOCKS_PER_TOKEN).to(tl.int64)
     channels = tl.program_id(0) % BLOCKS_PER_TOKEN * BLOCK + tl.arange(0, BLOCK)
     inside = channels < WIDTH
     source = x + token * x_stride + channels
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     row = tl.load(source, inside, 0.0).to(tl.float32)
     if GATED:

@@ -17,7 +17,7 @@ from octavo_kernels.dense.quantized import Matrix
 _BOUND_BY_MEMORY = 96  # tokens. With more, oneDNN has no lead over BLAS in float32
 
 
-class Packed(NamedTuple):
+class Prepacked(NamedTuple):
     """A weight in a library's own order, good only for multiplying."""
 
     outline: Tensor  # has its shape and type, but not its values
@@ -32,21 +32,21 @@ def allocate_weight(
     out_width: int, in_width: int, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """An unfilled [out, in] weight, in the layout that `linear` is quickest with."""
-    if dtype == torch.float32 and launching.describe(device) is None:
+    if dtype == torch.float32 and launching.gpu_of(device) is None:
         # For a few tokens, a CPU's BLAS is over twice as quick with the inputs outermost.
         return torch.empty(in_width, out_width, dtype=dtype, device=device).t()
     return torch.empty(out_width, in_width, dtype=dtype, device=device)
 
 
-def pack_weight(weight: Matrix) -> Matrix | Packed:
+def prepack_weight(weight: Matrix) -> Matrix | Prepacked:
     """What should replace a filled weight, which libraries would otherwise reorder in each call."""
-    if not isinstance(weight, Tensor) or launching.describe(weight.device) or not weight.numel():
+    if not isinstance(weight, Tensor) or launching.gpu_of(weight.device) or not weight.numel():
         return weight
     outline, is_float32 = weight.new_empty(()).expand_as(weight), weight.dtype == torch.float32
     if is_float32 and _has_fbgemm() and _fits_float16(weight):
         # Half the bytes to read. Activations and sums stay float32.
         halves = torch.ops.quantized.linear_prepack_fp16(weight, None)
-        return Packed(outline, partial(_with_fbgemm, halves))
+        return Prepacked(outline, partial(_with_fbgemm, halves))
     if not torch.backends.mkldnn.is_available():
         return weight
     if is_float32:
@@ -56,7 +56,7 @@ def pack_weight(weight: Matrix) -> Matrix | Packed:
     else:
         return weight
     reordered = torch.ops.mkldnn._reorder_linear_weight(weight)
-    return Packed(outline, partial(_with_onednn, weight, reordered, token_counts))
+    return Prepacked(outline, partial(_with_onednn, weight, reordered, token_counts))
 
 
 def _has_fbgemm() -> bool:

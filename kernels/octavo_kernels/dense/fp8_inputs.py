@@ -49,15 +49,15 @@ def _quantize_kernel(
     norm_gain: tl.tensor, norm_shift: tl.tensor, eps: tl.tensor,
     codes: tl.tensor, scales: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CENTERED: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     tokens = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     channels = tl.arange(0, BLOCK)[None, :]
     inside, live = channels < WIDTH, tokens < num_tokens
     if norm_gain is not None:
         gain = tl.load(norm_gain + channels, inside, 0.0)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     values = tl.load(x + tokens * x_stride + channels, inside & live, 0.0).to(tl.float32)
     if norm_gain is not None:

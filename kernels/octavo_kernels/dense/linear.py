@@ -8,12 +8,12 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
-from octavo_kernels.dense import cpu, one_row, tiled
+from octavo_kernels.dense import cpu, gemv, tiled
 from octavo_kernels.dense.activation import activate, activated_width
 from octavo_kernels.dense.epilogue import Epilogue
 from octavo_kernels.dense.fp8_inputs import prepare_inputs, wants_fp8_inputs
 from octavo_kernels.dense.norm import Norm, normalize, normalize_twin
-from octavo_kernels.dense.quantized import Matrix, Quantized, check_matrix, plain
+from octavo_kernels.dense.quantized import Matrix, Quantized, check_matrix, dequantized
 from octavo_kernels.dense.tiles import (
     beats_cublas,
     choose_tile,
@@ -29,7 +29,7 @@ FUSED_ROW_COUNTS = (1, 8, 16, 32, 64, 128, 256, 384, 512, 640, 768, 2304)
 
 def linear(
     x: Tensor,
-    weight: Matrix | cpu.Packed,
+    weight: Matrix | cpu.Prepacked,
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,
@@ -49,18 +49,18 @@ def linear(
     """
     epilogue = Epilogue(bias, activation, gated, limit, residual is not None)
     packed = None
-    if isinstance(weight, cpu.Packed):
+    if isinstance(weight, cpu.Prepacked):
         packed, weight = weight, weight.outline
     if launching.is_checked():
         _check(x, weight, norm, epilogue, residual, out_dtype)
-    if (gpu := launching.describe(x.device)) is None:
+    if (gpu := launching.gpu_of(x.device)) is None:
         x = x if norm is None else normalize_twin(x, norm)
         if wants_fp8_inputs(weight):
             x = Quantized.nearest(x).dequantize(x.dtype)
         if packed is not None:
             out = packed.multiply(x, bias)
         else:
-            out = cpu.multiply(x, plain(weight, x.dtype), bias)
+            out = cpu.multiply(x, dequantized(weight, x.dtype), bias)
         return _finish(out, epilogue, residual, out_dtype or x.dtype)
     (num_tokens, in_width), out_width = x.shape, weight.shape[0] // (1 + gated)
 
@@ -72,13 +72,13 @@ def linear(
     is_invariant = launching.is_batch_invariant()
     if not num_tokens:
         return output()
-    fits = in_width * x.element_size() <= one_row.MAX_ROW_BYTES
+    fits = in_width * x.element_size() <= gemv.MAX_ROW_BYTES
     if num_tokens == 1 and fits and not (is_invariant or is_interleaved(weight)):
-        one_row.project(x, weight, norm, epilogue, out := output(), gpu)
+        gemv.project(x, weight, norm, epilogue, out := output(), gpu)
         return out
     cublas_may = isinstance(weight, Tensor) and not is_invariant
     if suits_hopper(x, weight, gated, gpu):
-        from octavo_kernels.hopper import projection
+        from octavo_kernels.dense.hopper import projection
 
         operands = operands_of(weight)
         most_tokens, may_fold = row_class(num_tokens), not is_invariant
@@ -90,7 +90,9 @@ def linear(
     if norm is not None:
         x = normalize(x, norm)
     if cublas_may:
-        return _with_cublas(x, plain(weight, x.dtype), epilogue, residual, out_dtype or x.dtype)
+        return _with_cublas(
+            x, dequantized(weight, x.dtype), epilogue, residual, out_dtype or x.dtype
+        )
     tiled.project(x, weight, epilogue, out := output(), gpu)
     return out
 

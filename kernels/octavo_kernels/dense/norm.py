@@ -40,7 +40,7 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     With `residual`, add `x` into it in place and return the norm of that sum.
     """
     _check(x, norm, residual)
-    gpu = launching.describe(x.device)
+    gpu = launching.gpu_of(x.device)
     if gpu is None or not len(x):
         return normalize_twin(x, norm, residual)
     _launch(gpu, x, norm, out := launching.allocate_rows(x, *x.shape), residual=residual)
@@ -52,7 +52,7 @@ def add_normalized(x: Tensor, norm: Norm, residual: Tensor, scale: Tensor | None
     _check(x, norm, residual)
     if scale is not None:
         check_tensor("scale", scale, (1,), x.dtype, x.device)
-    gpu = launching.describe(x.device)
+    gpu = launching.gpu_of(x.device)
     if gpu is None or not len(x):
         residual.add_(normalize_twin(x, norm))
         return residual if scale is None else residual.mul_(scale)
@@ -125,14 +125,14 @@ def _normalize_kernel(
     x: tl.tensor, x_stride: tl.tensor, residual: tl.tensor,
     weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, scale: tl.tensor, out: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, CENTERED: tl.constexpr, ACCUMULATE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     token = tl.program_id(0).to(tl.int64)
     channels = tl.arange(0, BLOCK)
     inside = channels < WIDTH
     gain = tl.load(weight + channels, inside, 0.0)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     row = tl.load(x + token * x_stride + channels, inside, 0.0).to(tl.float32)
     if residual is not None:

@@ -129,11 +129,11 @@ def quickest_format(
 def _can_interleave(
     format: Format, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> bool:
-    gpu = launching.describe(device)
+    gpu = launching.gpu_of(device)
     dtypes = {"fp4": [torch.bfloat16], "int4": [torch.bfloat16, torch.float16]}
     return (
         gpu is not None
-        and gpu.architecture == 90
+        and gpu.runs_hopper_kernels
         and dtype in dtypes.get(format.element, ())
         and shape[-1] % NIBBLE_RUN == shape[-2] % 16 == 0
     )
@@ -152,7 +152,7 @@ def _reordered(codes: Tensor, interleaved: bool) -> Tensor:
 
 def check_matrix(name: str, matrix: Matrix, shape: tuple[int, ...], like: Tensor) -> None:
     """`matrix` has this shape, and can multiply `like`. Twins take any strides."""
-    gpu = launching.describe(like.device)
+    gpu = launching.gpu_of(like.device)
     strided = 0 if gpu else len(shape)
     if not isinstance(matrix, Quantized):
         check_tensor(name, matrix, shape, like.dtype, like.device, strided_dims=strided)
@@ -169,5 +169,5 @@ def check_matrix(name: str, matrix: Matrix, shape: tuple[int, ...], like: Tensor
         check_tensor(f"{name}.{part}", tensor, wanted, dtype, like.device, strided_dims=strided)
 
 
-def plain(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+def dequantized(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     return matrix if isinstance(matrix, Tensor) else matrix.dequantize(dtype)

@@ -107,14 +107,14 @@ def _tiled_kernel(
     weight: tl.tensor, scaling: Scaling, bias: tl.tensor, out: tl.tensor,
     OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, ACCUMULATE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     COLUMN_TILES: tl.constexpr = ((2 * OUT if GATED else OUT) + COLUMNS - 1) // COLUMNS
     row_tile, column_tile = place_of_tile(tl.program_id(0), tl.cdiv(num_tokens, ROWS), COLUMN_TILES)
     tokens = (row_tile * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     inputs = x + tl.minimum(tokens, num_tokens - 1) * x_stride
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
     project_tile(
         inputs, out + tokens * OUT, tokens < num_tokens, column_tile, 0, weight, scaling, bias,
         OUT, IN, FORMAT, ACTIVATION, GATED, LIMIT, ACCUMULATE, COLUMNS, DEPTH,

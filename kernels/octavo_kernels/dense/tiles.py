@@ -59,7 +59,7 @@ def operands_of(weight: Matrix) -> Operands:
 def suits_hopper(x: Tensor, weight: Matrix, gated: bool, gpu: launching.Gpu) -> bool:
     num_rows, in_width = weight.shape[-2:]
     return (
-        gpu.architecture == 90
+        gpu.runs_hopper_kernels
         and x.itemsize == 2
         and (operands_of(weight).weight_bytes >= 1 or is_interleaved(weight))
         and unpack(weight)[0].data_ptr() % 16 == in_width % 32 == 0

@@ -60,7 +60,7 @@ def _project_on_hopper(
     gpu: launching.Gpu,
 ) -> tuple[Tensor, Tensor]:
     """Every pair's output, and the row that each pair has there."""
-    from octavo_kernels.hopper import projection
+    from octavo_kernels.dense.hopper import projection
 
     num_experts, most_tokens = first[0].shape[0], row_class(len(x))
     share = chosen.size(1) / num_experts
@@ -123,13 +123,13 @@ def _grouped_kernel(
     weight: tl.tensor, scaling: Scaling, bias: tl.tensor, out: tl.tensor,
     OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without `tokens`, the rows of `x` are sorted already."""
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     COLUMN_TILES: tl.constexpr = ((2 * OUT if GATED else OUT) + COLUMNS - 1) // COLUMNS
     tile = tl.program_id(0) // COLUMN_TILES
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     if tile < tl.load(num_tiles):
         entry = tiles + 4 * tile
@@ -149,13 +149,13 @@ def _grouped_kernel(
 def _sum_kernel(
     outputs: tl.tensor, places: tl.tensor, weights: tl.tensor, out: tl.tensor,
     TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACCUMULATE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     token = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, targets = channels < WIDTH, out + token * WIDTH + channels
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(TOP_K):

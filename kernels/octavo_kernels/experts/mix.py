@@ -12,7 +12,7 @@ from octavo_kernels.dense.epilogue import Epilogue
 from octavo_kernels.dense.linear import linear
 from octavo_kernels.dense.norm import Norm, normalize
 from octavo_kernels.dense.quantized import Matrix, check_matrix
-from octavo_kernels.experts import grouped, one_token
+from octavo_kernels.experts import gemv, grouped
 
 
 def mix_experts(
@@ -57,10 +57,10 @@ def mix_experts(
         norm.check("norm", width, x)
     first = gate_up, Epilogue(gate_up_bias, activation, True, limit)
     second = down, Epilogue(down_bias, accumulate=residual is not None)
-    gpu = launching.describe(x.device)
+    gpu = launching.gpu_of(x.device)
     out = x.new_empty(x.shape) if residual is None else residual
     if gpu and num_tokens:
-        path = one_token if one_token.suits(x, chosen.size(1), gate_up, down) else grouped
+        path = gemv if gemv.suits(x, chosen.size(1), gate_up, down) else grouped
         path.mix(x, chosen, weights, norm, first, second, out, gpu)
         return out
     if norm is not None:

@@ -64,7 +64,7 @@ def route(logits: Tensor, routing: Routing, chosen: Tensor | None = None) -> tup
             check_tensor(name, values, (num_experts,), torch.float32, device)
     if chosen is not None:
         check_tensor("chosen", chosen, shape, torch.int32, device)
-    gpu = launching.describe(device)
+    gpu = launching.gpu_of(device)
     if gpu is None or not num_tokens:
         return route_twin(logits, routing, chosen)
     given = chosen is not None
@@ -134,9 +134,9 @@ def _route_kernel(
     logits: tl.tensor, logits_stride: tl.tensor, bias: tl.tensor, expert_scales: tl.tensor,
     scale: tl.tensor, chosen: tl.tensor, weights: tl.tensor,
     GROUPS: tl.constexpr, MEMBERS: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
-    SCORING: tl.constexpr, RENORMALIZE: tl.constexpr, GIVEN: tl.constexpr, OVERLAP: tl.constexpr,
+    SCORING: tl.constexpr, RENORMALIZE: tl.constexpr, GIVEN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     token = tl.program_id(0).to(tl.int64)
     groups = tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
     members = tl.arange(0, triton.next_power_of_2(MEMBERS))[None, :]
@@ -144,7 +144,7 @@ def _route_kernel(
     experts = tl.where(real, groups * MEMBERS + members, -1)
     places = tl.arange(0, triton.next_power_of_2(TOP_K))
     favour = 0.0 if bias is None else tl.load(bias + experts, real, 0.0)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     scores = tl.load(logits + token * logits_stride + experts, real, float("-inf")).to(tl.float32)
     if SCORING == "softmax":

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from octavo_kernels import launching
-from octavo_kernels.dense.one_row import load_expert
+from octavo_kernels.dense.gemv import load_expert
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 
 _CHUNK = 1024  # pairs for a program
@@ -29,7 +29,8 @@ def sort_pairs(chosen: Tensor, num_experts: int, tile_rows: int, gpu: launching.
     num_pairs, bins = chosen.numel(), launching.power_of_two(num_experts)
     num_chunks = launching.ceil_div(num_pairs, _CHUNK)
     most_tiles = num_pairs // tile_rows + min(num_experts, num_pairs)
-    pairs = SortedPairs(*map(chosen.new_empty, (num_pairs, num_pairs, (most_tiles, 4), 1)))
+    shapes = (num_pairs,), (num_pairs,), (most_tiles, 4), (1,)
+    pairs = SortedPairs(*(chosen.new_empty(shape) for shape in shapes))
     counts = chosen.new_empty(num_chunks, bins)
     # Placing needs every chunk's counts, so only a lone chunk can do both in one launch.
     for counting, placing in [(True, True)] if num_chunks == 1 else [(True, False), (False, True)]:
@@ -75,12 +76,12 @@ def _sort_kernel(
     chosen: tl.tensor, num_pairs: tl.tensor, tile_rows: tl.tensor, counts: tl.tensor,
     tokens: tl.tensor, places: tl.tensor, tiles: tl.tensor, num_tiles: tl.tensor,
     NUM_EXPERTS: tl.constexpr, BINS: tl.constexpr, TOP_K: tl.constexpr, CHUNK: tl.constexpr,
-    COUNTING: tl.constexpr, PLACING: tl.constexpr, OVERLAP: tl.constexpr,
+    COUNTING: tl.constexpr, PLACING: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     pairs, bins = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK), tl.arange(0, BINS)
     live, own_counts = pairs < num_pairs, counts + tl.program_id(0) * BINS
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     experts = load_expert(chosen + tl.minimum(pairs, num_pairs - 1), NUM_EXPERTS)
     if COUNTING:  # a pair's rank is how many of its chunk and expert were counted before it

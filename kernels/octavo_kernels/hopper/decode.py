@@ -16,7 +16,9 @@ from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.attention.runs import claim_part, find_run, next_segment
 from octavo_kernels.attention.softmax import LOG2_E, NO_LOGIT
 from octavo_kernels.fp8 import FP8
-from octavo_kernels.hopper.copies import (
+from octavo_kernels.hopper.pages import SLOTS, locate, num_zero_rows
+from octavo_kernels.language import let_next_kernel_start, prefetch, wait_for_previous_kernel
+from octavo_kernels.tma import (
     MATRIX_LAYOUT,
     claim,
     copy_to_shared,
@@ -24,8 +26,6 @@ from octavo_kernels.hopper.copies import (
     new_ring,
     take,
 )
-from octavo_kernels.hopper.pages import SLOTS, locate, num_zero_rows
-from octavo_kernels.language import let_next_kernel_start, prefetch, wait_for_previous_kernel
 
 
 class Occupancy(NamedTuple):
@@ -251,7 +251,7 @@ def hopper_decode_kernel(
     parts: gl.tensor, part_lse: gl.tensor, split_seqs: gl.tensor,
     k_memory: gl.tensor, v_memory: gl.tensor,
     SHAPE: gl.constexpr, SEQS: gl.constexpr, COLUMNS: gl.constexpr, STAGES: gl.constexpr,
-    IN_FLIGHT: gl.constexpr, BESIDE_PREFILL: gl.constexpr, OVERLAP: gl.constexpr,
+    IN_FLIGHT: gl.constexpr, BESIDE_PREFILL: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """After the prefill kernel, this one runs beside it, on the SMs that it leaves free.
 
@@ -259,15 +259,15 @@ def hopper_decode_kernel(
     the end, so that the merge finds both finished. Only one program waits, a late one: any other
     would keep its place on an SM from those that have not started.
     """
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     seqs = gl.arange(0, SEQS, gl.BlockedLayout([(SEQS + 127) // 128], [32], [4], [0]))
     cursor, run = find_run(lengths, merges, seqs, num_seqs, SHAPE, SLOTS)
     ring = new_ring((_new_buffers(k_pool, STAGES), _new_buffers(v_pool, STAGES)), STAGES, 1, 1)
     work, results = (ring, cursor, run, lengths), (out, parts, part_lse, split_seqs)
-    if OVERLAP and not BESIDE_PREFILL:
+    if PDL and not BESIDE_PREFILL:
         memory = k_memory, v_memory  # the pools again, as plain pointers
         _warm_l2(memory, k_pool.shape[0], table, table_stride, rows, work, SHAPE, merges)
-    wait_for_previous_kernel(OVERLAP and not BESIDE_PREFILL)
+    wait_for_previous_kernel(PDL and not BESIDE_PREFILL)
     gl.warp_specialize(
         [
             (_consume, (q, scale, work, results, SHAPE, COLUMNS, merges, sinks, kv_scales)),
@@ -277,4 +277,4 @@ def hopper_decode_kernel(
         [40],
     )
     if (gl.program_id(0) == 0) & (gl.program_id(1) == gl.num_programs(1) - 1):
-        wait_for_previous_kernel(OVERLAP and BESIDE_PREFILL)
+        wait_for_previous_kernel(PDL and BESIDE_PREFILL)

@@ -16,7 +16,7 @@ from triton.experimental.gluon import language as gl
 
 from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.fp8 import FP8
-from octavo_kernels.hopper.copies import describe
+from octavo_kernels.tma import tensor_descriptor
 
 RUN_SLOTS = 64
 SLOTS = gl.constexpr(RUN_SLOTS)
@@ -53,7 +53,7 @@ def describe_pools(sizes: PagedGeometry, k_pool: Tensor, v_pool: Tensor) -> tupl
     def as_runs(pool: Tensor) -> Any:
         pool = pool.view(torch.float16) if pool.dtype == FP8 else pool
         box, stride = [RUN_SLOTS, pool.size(3)], pool.stride(1)
-        return describe(pool, [num_runs, *box], [RUN_SLOTS * stride, stride, 1], [1, *box])
+        return tensor_descriptor(pool, [num_runs, *box], [RUN_SLOTS * stride, stride, 1], [1, *box])
 
     if sizes.latent:
         return as_runs(v_pool), as_runs(k_pool[..., sizes.value_dim :])

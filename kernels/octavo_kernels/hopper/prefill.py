@@ -19,7 +19,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from octavo_kernels.attention.plan import TILE_FIELDS
 from octavo_kernels.attention.prefill import load_tile
 from octavo_kernels.attention.softmax import LOG2_E, NO_LOGIT
-from octavo_kernels.hopper.copies import (
+from octavo_kernels.hopper.pages import RUN_SLOTS, SLOTS, locate, num_zero_rows
+from octavo_kernels.language import let_next_kernel_start, wait_for_previous_kernel
+from octavo_kernels.tma import (
     MATRIX_LAYOUT,
     claim,
     copy_to_shared,
@@ -27,8 +29,6 @@ from octavo_kernels.hopper.copies import (
     new_ring,
     take,
 )
-from octavo_kernels.hopper.pages import RUN_SLOTS, SLOTS, locate, num_zero_rows
-from octavo_kernels.language import let_next_kernel_start, wait_for_previous_kernel
 
 ROWS, STEP_KEYS = gl.constexpr(64), gl.constexpr(2 * RUN_SLOTS)
 STAGES, CONSUMERS = gl.constexpr(3), gl.constexpr(2)
@@ -261,12 +261,12 @@ def hopper_prefill_kernel(
     sinks: gl.tensor, slopes: gl.tensor, kv_scales: gl.tensor,
     table: gl.tensor, table_stride: gl.tensor, counts: gl.tensor, tiles: gl.tensor,
     parts: gl.tensor, part_lse: gl.tensor,
-    SHAPE: gl.constexpr, OVERLAP: gl.constexpr,
+    SHAPE: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     rings = _new_ring(k_pool), _new_ring(v_pool)
     work = tiles, gl.load(counts)
-    wait_for_previous_kernel(OVERLAP)
-    let_next_kernel_start(OVERLAP)  # after the wait: the decode kernel relies on that
+    wait_for_previous_kernel(PDL)
+    let_next_kernel_start(PDL)  # after the wait: the decode kernel relies on that
     results = out, parts, part_lse
     if gl.program_id(0) < work[1] * (SHAPE.heads // SHAPE.group):
         gl.warp_specialize(

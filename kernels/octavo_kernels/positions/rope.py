@@ -72,7 +72,7 @@ def apply_rope(
             raise ValueError(f"angles must rotate from 2 to {width} channels, not {rotated}")
 
     outs = tensors if in_place else tuple(x.new_empty(x.shape) for x in tensors)
-    gpu = launching.describe(device)
+    gpu = launching.gpu_of(device)
     if gpu is None:
         ids = starts if offsets is None else _position_ids(offsets, starts, num_tokens)
         rows = angles_at(angles, ids) if isinstance(angles, Tensor) else angles.at(ids)
@@ -167,11 +167,11 @@ def _rope_kernel(
     table: tl.tensor, table_length: tl.tensor, frequencies: tl.tensor, magnitude: tl.tensor,
     HEADS: tl.constexpr, BLOCKS: tl.constexpr, PROGRAMS: tl.constexpr,
     WIDTH: tl.constexpr, ROTATED: tl.constexpr,
-    ADJACENT: tl.constexpr, LAST: tl.constexpr, INVERSE: tl.constexpr, OVERLAP: tl.constexpr,
+    ADJACENT: tl.constexpr, LAST: tl.constexpr, INVERSE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes a block of one token's heads from q, and another from k."""
-    let_next_kernel_start(OVERLAP)
-    wait_for_previous_kernel(OVERLAP)
+    let_next_kernel_start(PDL)
+    wait_for_previous_kernel(PDL)
     token, block = (tl.program_id(0) // PROGRAMS).to(tl.int64), tl.program_id(0) % PROGRAMS
     if offsets is None:
         position = tl.load(starts + token)

@@ -105,7 +105,7 @@ def _delta_prepare_kernel(
     a: tl.tensor, b: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor,
     a_stride: tl.tensor, b_stride: tl.tensor, matrices: tl.tensor, factors: tl.tensor,
     starts: tl.tensor, num_sequences: tl.tensor,
-    HEADS: Heads, CHUNK: tl.constexpr, LEVELS: tl.constexpr, OVERLAP: tl.constexpr,
+    HEADS: Heads, CHUNK: tl.constexpr, LEVELS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
     head = tl.program_id(0) % HEADS.VALUE_HEADS
@@ -114,7 +114,7 @@ def _delta_prepare_kernel(
     tokens = tl.program_id(0) // HEADS.VALUE_HEADS * CHUNK + indices
     sequences = sequence_of(tokens, starts, num_sequences)
     live, tokens = tokens < tl.load(starts + num_sequences), tokens.to(tl.int64)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     rows, inside = qkv + tokens[:, None] * qkv_stride + keys, live[:, None] & (keys < HEADS.KEY_DIM)
     q, k = tl.load(rows + q_column, inside, 0.0), tl.load(rows + k_column, inside, 0.0)
@@ -145,7 +145,7 @@ def _delta_prepare_kernel(
     if q.dtype != tl.float32:  # no entry here or in the inverse exceeds 1, which suits float16
         overlaps = overlaps.to(tl.float16)
     corrections = _inverse_with_unit_diagonal(overlaps, LEVELS) * decay * strength[None, :]
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     tl.store(matrices + CHUNK * CHUNK, tl.where(sees, corrections, 0.0))
 
 
@@ -155,7 +155,7 @@ def _delta_scan_kernel(
     states: tl.tensor, slot_stride: tl.tensor, out: tl.tensor,
     starts: tl.tensor, sources: tl.tensor, targets: tl.tensor, num_sequences: tl.tensor,
     HEADS: Heads, CHUNK: tl.constexpr, VALUES: tl.constexpr, STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Everything is transposed, so that each product's left side is already in registers."""
     head = tl.program_id(1)
@@ -165,7 +165,7 @@ def _delta_scan_kernel(
     is_key, is_value = keys < HEADS.KEY_DIM, values < HEADS.VALUE_DIM
     cells = (head * HEADS.KEY_DIM + keys) * HEADS.VALUE_DIM + values
     first, last = span_of_sequences(starts, num_sequences, 2, _ANY_LENGTH)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     for sequence in range(first + tl.program_id(2), last, tl.num_programs(2)):
         start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
@@ -201,4 +201,4 @@ def _delta_scan_kernel(
                 place = out + base * WIDTH + head * HEADS.VALUE_DIM
                 tl.store(place + (indices[None, :] * WIDTH + values), result, written)
             tl.store(states + target * slot_stride + cells, state, is_value & is_key)
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)

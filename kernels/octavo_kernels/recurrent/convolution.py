@@ -35,7 +35,7 @@ def short_convolution(x: Tensor, weight: Tensor, histories: Tensor, batch: State
     check_tensor("histories", histories, (None, taps - 1, width), x.dtype, x.device, strided_dims=1)
     batch.check(x.device)
 
-    gpu = launching.describe(x.device)
+    gpu = launching.gpu_of(x.device)
     if gpu is None or not num_tokens or not len(batch.sources):
         return _twin(x, weight, histories, batch)
     out = x.new_empty(x.shape)
@@ -73,14 +73,14 @@ def _twin(x: Tensor, weight: Tensor, histories: Tensor, batch: StateBatch) -> Te
 def _convolve_bulk_kernel(
     x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, out: tl.tensor, num_tokens: tl.tensor,
     WIDTH: tl.constexpr, TAPS: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     tokens = (tl.program_id(0) // BLOCKS).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     channels = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = (tokens < num_tokens) & (channels < WIDTH)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     total = tl.zeros((TOKENS, BLOCK), tl.float32)
     for tap in tl.static_range(TAPS):
@@ -96,9 +96,9 @@ def _convolve_edges_kernel(
     histories: tl.tensor, slot_stride: tl.tensor, out: tl.tensor,
     starts: tl.tensor, sources: tl.tensor, targets: tl.tensor,
     WIDTH: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     KEPT: tl.constexpr = TAPS - 1
     sequence = tl.program_id(0)
     start = tl.load(starts + sequence).to(tl.int64)
@@ -107,7 +107,7 @@ def _convolve_edges_kernel(
     target = tl.load(targets + sequence).to(tl.int64)
     rows = tl.arange(0, ROWS)[:, None]
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     if length > 0:
         # Both are indexed by the distance from the sequence's first token.

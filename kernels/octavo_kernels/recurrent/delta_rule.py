@@ -44,7 +44,7 @@ def gated_delta_rule(
     """
     heads = _check(qkv, gates, states, gated_norm)
     batch.check(qkv.device)
-    gpu = launching.describe(qkv.device)
+    gpu = launching.gpu_of(qkv.device)
     if gpu is None or not len(qkv) or not len(batch.sources):
         out = twin.advance(qkv, gates, states, batch, heads)
         return norm_and_gate_twin(out, *gated_norm) if gated_norm else out.flatten(1).to(qkv.dtype)

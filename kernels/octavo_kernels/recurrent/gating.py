@@ -28,7 +28,7 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     per_token = gate.size(1) == 1
     shape = num_tokens, 1 if per_token else width
     check_tensor("gate", gate, shape, gate.dtype, x.device, strided_dims=1)
-    gpu = launching.describe(x.device)
+    gpu = launching.gpu_of(x.device)
     if gpu is None or not num_tokens:
         return (x * gate.sigmoid()).to(x.dtype)
     out = x.new_empty(x.shape)
@@ -69,15 +69,15 @@ def normed_and_gated(
 def _norm_and_gate_kernel(
     x: tl.tensor, norm_gain: tl.tensor, eps: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     channels = tl.arange(0, BLOCK)[None, :]
     columns, inside = heads * HEAD_DIM + channels, (heads < HEADS) & (channels < HEAD_DIM)
     gain = tl.load(norm_gain + channels, channels < HEAD_DIM, 0.0)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     place = x + token * (HEADS * HEAD_DIM) + columns
     values = tl.load(place, inside, 0.0).to(tl.float32)
@@ -88,13 +88,13 @@ def _norm_and_gate_kernel(
 @triton.jit
 def _sigmoid_gate_kernel(
     x: tl.tensor, x_stride: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor, out: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PER_TOKEN: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PER_TOKEN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     token = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = channels < WIDTH
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     row = tl.load(x + token * x_stride + channels, inside, 0.0)
     gate += token * gate_stride

@@ -59,9 +59,9 @@ def _delta_step_kernel(
     a_stride: tl.tensor, b_stride: tl.tensor, states: tl.tensor, slot_stride: tl.tensor,
     norm_gain: tl.tensor, eps: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor, out: tl.tensor,
     starts: tl.tensor, sources: tl.tensor, targets: tl.tensor, num_sequences: tl.tensor,
-    HEADS: Heads, LONGEST: tl.constexpr, OVERLAP: tl.constexpr,
+    HEADS: Heads, LONGEST: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     head = tl.program_id(0)
     q_column, k_column, v_column = head_columns(head, HEADS)
     keys, values = tl.arange(0, HEADS.KEY_BLOCK), tl.arange(0, HEADS.VALUE_BLOCK)
@@ -73,7 +73,7 @@ def _delta_step_kernel(
     if norm_gain is not None:
         gain = tl.load(norm_gain + values, is_value, 0.0)
     first, last = span_of_sequences(starts, num_sequences, 1, LONGEST)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     for sequence in range(first + tl.program_id(1), last, tl.num_programs(1)):
         start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)

@@ -28,7 +28,7 @@ def top_logprobs(logits: Tensor, tokens: Tensor, k: int) -> Logprobs:
     check_tensor("tokens", tokens, (num_rows,), torch.int32, logits.device)
     if not 0 <= k <= vocab_size:
         raise ValueError(f"k must be from 0 to {vocab_size}, not {k}")
-    gpu = launching.describe(logits.device)
+    gpu = launching.gpu_of(logits.device)
     if gpu is None or not num_rows:
         return _twin(logits, tokens, k)
     result = Logprobs(
@@ -53,9 +53,9 @@ def _twin(logits: Tensor, tokens: Tensor, k: int) -> Logprobs:
 def _logprobs_kernel(
     all_logits: tl.tensor, all_tokens: tl.tensor, k: tl.tensor,
     logprobs: tl.tensor, ranks: tl.tensor, top_tokens: tl.tensor,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
     index = tl.program_id(0).to(tl.int64)
     row = all_logits + index * VOCAB
     given = tl.load(row + tl.load(all_tokens + index))

@@ -49,7 +49,7 @@ def sample(logits: Tensor, settings: Tensor, seen: Tensor, masks: Tensor, result
     check_tensor("masks", masks, mask_shape, torch.int32, device)
     if not num_rows:
         return
-    gpu = launching.describe(device)
+    gpu = launching.gpu_of(device)
     if gpu is None:
         return sample_twin(logits, settings, seen, masks, results)
     num_chunks = launching.ceil_div(vocab_size, _CHUNK)
@@ -70,15 +70,15 @@ def sample(logits: Tensor, settings: Tensor, seen: Tensor, masks: Tensor, result
 @triton.jit
 def _scan_kernel(
     all_logits: tl.tensor, settings: tl.tensor, seen: tl.tensor, masks: tl.tensor,
-    summaries: tl.tensor, VOCAB: tl.constexpr, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
+    summaries: tl.tensor, VOCAB: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Summarize one chunk of a row: its largest logit, best noisy logit, and that token."""
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     chunk, index = tl.program_id(0), tl.program_id(1).to(tl.int64)
     tokens = chunk * CHUNK + tl.arange(0, CHUNK)
     inside = tokens < VOCAB
     row, record = all_logits + index * VOCAB, settings + index * WORDS
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     logits = load_logits(row, tokens, VOCAB)
     mask_row, penalized = tl.load(record + MASK_ROW), has_penalties(record)
@@ -110,13 +110,13 @@ def _scan_kernel(
 def _pick_kernel(
     all_logits: tl.tensor, settings: tl.tensor, seen: tl.tensor, summaries: tl.tensor,
     results: tl.tensor, VOCAB: tl.constexpr, CHUNKS: tl.constexpr, BLOCK: tl.constexpr,
-    SEEN_LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
+    SEEN_LIMIT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
     record = settings + index * WORDS
     chunks = tl.arange(0, triton.next_power_of_2(CHUNKS))
     summary = summaries + index * 3 * CHUNKS
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     top = tl.max(load_logits(summary, chunks, CHUNKS))
     winners = tl.load(summary + 2 * CHUNKS + chunks, chunks < CHUNKS, 0.0).to(tl.int32)

@@ -65,7 +65,7 @@ def varlen_attention(
 
     window = window if window < MAX_WINDOW else 0
     problem = Problem(q_offsets, k_offsets, causal, align == "end", window, scale, soft_cap)
-    gpu = launching.describe(q.device)
+    gpu = launching.gpu_of(q.device)
     if gpu is None:
         return attend_twin(problem, q, k, v, sinks)
     return _Attention.apply(gpu, problem, q, k, v, sinks)

@@ -63,9 +63,9 @@ def _queries_kernel(
     q: tl.tensor, out: tl.tensor, d_out: tl.tensor, k: tl.tensor, v: tl.tensor,
     tiles: tl.tensor, q_offsets: tl.tensor, k_offsets: tl.tensor, scale: tl.tensor, cap: tl.tensor,
     lse: tl.tensor, d_lse: tl.tensor, summaries: tl.tensor, d_q: tl.tensor,
-    SHAPE: tl.constexpr, HELD: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+    SHAPE: tl.constexpr, HELD: tl.constexpr, STEP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
     head = tl.program_id(0) % SHAPE.heads
     kv_head = head // (SHAPE.heads // SHAPE.kv_heads)
     place, q_row, num_queries, k_row, num_keys, shift = find_tile(
@@ -103,10 +103,10 @@ def _keys_kernel(
     q: tl.tensor, d_out: tl.tensor, k: tl.tensor, v: tl.tensor, summaries: tl.tensor,
     tiles: tl.tensor, q_offsets: tl.tensor, k_offsets: tl.tensor, scale: tl.tensor, cap: tl.tensor,
     d_k: tl.tensor, d_v: tl.tensor,
-    SHAPE: tl.constexpr, HELD: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+    SHAPE: tl.constexpr, HELD: tl.constexpr, STEP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each tile of queries is walked once for every query head that reads this KV head."""
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
     GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
     kv_head = tl.program_id(0) % SHAPE.kv_heads
     place, q_row, num_queries, k_row, num_keys, shift = find_tile(

@@ -27,9 +27,9 @@ def _forward_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor,
     tiles: tl.tensor, q_offsets: tl.tensor, k_offsets: tl.tensor, scale: tl.tensor, cap: tl.tensor,
     sinks: tl.tensor, out: tl.tensor, lse: tl.tensor,
-    SHAPE: tl.constexpr, HELD: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+    SHAPE: tl.constexpr, HELD: tl.constexpr, STEP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
     head = tl.program_id(0) % SHAPE.heads
     kv_head = head // (SHAPE.heads // SHAPE.kv_heads)
     place, q_row, num_queries, k_row, num_keys, shift = find_tile(

@@ -14,8 +14,7 @@ from octavo.loading.schemes import base
 from octavo.loading.schemes.base import Entry, Layout, Part, Scheme, refuse
 from octavo.loading.schemes.fp4 import Mxfp4
 from octavo.loading.schemes.rules import EXPERTS, NONE, Rule, all_but
-from octavo_kernels import Format, Quantized
-from octavo_kernels.dense.formats import FP8_BLOCK
+from octavo_kernels import FP8_BLOCK, Format, Quantized
 
 
 @dataclass(frozen=True)

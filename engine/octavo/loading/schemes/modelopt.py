@@ -11,7 +11,7 @@ from octavo.loading.schemes.base import Scheme, parse, refuse
 from octavo.loading.schemes.fp4 import Nvfp4
 from octavo.loading.schemes.fp8 import Fp8
 from octavo.loading.schemes.rules import Modules, Rule, all_but
-from octavo_kernels.dense.formats import FP8_BLOCK
+from octavo_kernels import FP8_BLOCK
 
 _NVFP4 = Nvfp4("_scale_2", divides=False)
 _ALGORITHMS: dict[str, Scheme] = {

@@ -12,21 +12,21 @@ from typing import NamedTuple
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from octavo_kernels.dense.codes import Scaling
 from octavo_kernels.dense.epilogue import GATED_RUN, finished, load_row_terms, weight_rows
 from octavo_kernels.dense.formats import Format
+from octavo_kernels.dense.hopper.products import sum_fp8_blocks, sum_plain, sum_widened
 from octavo_kernels.dense.tiled import place_of_tile
-from octavo_kernels.hopper.copies import (
+from octavo_kernels.language import let_next_kernel_start, wait_for_previous_kernel
+from octavo_kernels.tma import (
     claim,
     copy_rows_to_shared,
     copy_to_shared,
     give_back,
     new_ring,
 )
-from octavo_kernels.hopper.products import sum_fp8_blocks, sum_plain, sum_widened
-from octavo_kernels.language import let_next_kernel_start, wait_for_previous_kernel
 
 _RUN = gl.constexpr(GATED_RUN)
 _GATHER_WARPS = gl.constexpr(4)
@@ -152,10 +152,10 @@ def _fetch_weights(
 @gluon.jit
 def _fetch_tokens(
     x: gl.tensor, ring: gl.tuple, work: Work,
-    PROBLEM: gl.constexpr, TILE: gl.constexpr, OVERLAP: gl.constexpr,
+    PROBLEM: gl.constexpr, TILE: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     step, count = 0, _count_tiles(work, PROBLEM, TILE)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
     for tile in range(gl.program_id(0), count, gl.num_programs(0)):
         start = _locate(work, tile, count, PROBLEM, TILE)[1]
         for index in range(PROBLEM.passes):
@@ -195,11 +195,11 @@ def _fetch_and_gather(
 @gluon.jit
 def _consume(
     ring: gl.tuple, work: Work, tensors: gl.tuple,
-    PART: gl.constexpr, PROBLEM: gl.constexpr, TILE: gl.constexpr, OVERLAP: gl.constexpr,
+    PART: gl.constexpr, PROBLEM: gl.constexpr, TILE: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     step, count = 0, _count_tiles(work, PROBLEM, TILE)
     coming = _locate(work, gl.program_id(0), count, PROBLEM, TILE)
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
     for tile in range(gl.program_id(0), count, gl.num_programs(0)):
         place, coming = coming, _locate(work, tile + gl.num_programs(0), count, PROBLEM, TILE)
         if TILE.tail_rows and place[2] - place[1] <= TILE.tail_rows:
@@ -311,11 +311,11 @@ def _new_buffers(source: gl.tensor, STAGES: gl.constexpr) -> gl.tensor:
 def hopper_matmul_kernel(
     x: gl.tensor, token_scales: gl.tensor, weight: gl.tensor, scaling: Scaling, bias: gl.tensor,
     out: gl.tensor, num_rows: gl.tensor, tiles: gl.tensor, num_tiles: gl.tensor, tokens: gl.tensor,
-    PROBLEM: gl.constexpr, TILE: gl.constexpr, OVERLAP: gl.constexpr,
+    PROBLEM: gl.constexpr, TILE: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """`x` is a pointer if there are `tokens` to gather, and otherwise a descriptor."""
     STAGES: gl.constexpr = TILE.num_stages
-    weights = (_new_buffers(weight, STAGES),)
+    weights: gl.tuple = (_new_buffers(weight, STAGES),)
     if TILE.consumers == 2:
         weights += (_new_buffers(weight, STAGES),)
     work, tensors = Work(num_rows, tiles, num_tiles, tokens), (token_scales, scaling, bias, out)
@@ -327,33 +327,33 @@ def hopper_matmul_kernel(
         inputs = gl.allocate_shared_memory(DTYPE, [STAGES, TILE.rows, TILE.depth], LAYOUT)
         ring = new_ring((weights, inputs), STAGES, 1 + 32 * _GATHER_WARPS, TILE.consumers)
         # The sort may still run. Once it has ended, the kernels after this one may read it at once.
-        wait_for_previous_kernel(OVERLAP)
-    let_next_kernel_start(OVERLAP)
+        wait_for_previous_kernel(PDL)
+    let_next_kernel_start(PDL)
 
     # The registers of a thread that fetches, and of one in the second consumer.
     FETCH: gl.constexpr = 40 if tokens is None else 56
     SECOND: gl.constexpr = (3 * 168 - FETCH) // 2
     if tokens is not None and TILE.consumers == 2:
         gl.warp_specialize([
-            (_consume, (ring, work, tensors, gl.constexpr(0), PROBLEM, TILE, OVERLAP)),
-            (_consume, (ring, work, tensors, gl.constexpr(1), PROBLEM, TILE, OVERLAP)),
+            (_consume, (ring, work, tensors, gl.constexpr(0), PROBLEM, TILE, PDL)),
+            (_consume, (ring, work, tensors, gl.constexpr(1), PROBLEM, TILE, PDL)),
             (_fetch_and_gather, (weight, scaling, x, ring, work, PROBLEM, TILE)),
         ], [4, _GATHER_WARPS], [SECOND, FETCH])  # fmt: skip
     elif tokens is not None:
         gl.warp_specialize([
-            (_consume, (ring, work, tensors, gl.constexpr(0), PROBLEM, TILE, OVERLAP)),
+            (_consume, (ring, work, tensors, gl.constexpr(0), PROBLEM, TILE, PDL)),
             (_fetch_and_gather, (weight, scaling, x, ring, work, PROBLEM, TILE)),
         ], [_GATHER_WARPS], [FETCH])  # fmt: skip
     elif TILE.consumers == 2:
         gl.warp_specialize([
-            (_consume, (ring, work, tensors, gl.constexpr(0), PROBLEM, TILE, OVERLAP)),
-            (_consume, (ring, work, tensors, gl.constexpr(1), PROBLEM, TILE, OVERLAP)),
+            (_consume, (ring, work, tensors, gl.constexpr(0), PROBLEM, TILE, PDL)),
+            (_consume, (ring, work, tensors, gl.constexpr(1), PROBLEM, TILE, PDL)),
             (_fetch_weights, (weight, scaling, ring, work, PROBLEM, TILE)),
-            (_fetch_tokens, (x, ring, work, PROBLEM, TILE, OVERLAP)),
+            (_fetch_tokens, (x, ring, work, PROBLEM, TILE, PDL)),
         ], [4, 1, 1], [SECOND, FETCH, FETCH])  # fmt: skip
     else:
         gl.warp_specialize([
-            (_consume, (ring, work, tensors, gl.constexpr(0), PROBLEM, TILE, OVERLAP)),
+            (_consume, (ring, work, tensors, gl.constexpr(0), PROBLEM, TILE, PDL)),
             (_fetch_weights, (weight, scaling, ring, work, PROBLEM, TILE)),
-            (_fetch_tokens, (x, ring, work, PROBLEM, TILE, OVERLAP)),
+            (_fetch_tokens, (x, ring, work, PROBLEM, TILE, PDL)),
         ], [1, 1], [FETCH, FETCH])  # fmt: skip

@@ -10,10 +10,10 @@ from torch import Tensor
 from octavo_kernels import launching
 from octavo_kernels.dense.codes import unpack
 from octavo_kernels.dense.epilogue import GATED_RUN, Epilogue
+from octavo_kernels.dense.hopper.matmul import Problem, Work, hopper_matmul_kernel
 from octavo_kernels.dense.quantized import Matrix
 from octavo_kernels.dense.tiles import Tile, is_interleaved
-from octavo_kernels.hopper.copies import describe
-from octavo_kernels.hopper.matmul import Problem, Work, hopper_matmul_kernel
+from octavo_kernels.tma import tensor_descriptor
 
 if TYPE_CHECKING:
     from octavo_kernels.experts.sort import SortedPairs
@@ -69,8 +69,8 @@ def _launch(
     codes = codes.view(torch.int16) if is_interleaved(weight) else codes
     launching.launch(
         hopper_matmul_kernel, gpu, (num_programs,),
-        _describe_inputs(inputs, tile) if work.tokens is None else inputs, token_scaling.rows,
-        _describe_weight(codes, problem, token_scaling.rows is not None, tile), scaling,
+        _input_descriptor(inputs, tile) if work.tokens is None else inputs, token_scaling.rows,
+        _weight_descriptor(codes, problem, token_scaling.rows is not None, tile), scaling,
         epilogue.bias, out, *work, PROBLEM=problem, TILE=tile,
         num_warps=4, maxnreg=168 if tile.consumers == 2 else 128, enable_fp_fusion=False,
     )  # fmt: skip
@@ -87,21 +87,23 @@ def _aligned(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _describe_inputs(x: Tensor, tile: Tile) -> Any:
+def _input_descriptor(x: Tensor, tile: Tile) -> Any:
     """With whatever rows lie behind `x` in its last tile. Their results are not stored."""
     room = x.untyped_storage().nbytes() // x.itemsize - x.storage_offset() - x.size(1)
     num_rows = min(len(x) + tile.rows, room // x.stride(0) + 1)
     shape, box = [num_rows, x.size(1)], [tile.rows, tile.depth]
-    return describe(x, shape, [x.stride(0), 1], box, keep_fp8=True)
+    return tensor_descriptor(x, shape, [x.stride(0), 1], box, keep_fp8=True)
 
 
-def _describe_weight(codes: Tensor, problem: Problem, keep_fp8: bool, tile: Tile) -> Any:
+def _weight_descriptor(codes: Tensor, problem: Problem, keep_fp8: bool, tile: Tile) -> Any:
     """All the rows of a stack. A gated box takes a run of gate rows and one of up rows in turn."""
     width = codes.size(-1) // tile.fold
     num_rows, depth = codes.numel() // width, tile.depth * width // problem.in_width
     if not problem.gated:
-        return describe(codes, [num_rows, width], [width, 1], [tile.columns, depth], keep_fp8)
-    return describe(
+        return tensor_descriptor(
+            codes, [num_rows, width], [width, 1], [tile.columns, depth], keep_fp8
+        )
+    return tensor_descriptor(
         codes,
         [(num_rows - problem.out_width) // GATED_RUN, 2, GATED_RUN, width],
         [GATED_RUN * width, problem.out_width * width, width, 1],

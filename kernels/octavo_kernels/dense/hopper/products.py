@@ -16,8 +16,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from octavo_kernels.dense.codes import Scaling, decoded, group_of, load_group_terms, scale_values
 from octavo_kernels.dense.formats import FP8_BLOCK
-from octavo_kernels.hopper.copies import give_back, take
-from octavo_kernels.hopper.nibbles import FP4_SHORTFALL, widened
+from octavo_kernels.dense.hopper.nibbles import FP4_SHORTFALL, widened
+from octavo_kernels.tma import give_back, take
 
 _BLOCK = gl.constexpr(FP8_BLOCK)
 _CHUNK = gl.constexpr(128)

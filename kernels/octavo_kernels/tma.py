@@ -32,7 +32,7 @@ def _layout(item_bytes: int, row_bytes: int, rank: int) -> gl.NVMMASharedLayout:
 MATRIX_LAYOUT = gl.constexpr(_layout(2, 128, 2))
 
 
-def describe(
+def tensor_descriptor(
     base: Tensor, shape: list[int], strides: list[int], box: list[int], keep_fp8: bool = False
 ) -> TensorDescriptor:
     """A tensor for TMA to copy by the box. What lies outside `shape` reads as zero."""

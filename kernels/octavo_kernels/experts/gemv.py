@@ -1,15 +1,15 @@
-"""`mix_experts` for one token, in two launches of the kind in `dense/one_row.py`."""
+"""`mix_experts` for one token, in two launches of the kind in `dense/gemv.py`."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
 from octavo_kernels import launching
-from octavo_kernels.dense import one_row
+from octavo_kernels.dense import gemv
 from octavo_kernels.dense.codes import Scaling, unpack
 from octavo_kernels.dense.epilogue import Epilogue, load_row_terms
+from octavo_kernels.dense.gemv import hold, load_expert, run_sums
 from octavo_kernels.dense.norm import Norm
-from octavo_kernels.dense.one_row import hold, load_expert, run_sums
 from octavo_kernels.dense.quantized import Matrix
 from octavo_kernels.dense.tiles import is_interleaved
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
@@ -19,7 +19,7 @@ def suits(x: Tensor, top_k: int, gate_up: Matrix, down: Matrix) -> bool:
     """Whether it can read the weights, and the rows that a program needs fit its registers."""
     if len(x) != 1 or is_interleaved(gate_up) or is_interleaved(down):
         return False
-    return max(x.size(1), top_k * down.shape[-1]) * x.element_size() <= one_row.MAX_ROW_BYTES
+    return max(x.size(1), top_k * down.shape[-1]) * x.element_size() <= gemv.MAX_ROW_BYTES
 
 
 def mix(
@@ -35,9 +35,9 @@ def mix(
     down, epilogue = second
     (num_experts, width, inner), top_k = down.shape, chosen.size(1)
     activations = x.new_empty(top_k, inner)
-    one_row.project(x, first[0], norm, first[1], activations, gpu, chosen)
+    gemv.project(x, first[0], norm, first[1], activations, gpu, chosen)
     codes, scaling, format = unpack(down)
-    depth = one_row.depth_for(inner)
+    depth = gemv.depth_for(inner)
     num_rows, num_warps = _choose_tile(top_k, depth)
     launching.launch(
         _down_kernel, gpu, (launching.ceil_div(width, num_rows),),
@@ -58,10 +58,10 @@ def _down_kernel(
     weight: tl.tensor, scaling: Scaling, bias: tl.tensor, out: tl.tensor,
     NUM_EXPERTS: tl.constexpr, TOP_K: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr,
     FORMAT: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, ACCUMULATE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program holds the same few rows of every chosen expert, and so finishes their sum."""
-    let_next_kernel_start(OVERLAP)
+    let_next_kernel_start(PDL)
     columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows, held, row_terms = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
     for place in tl.static_range(TOP_K):
@@ -70,7 +70,7 @@ def _down_kernel(
         held += (hold(weight, scaling, rows[place], IN, DEPTH, FORMAT),)
         row_terms += (load_row_terms(rows[place][:, None], scaling.rows, bias),)
     channels = tl.arange(0, DEPTH)[None, :]
-    wait_for_previous_kernel(OVERLAP)
+    wait_for_previous_kernel(PDL)
 
     sums, shifts = 0.0, 0.0
     for place in tl.static_range(TOP_K):

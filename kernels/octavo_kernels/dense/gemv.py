@@ -1,4 +1,4 @@
-"""`linear` for one token. Each program holds whole weight rows in registers.
+"""`linear` for one token, a GEMV. Each program holds whole weight rows in registers.
 
 It loads them before it waits for the previous kernel, so memory stays busy between launches.
 In a gated projection a program takes gate and up rows alternately.
@@ -48,7 +48,7 @@ def project(
         num_rows, num_warps = _choose_tile(out_width, x.size(1), x.itemsize, has_groups)
     gain, eps, shift, centered = norm or (None, 0.0, None, False)
     launching.launch(
-        _one_row_kernel, gpu, (launching.ceil_div(out_width, num_rows), len(out)),
+        _gemv_kernel, gpu, (launching.ceil_div(out_width, num_rows), len(out)),
         x, gain, shift, eps, chosen, codes, scaling, epilogue.bias, out,
         CENTERED=centered, MATRICES=1 if chosen is None else len(codes), OUT=out.size(1),
         IN=x.size(1), FORMAT=format, ROWS=num_rows, DEPTH=depth, **epilogue.constants,
@@ -117,20 +117,20 @@ def load_expert(chosen: tl.tensor, NUM_EXPERTS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _one_row_kernel(
+def _gemv_kernel(
     x: tl.tensor, norm_gain: tl.tensor, norm_shift: tl.tensor, eps: tl.tensor, chosen: tl.tensor,
     weight: tl.tensor, scaling: Scaling, bias: tl.tensor, out: tl.tensor,
     CENTERED: tl.constexpr, MATRICES: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr,
     FORMAT: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, ACCUMULATE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = weight_rows(tl.program_id(0) * ROWS + tl.arange(0, ROWS), OUT, GATED, 1)
     if chosen is not None:
-        wait_for_previous_kernel(OVERLAP)
+        wait_for_previous_kernel(PDL)
         rows += load_expert(chosen + tl.program_id(1), MATRICES) * (2 * OUT if GATED else OUT)
         out += tl.program_id(1) * OUT
-    let_next_kernel_start(OVERLAP)  # which may therefore read `chosen` before its own wait
+    let_next_kernel_start(PDL)  # which may therefore read `chosen` before its own wait
     held = hold(weight, scaling, rows, IN, DEPTH, FORMAT)
     factors, shifts = load_row_terms(rows[:, None], scaling.rows, bias)
     channels = tl.arange(0, DEPTH)[None, :]
@@ -138,7 +138,7 @@ def _one_row_kernel(
     if norm_gain is not None:
         gain = tl.load(norm_gain + channels, inside, 0.0)
     if chosen is None:
-        wait_for_previous_kernel(OVERLAP)
+        wait_for_previous_kernel(PDL)
 
     token = tl.load(x + channels, inside, 0.0).to(tl.float32)
     if norm_gain is not None:
