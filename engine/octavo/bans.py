@@ -1,10 +1,17 @@
 """The tokens that a model's generation config forbids, given all that a sequence holds so far."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
+
+FORBIDDING_BIAS = -1e9  # finite, so that penalties and temperature leave it a number
+
+
+def forbidden_by(logit_bias: Mapping[int, float] | None) -> list[int]:
+    """A mask must ban these too, since their bias alone would let them win if no other is left."""
+    return [token for token, bias in (logit_bias or {}).items() if bias < FORBIDDING_BIAS / 2]
 
 
 class Bans(Struct, frozen=True, omit_defaults=True):

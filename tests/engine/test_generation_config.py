@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from driving import SMALL
-from octavo import LLM, SamplingParams, StartupError
+from octavo import LLM, SamplingParams, StartupError, StructuredOutputsParams
 from octavo.bans import Bans, BanTracker
 from octavo.frontend import defaults
 from octavo.loading.checkpoint import Checkpoint
@@ -73,6 +73,18 @@ def test_forbidden_tokens_bind_whatever_a_request_sets(folder, free, rule):
     expected = theirs(folder)
     assert expected != free
     assert ours(folder) == expected
+
+
+def test_a_suppressed_token_does_not_come_even_if_no_other_is_allowed(folder):
+    write(folder, eos_token_id=2, suppress_tokens=[40])
+    llm = LLM(folder, enforce_eager=True, **SMALL)
+    only_it = StructuredOutputsParams(choice=[llm.get_tokenizer().decode([40])])
+    rules = [{"allowed_token_ids": [40]}, {"structured_outputs": only_it}]
+    rules.append({"allowed_token_ids": [40, 41]})
+    params = [SamplingParams(max_tokens=2, **each) for each in rules]
+    answers = [each.outputs[0] for each in llm.generate([PROMPT] * 3, params, use_tqdm=False)]
+    assert [each.finish_reason for each in answers] == ["error", "error", "length"]
+    assert [list(each.token_ids) for each in answers] == [[], [], [41, 41]]
 
 
 TOKENS = st.integers(0, 3)

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from octavo.bans import BanTracker
+from octavo.bans import BanTracker, forbidden_by
 from octavo.constraints import lark
 from octavo.constraints.bitmask import Mask, allow, ban
 from octavo.constraints.compiler import CompiledGrammar
@@ -39,6 +39,7 @@ class Constraint:
         self._bad_words = tokens.bad_words
         self._output = token_array(())  # kept only for `_bad_words`
         self._bans = BanTracker(rules.bans, request.prompt) if rules.bans else None
+        self._forbidden = forbidden_by(request.sampling.logit_bias)
         self._grammar = grammar
         closing_tokens = grammar and grammar.closing_tokens
         self._repeats = Repeats(closing_tokens) if closing_tokens else None
@@ -47,7 +48,8 @@ class Constraint:
             grammar is not None
             and grammar.tokenizer.vocab_size == tokens.vocab_size
             and len(tokens.stop) <= _MAX_PLAIN_STOP_TOKENS
-            and not (self._bad_words or self._bans or self._repeats or self._allowed is not None)
+            and self._allowed is None
+            and not (self._bad_words or self._bans or self._forbidden or self._repeats)
         )
         # If so, a mask of `matcher` with none of `end_tokens` needs no narrowing: llguidance allows
         # its end token whenever a grammar is met or has failed.
@@ -130,6 +132,7 @@ class Constraint:
             allow(mask, self._stop_tokens)
         else:
             ban(mask, self._stop_tokens)
+        ban(mask, self._forbidden)
         if self._allowed is not None:
             mask &= self._allowed
         if self._bad_words:

@@ -4,14 +4,13 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from octavo.bans import Bans
+from octavo.bans import FORBIDDING_BIAS, Bans
 from octavo.constraints.bitmask import mask_of
 from octavo.frontend.defaults import GenerationConfig
 from octavo.messages import Sampling
 
 # A bias forbids a few tokens more cheaply than a mask, which must be made anew for each step.
 _MOST_BIASED = 64
-_NEVER = -1e9  # finite, so that penalties and temperature leave it a number
 
 
 class ModelRules:
@@ -28,7 +27,7 @@ class ModelRules:
         is_masked = len(never) > _MOST_BIASED
         self._bias = {token: bias for (token,), bias in config.sequence_bias if known([token])}
         if not is_masked:
-            self._bias |= dict.fromkeys(never, _NEVER)
+            self._bias |= dict.fromkeys(never, FORBIDDING_BIAS)
         # In transformers `min_new_tokens` replaces `min_length`. Any prompt meets a length of 1.
         min_length = 0 if config.min_new_tokens or config.min_length < 2 else config.min_length
         bans = Bans(
