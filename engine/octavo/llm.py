@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from octavo.constraints import StructuredOutputsConfig
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat import Conversation, render_chat
-from octavo.frontend.defaults import read_generation_config
-from octavo.frontend.prompts import RequestBuilder, naming_prompt
+from octavo.frontend.inputs.builder import RequestBuilder, naming_prompt
+from octavo.frontend.inputs.generation_config import read_generation_config
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.guest import TorchSettings, log_shown, release_memory, signals_held, torch_isolated
 from octavo.launch import launch_engine

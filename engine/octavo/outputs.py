@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from octavo.frontend.answer import Answer
+from octavo.frontend.output.answer import Answer
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.logs import logger
 from octavo.messages import EngineRequest, Start, TokenLogprobs, Update

@@ -14,8 +14,7 @@ from transformers import PreTrainedTokenizerFast
 import chat_templates as templates
 from chat_templates import TEMPLATES, histories
 from octavo.errors import InvalidRequest
-from octavo.frontend import fitting
-from octavo.frontend.chat import Conversation, render_chat
+from octavo.frontend.chat import Conversation, fitting, render_chat
 from octavo.frontend.tokenizer import Tokenizer
 from tiny_chat import byte_level_tokenizer
 

@@ -17,7 +17,7 @@ from transformers import (
 from driving import SMALL
 from octavo import LLM, SamplingParams, StartupError, StructuredOutputsParams
 from octavo.bans import Bans, BanTracker
-from octavo.frontend import defaults
+from octavo.frontend.inputs import generation_config
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import token_array
 from tiny_chat import save_tiny_chat_model
@@ -35,7 +35,7 @@ def write(folder, **fields):
 
 
 def read(folder, source="auto", **overrides):
-    return defaults.read_generation_config(Checkpoint.open(str(folder)), source, overrides)
+    return generation_config.read_generation_config(Checkpoint.open(str(folder)), source, overrides)
 
 
 def theirs(folder):
@@ -151,7 +151,7 @@ def test_what_cannot_be_honoured_is_refused_by_name_until_it_is_dropped(fields, 
 
 def test_keys_that_ask_for_nothing_pass_and_unknown_overrides_do_not(tmp_path):
     write(tmp_path, num_beams=1, typical_p=0.5, eta_cutoff=0.0, max_length=20, use_cache=False)
-    assert read(tmp_path) == defaults.GenerationConfig()
+    assert read(tmp_path) == generation_config.GenerationConfig()
     with pytest.raises(StartupError, match="beams"):
         read(tmp_path, beams=2)
 
@@ -172,4 +172,4 @@ pad_token_id bos_token_id eos_token_id decoder_start_token_id transformers_versi
 
 def test_each_key_that_transformers_knows_has_a_treatment():
     keys = {key for key in vars(GenerationConfig()) if not key.startswith("_")}
-    defaults.check_overrides(dict.fromkeys(keys - set(HARMLESS.split())))
+    generation_config.check_overrides(dict.fromkeys(keys - set(HARMLESS.split())))

@@ -5,10 +5,10 @@ import random
 import pytest
 
 from octavo import InvalidRequest, SamplingParams, StartupError
-from octavo.frontend.answer import Answer
 from octavo.frontend.chat import Conversation, render_chat
-from octavo.frontend.detokenizer import Detokenizer
-from octavo.frontend.stop_strings import StopStrings
+from octavo.frontend.output.answer import Answer
+from octavo.frontend.output.detokenizer import Detokenizer
+from octavo.frontend.output.stop_strings import StopStrings
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineRequest, Update

@@ -12,8 +12,8 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer
 
 from octavo import StartupError
-from octavo.frontend.tekken import convert_tekken
 from octavo.frontend.tokenizer import Tokenizer
+from octavo.frontend.tokenizer.tekken import convert_tekken
 from octavo.loading.checkpoint import Checkpoint
 from tiny_chat import TEMPLATE, byte_level_tokenizer, save_tokenizer, sentencepiece_tokenizer
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from octavo import InvalidRequest, SamplingParams
-from octavo.frontend.prompts import RequestBuilder
+from octavo.frontend.inputs.builder import RequestBuilder
 from octavo.messages import EngineInfo
 
 INFO = EngineInfo(

@@ -12,15 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from octavo import InvalidRequest, SamplingParams
+from octavo.frontend.job import Job
+from octavo.frontend.output.delta import Delta
 from octavo.frontend.parsing import Arguments, CallStart, Content, Reasoning
 from octavo.messages import EngineInfo, EngineRequest, EngineStats, Start, TokenLogprobs, Update
 from octavo.process.wire import Add, Pause, Resume, Step
 from octavo_server.api.lazy_json import LazyList, json_pieces
 from octavo_server.generation import budget
-from octavo_server.generation.choice import Delta
 from octavo_server.generation.delta_log import ChoiceLog, DeltaLog
 from octavo_server.generation.generation import MAX_BACKLOG
-from octavo_server.generation.job import Job
 from octavo_server.generation.model import Plan
 from octavo_server.generation.service import Service
 from octavo_server.settings import Settings

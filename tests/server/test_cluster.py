@@ -29,7 +29,7 @@ class Cluster(Server):
 
     @property
     def engines(self):
-        return [each for each in self.processes if "octavo.process.worker" in words(each)]
+        return [each for each in self.processes if "octavo.process.main" in words(each)]
 
     def by_replica(self, name, **labels):
         return {

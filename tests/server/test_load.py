@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from octavo.constraints.lark import MAX_GRAMMAR_CHARS
-from octavo.frontend.validation import (
+from octavo.frontend.inputs.validation import (
     MAX_BAD_WORDS_CHARS,
     MAX_CHOICES,
     MAX_STOP_STRINGS,

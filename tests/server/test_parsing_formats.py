@@ -8,7 +8,7 @@ import re
 
 import pytest
 
-from octavo.frontend.call_formats import call_writer
+from octavo.frontend.chat.call_formats import call_writer
 from octavo.frontend.parsing import Arguments, Content
 from octavo.frontend.parsing.recognition import TOOL_PARSERS
 from server import markup

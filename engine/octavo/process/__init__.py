@@ -2,6 +2,6 @@
 
 client    the front end's handle: starts it, sends it requests, hears its steps
 watchdog  decides when it has stopped
-worker    what runs inside it
+main      what runs inside it
 wire      the messages between the two
 """

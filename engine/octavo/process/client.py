@@ -43,7 +43,7 @@ class EngineProcess:
         # Nothing is sent on this pair. Each side learns from its closing that the other has died.
         self._lifeline, far_end = socket.socketpair()
         # -P keeps the working directory's files from shadowing modules.
-        command = [sys.executable, "-P", "-m", "octavo.process.worker", str(os.getpid())]
+        command = [sys.executable, "-P", "-m", "octavo.process.main", str(os.getpid())]
         with far_end:
             self._process = subprocess.Popen(
                 [*command, self._folder, msgspec.json.encode(options).decode()],

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from octavo.frontend.validation import check_strings
+from octavo.frontend.inputs.validation import check_strings
+from octavo.frontend.job import Job
 from octavo_server.api.root_path import route_path
 from octavo_server.errors import ApiError
-from octavo_server.generation.job import Job
 
 # Every other path is guarded, so a new route is safe by default.
 OPEN_PATHS = frozenset({"/", "/health", "/metrics", "/openapi.json", "/docs"})

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from octavo.frontend.output.delta import Delta
 from octavo.frontend.parsing import Arguments, CallStart, Content, Reasoning
 from octavo_server.api.lazy_json import json_pieces
 from octavo_server.api.reply import Writer
 from octavo_server.api.sending import Json
 from octavo_server.errors import ApiError
-from octavo_server.generation.choice import Delta
 from octavo_server.generation.delta_log import DeltaLog
 from octavo_server.generation.generation import Generation
 

@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from octavo.errors import InvalidRequest
+from octavo.frontend.job import Job
 from octavo.sampling_params import SamplingParams, StructuredOutputsParams
-from octavo_server.generation.job import Job
 
 # Arguments for `StructuredOutputsParams`, by the name of the field that asks for them.
 Constraints = dict[str, dict[str, Any]]

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
+from octavo.frontend.job import Job
+from octavo.frontend.output.delta import Delta
 from octavo_server.api.auth import with_private_cache
 from octavo_server.api.bodies import lane_of
 from octavo_server.api.lazy_json import json_pieces
 from octavo_server.api.sending import Json, service_of
 from octavo_server.errors import ApiError
-from octavo_server.generation.choice import Delta
 from octavo_server.generation.delta_log import DeltaLog
 from octavo_server.generation.generation import Generation
-from octavo_server.generation.job import Job
 
 _MAX_TOKENS_ON_LOOP = 512  # more are written in a thread, so that other streams go on
 _CHUNK_BYTES = 2**20  # the next chunk is written once the client has taken this one

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
 from octavo.errors import InvalidRequest
-from octavo.frontend.validation import checked_tokens
+from octavo.frontend.inputs.validation import checked_tokens
 from octavo_server.api.bodies import in_thread, read_body, takes
 from octavo_server.api.openai.conversation import AnyToolChoice, to_conversation
 from octavo_server.api.sending import json_response, service_of

@@ -85,7 +85,7 @@ def _check_parsers(tool_parser: str | None, reasoning_parser: str | None) -> Non
 def _check_template(flag: str) -> None:
     import jinja2
 
-    from octavo_server.generation.template import read_template
+    from octavo.frontend.chat.template import read_template
 
     # transformers adds the tag `generation`, which has the syntax of a bare `with`.
     source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", read_template(flag) or "")
@@ -98,7 +98,7 @@ def _check_template(flag: str) -> None:
 
 
 def _check_overrides(overrides: Mapping[str, Any]) -> None:
-    from octavo.frontend.defaults import read_generation_config
+    from octavo.frontend.inputs.generation_config import read_generation_config
     from octavo.loading.checkpoint import Checkpoint
 
     read_generation_config(Checkpoint("", Path()), "vllm", overrides)  # this reads no file

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec import msgpack
 
+from octavo.frontend.output.delta import Delta
 from octavo.frontend.parsing import Content, Event, Reasoning
 from octavo.messages import TokenLogprobs
-from octavo_server.generation.choice import Delta
 
 # So many deltas of a request are left as they are, so that ordinary answers are never packed.
 _MOST_LOOSE = 16_384

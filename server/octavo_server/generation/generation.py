@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from msgspec import msgpack
 
-from octavo.frontend.answer import Answer
+from octavo.frontend.output.answer import Answer
+from octavo.frontend.output.delta import Delta, FinishReason
 from octavo.frontend.parsing import Event
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.messages import EngineRequest, TokenLogprobs, Update
 from octavo_server.errors import ApiError
-from octavo_server.generation.choice import Delta, FinishReason
 from octavo_server.generation.model import Plan
 from octavo_server.metrics import Timeline
 

@@ -10,18 +10,18 @@ from msgspec.structs import replace
 from octavo.constraints import StructuredOutputsConfig
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat import Conversation, find_template, render_chat
-from octavo.frontend.defaults import read_generation_config
+from octavo.frontend.chat.template import read_template, try_template
+from octavo.frontend.inputs.builder import RequestBuilder
+from octavo.frontend.inputs.generation_config import read_generation_config
+from octavo.frontend.inputs.validation import INT64_MAX, check_integer
+from octavo.frontend.job import Job
 from octavo.frontend.parsing import AnswerParser, ChatFormat, Tool
-from octavo.frontend.prompts import RequestBuilder
 from octavo.frontend.tokenizer import Tokenizer
-from octavo.frontend.validation import INT64_MAX, check_integer
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineInfo, EngineRequest, TokenRules
 from octavo.options import EngineOptions
 from octavo.sampling_params import SamplingParams
 from octavo_server.errors import ApiError
-from octavo_server.generation.job import Job
-from octavo_server.generation.template import read_template, try_template
 from octavo_server.settings import Settings
 
 MAX_PROMPT_ENTRIES = 2**23  # in one answer: enough for 20 logprobs on each of 390,000 tokens

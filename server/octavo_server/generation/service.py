@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 from octavo.errors import InvalidRequest
+from octavo.frontend.job import Job
 from octavo.logs import logger
 from octavo.messages import Update
 from octavo.process.wire import Abort, Add, Command, Pause, Resume, Step
 from octavo_server.errors import ApiError
 from octavo_server.generation.budget import fit_to_budget
 from octavo_server.generation.generation import Generation, Sequence
-from octavo_server.generation.job import Job
 from octavo_server.generation.model import Plan, ServedModel
 from octavo_server.generation.threads import Lane, Threads
 from octavo_server.metrics import Metrics

@@ -50,7 +50,7 @@ def wedge(*_):
         ctypes.PyDLL(None).pause()
 
 
-if "octavo.process.worker" in sys.orig_argv:
+if "octavo.process.main" in sys.orig_argv:
     import llguidance
 
     def compile_slowly(tokenizer, grammar, compile_grammar=llguidance.LLMatcher, **options):

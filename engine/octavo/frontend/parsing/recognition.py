@@ -1,7 +1,7 @@
 """Which formats a model writes: by its chat template's source, unless a parser is named."""
 
 from octavo.errors import StartupError
-from octavo.frontend.call_formats import recognize_format
+from octavo.frontend.chat.call_formats import recognize_format
 from octavo.frontend.parsing.formats import gemma, harmony
 from octavo.frontend.parsing.formats.base import ToolFormat
 from octavo.frontend.parsing.formats.deepseek import DeepSeekV3, DeepSeekV31

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from octavo.frontend.output.delta import Delta
 from octavo.frontend.parsing import CallStart, Content, Reasoning
 from octavo_server.api.anthropic.signature import UNSIGNED, signature_with
 from octavo_server.api.blocks import Block, BlockWriter, arguments_object
 from octavo_server.api.sending import Json
 from octavo_server.errors import ApiError
-from octavo_server.generation.choice import Delta
 from octavo_server.generation.generation import Generation
 
 _ERROR_TYPES = {

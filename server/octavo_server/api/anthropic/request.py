@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat import Conversation
+from octavo.frontend.job import Job
 from octavo_server.api.anthropic.content import Text, Tool, Turn
 from octavo_server.api.anthropic.history import History
 from octavo_server.api.fields import Constraints, GenerationFields
-from octavo_server.generation.job import Job
 
 
 class ToolChoice(Struct):

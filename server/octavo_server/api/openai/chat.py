@@ -9,6 +9,8 @@ from fastapi import APIRouter, Request, Response
 
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat import Conversation, content_text
+from octavo.frontend.job import Job
+from octavo.frontend.output.delta import Delta, Message
 from octavo.frontend.parsing import Arguments, CallStart, Content
 from octavo_server.api.bodies import read_body, takes
 from octavo_server.api.openai import shapes
@@ -22,10 +24,8 @@ from octavo_server.api.openai.fields import ChoiceFields
 from octavo_server.api.openai.logprobs import LogprobWriter, prompt_logprobs
 from octavo_server.api.reply import Reply
 from octavo_server.api.sending import Json, answer_id
-from octavo_server.generation.choice import Delta, Message
 from octavo_server.generation.delta_log import ChoiceLog
 from octavo_server.generation.generation import Generation
-from octavo_server.generation.job import Job
 
 router = APIRouter()
 

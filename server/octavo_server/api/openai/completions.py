@@ -8,19 +8,19 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from octavo.errors import InvalidRequest
-from octavo.frontend.detokenizer import Detokenizer
-from octavo.frontend.prompts import naming_prompt
-from octavo.frontend.validation import check_num_choices, checked_tokens
+from octavo.frontend.inputs.builder import naming_prompt
+from octavo.frontend.inputs.validation import check_num_choices, checked_tokens
+from octavo.frontend.job import Job, Prompts
+from octavo.frontend.output.delta import Delta
+from octavo.frontend.output.detokenizer import Detokenizer
 from octavo_server.api.bodies import read_body, takes
 from octavo_server.api.openai import shapes
 from octavo_server.api.openai.fields import ChoiceFields
 from octavo_server.api.openai.logprobs import LogprobWriter, Position, prompt_logprobs
 from octavo_server.api.reply import Reply
 from octavo_server.api.sending import Json, answer_id, service_of
-from octavo_server.generation.choice import Delta
 from octavo_server.generation.delta_log import ChoiceLog
 from octavo_server.generation.generation import Generation
-from octavo_server.generation.job import Job, Prompts
 
 _DEFAULT_MAX_TOKENS = 16
 

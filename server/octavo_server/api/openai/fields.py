@@ -6,8 +6,8 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from octavo.errors import InvalidRequest
+from octavo.frontend.job import Job
 from octavo_server.api.fields import Constraints, GenerationFields
-from octavo_server.generation.job import Job
 
 
 class StreamOptions(Struct):

@@ -4,12 +4,12 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 
+from octavo.frontend.output.delta import Delta
 from octavo_server.api.lazy_json import LazyList, json_pieces
 from octavo_server.api.openai.fields import ChoiceFields, StreamOptions
 from octavo_server.api.reply import Writer
 from octavo_server.api.sending import Json, data_event, encode_json
 from octavo_server.errors import ApiError
-from octavo_server.generation.choice import Delta
 from octavo_server.generation.delta_log import ChoiceLog, DeltaLog
 from octavo_server.generation.generation import Generation
 

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator
 
+from octavo.frontend.output.delta import Delta
 from octavo.frontend.parsing import CallStart, Content, Reasoning
 from octavo_server.api.blocks import Block, BlockWriter, arguments_object
 from octavo_server.api.lazy_json import LazyList
@@ -15,7 +16,6 @@ from octavo_server.api.openai.responses.tools import Callee, Tools
 from octavo_server.api.openai.shapes import error_body
 from octavo_server.api.sending import Json
 from octavo_server.errors import ApiError
-from octavo_server.generation.choice import Delta
 from octavo_server.generation.delta_log import ChoiceLog
 from octavo_server.generation.generation import Generation
 

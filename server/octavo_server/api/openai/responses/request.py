@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat import Conversation
+from octavo.frontend.job import Job
 from octavo_server.api.fields import Constraints, GenerationFields
 from octavo_server.api.openai.conversation import effort_kwargs
 from octavo_server.api.openai.responses.history import History
@@ -17,7 +18,6 @@ from octavo_server.api.openai.responses.items import (
     required,
 )
 from octavo_server.api.openai.responses.tools import Tools
-from octavo_server.generation.job import Job
 
 
 class ResponsesRequest(GenerationFields, kw_only=True):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from octavo.frontend.fitting.draft import Draft
+from octavo.frontend.chat.fitting.draft import Draft
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 

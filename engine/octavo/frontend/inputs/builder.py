@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from octavo.constraints import StructuredOutputsConfig, build_grammar
 from octavo.errors import InvalidRequest, Overflow
-from octavo.frontend import validation
-from octavo.frontend.defaults import GenerationConfig
-from octavo.frontend.model_rules import ModelRules
-from octavo.frontend.stop_strings import stop_strings
+from octavo.frontend.inputs import validation
+from octavo.frontend.inputs.generation_config import GenerationConfig
+from octavo.frontend.inputs.model_rules import ModelRules
+from octavo.frontend.output.stop_strings import stop_strings
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.messages import EngineInfo, EngineRequest, Sampling, TokenRules
 from octavo.sampling_params import SamplingParams

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from octavo.errors import InvalidRequest
-from octavo.frontend.byte_level import BYTE_OF
-from octavo.frontend.deepseek import deepseek_template
-from octavo.frontend.pretrained import load_pretrained
+from octavo.frontend.tokenizer.byte_level import BYTE_OF
+from octavo.frontend.tokenizer.deepseek import deepseek_template
+from octavo.frontend.tokenizer.pretrained import load_pretrained
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import Vocabulary
 

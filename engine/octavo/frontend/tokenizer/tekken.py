@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from octavo.frontend.byte_level import spell
+from octavo.frontend.tokenizer.byte_level import spell
 
 BOS, EOS = "<s>", "</s>"
 # The first files do not list their control tokens, and all have these.

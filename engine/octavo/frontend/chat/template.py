@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from octavo.errors import InvalidRequest, StartupError
-from octavo.frontend.chat import Conversation, render_chat
+from octavo.frontend.chat.rendering import Conversation, render_chat
 from octavo.frontend.tokenizer import Tokenizer
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from octavo.frontend.call_formats import CallWriter, to_json
+from octavo.frontend.chat.call_formats import CallWriter, to_json
 
 NO_RESULT = "No result was returned."
 # These stand between two turns of one side, for templates that want the sides to alternate.

@@ -1,7 +1,7 @@
 """Follows one sequence's updates and decides where its text ends."""
 
-from octavo.frontend.detokenizer import Detokenizer
-from octavo.frontend.stop_strings import StopStrings, stop_strings
+from octavo.frontend.output.detokenizer import Detokenizer
+from octavo.frontend.output.stop_strings import StopStrings, stop_strings
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.messages import EngineRequest, FinishReason, Update
 from octavo.sampling_params import SamplingParams

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from octavo.frontend.call_formats import CallWriter
+from octavo.frontend.chat.call_formats import CallWriter
 
 # As `chat` has checked it: the content is a string, and a call's arguments are an object.
 Message = dict[str, Any]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo.errors import StartupError
-from octavo.frontend.tekken import BOS, EOS, convert_tekken
+from octavo.frontend.tokenizer.tekken import BOS, EOS, convert_tekken
 from octavo.loading.checkpoint import TOKENIZER_FILES, Checkpoint
 from octavo.logs import logger
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from octavo.errors import InvalidRequest, StartupError
-from octavo.frontend.validation import check_params
+from octavo.frontend.inputs.validation import check_params
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.config import Count
 from octavo.sampling_params import SamplingParams

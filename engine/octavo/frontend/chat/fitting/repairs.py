@@ -8,8 +8,8 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from octavo.frontend.fitting import wording
-from octavo.frontend.fitting.draft import (
+from octavo.frontend.chat.fitting import wording
+from octavo.frontend.chat.fitting.draft import (
     INSTRUCTING_ROLES,
     Draft,
     Message,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from octavo.errors import InvalidRequest
-from octavo.frontend.stop_strings import stop_strings
+from octavo.frontend.output.stop_strings import stop_strings
 from octavo.messages import MAX_LOGPROBS, token_array
 from octavo.sampling_params import SamplingParams
 

@@ -12,8 +12,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from octavo.frontend.call_formats import to_json
-from octavo.frontend.fitting.draft import (
+from octavo.frontend.chat.call_formats import to_json
+from octavo.frontend.chat.fitting.draft import (
     INSTRUCTING_ROLES,
     Draft,
     Message,
@@ -22,7 +22,7 @@ from octavo.frontend.fitting.draft import (
     split_instructions,
     with_results,
 )
-from octavo.frontend.fitting.repairs import Repair, one_call_per_turn
+from octavo.frontend.chat.fitting.repairs import Repair, one_call_per_turn
 
 _NEAREST_HARMONY_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 _HARMONY_HEADER = re.compile(r"<\|channel\|>(analysis|final)<\|message\|>")

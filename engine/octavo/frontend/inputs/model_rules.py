@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from octavo.bans import FORBIDDING_BIAS, Bans
 from octavo.constraints.bitmask import mask_of
-from octavo.frontend.defaults import GenerationConfig
+from octavo.frontend.inputs.generation_config import GenerationConfig
 from octavo.messages import Sampling
 
 # A bias forbids a few tokens more cheaply than a mask, which must be made anew for each step.

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from octavo.errors import InvalidRequest
-from octavo.frontend.call_formats import call_writer
-from octavo.frontend.fitting import dialects, render_whole
-from octavo.frontend.fitting.draft import Draft, joined
+from octavo.frontend.chat.call_formats import call_writer
+from octavo.frontend.chat.fitting import dialects, render_whole
+from octavo.frontend.chat.fitting.draft import Draft, joined
 from octavo.frontend.tokenizer import REPLACEMENT, Tokenizer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")

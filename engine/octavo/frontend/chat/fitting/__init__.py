@@ -12,10 +12,10 @@ from dataclasses import replace
 from itertools import count
 
 from octavo.errors import InvalidRequest
-from octavo.frontend.fitting.abridging import abridge
-from octavo.frontend.fitting.draft import Draft, Message
-from octavo.frontend.fitting.efforts import with_nearest_effort
-from octavo.frontend.fitting.repairs import REPAIRS, Repair
+from octavo.frontend.chat.fitting.abridging import abridge
+from octavo.frontend.chat.fitting.draft import Draft, Message
+from octavo.frontend.chat.fitting.efforts import with_nearest_effort
+from octavo.frontend.chat.fitting.repairs import REPAIRS, Repair
 
 Render = Callable[[Draft], str]
 
