@@ -18,7 +18,7 @@ LLAMA = Path(__file__).parents[2] / "configs/shapes/llama-3.1-8b"
 
 def cost_of(folder):
     family = read_family(Checkpoint.open(str(folder)))
-    return ModelCost.of(*family.sketch(torch.bfloat16), family)
+    return ModelCost.of(*family.build_on_meta(torch.bfloat16), family)
 
 
 def test_limits_agree_with_arithmetic_by_hand():

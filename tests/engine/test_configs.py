@@ -91,7 +91,9 @@ def test_defaults_and_older_names_agree_with_transformers(model_type, fields, tm
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(theirs, dtype=torch.float32)
         tensors = {id(each): each for each in model.state_dict(keep_vars=True).values()}
-        assert ours.sketch(torch.float32)[0].num_bytes == sum(t.nbytes for t in tensors.values())
+        assert ours.build_on_meta(torch.float32)[0].num_bytes == sum(
+            t.nbytes for t in tensors.values()
+        )
 
 
 @pytest.mark.parametrize(
@@ -118,6 +120,8 @@ def test_defaults_and_older_names_agree_with_transformers(model_type, fields, tm
         ("bloom", {"slow_but_exact": True, "pretraining_tp": 2}, "slow_but_exact"),
         ("gpt_neox", {"head_dim": 16}, "head_dim must be"),
         ("gemma3_text", {"rope_scaling": YARN | {"truncate": False}}, "truncate cannot"),
+        ("gemma3_text", {"rope_scaling": {"type": "longrope"}}, "longrope is not supported"),
+        ("deepseek_v32", {"rope_scaling": {"type": "longrope"}}, "longrope is not supported"),
         ("deepseek_v32", {"rope_interleave": False}, "sets rope_interleave"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "sets swiglu_alpha"),
         ("mixtral", {"num_experts_per_tok": 9}, "cannot be routed"),
@@ -126,7 +130,7 @@ def test_defaults_and_older_names_agree_with_transformers(model_type, fields, tm
 )
 def test_what_cannot_be_honoured_is_refused_by_name(model_type, fields, message, tmp_path):
     with pytest.raises(StartupError, match=message):
-        read_family(write(tmp_path, model_type, SIZES | fields)).sketch(torch.float32)
+        read_family(write(tmp_path, model_type, SIZES | fields)).build_on_meta(torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +151,7 @@ def test_a_family_that_overflows_float16_never_gets_it(tmp_path):
     family = read_family(write(tmp_path, "gemma2", SIZES | {"dtype": "float16"}))
     assert family.dtype == "bfloat16"
     with pytest.raises(StartupError, match="overflows in float16"):
-        family.sketch(torch.float16)
+        family.build_on_meta(torch.float16)
 
 
 def test_end_tokens_come_from_the_outermost_file_that_has_them(tmp_path):

@@ -15,7 +15,7 @@ from driving import run, start_engine
 from octavo.errors import StartupError
 from octavo.kv_cache.block_tables import BlockTables
 from octavo.kv_cache.layout import CacheLayout
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheConfig, CacheRegistry
 from octavo.loading.weights import Weights
 from octavo.messages import EngineRequest, Sampling
 from octavo.models import read_family
@@ -139,9 +139,12 @@ def family_of(fields):
 )
 def test_bytes_that_a_token_keeps(fields, kv_dtype, formula):
     nowhere, length, chunk = torch.device("meta"), 131072, 8192
-    cache = KVCache(torch.bfloat16, nowhere, 64, length, 1, kv_dtype=kv_dtype)
-    family_of(fields).build(Weights(cache.dtype, nowhere), cache)
-    tables = BlockTables(CacheLayout(cache.block_size, cache.packing.windows, chunk), 4000, False)
+    family = family_of(fields)
+    size = max(64, family.block_size_multiple)
+    registry = CacheRegistry(CacheConfig(torch.bfloat16, nowhere, size, length, 1, kv_dtype))
+    family.build(Weights(torch.bfloat16, nowhere), registry)
+    cache = registry.place()
+    tables = BlockTables(CacheLayout(size, cache.windows, chunk), 4000, False)
     request = Request(EngineRequest(0, [0] * length, 1), (0, 0), [0] * length)
     assert tables.attach(request, 0)
     while request.num_computed < length:
@@ -178,7 +181,7 @@ def test_defaults_are_those_of_transformers(model_type):
 )
 def test_a_bad_configuration_is_refused(changes, words):
     with pytest.raises(StartupError, match=words):
-        family_of(FLASH | changes).sketch(torch.bfloat16)
+        family_of(FLASH | changes).build_on_meta(torch.bfloat16)
 
 
 def test_a_table_that_names_missing_experts_is_refused(v4, tmp_path):

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM
 from driving import run, start_engine
 from octavo.errors import StartupError
 from octavo.kv_cache.layout import CacheLayout
-from octavo.kv_cache.placement import Need, pack
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.placement import Need, place_pages
+from octavo.kv_cache.storage import CacheConfig, CacheRegistry
 from octavo.messages import EngineRequest, Sampling
 from octavo.options import EngineOptions
 from octavo.startup import memory
@@ -27,7 +27,7 @@ BLOCK_BYTES, STATE_BYTES = 1024, 4096
 
 @given(st.lists(st.builds(Need, st.integers(1, 300), st.sampled_from([0, 8, 99])), min_size=1))
 def test_a_tables_pages_share_a_window_and_no_byte(needs):
-    cell_bytes, windows, places = pack(needs)
+    cell_bytes, windows, places = place_pages(needs)
     assert list(windows) == sorted(windows)
     assert {place.table for place in places} == set(range(len(windows)))
     for need, (table, column, offset) in zip(needs, places, strict=True):
@@ -40,19 +40,20 @@ def test_a_tables_pages_share_a_window_and_no_byte(needs):
 
 def test_five_local_layers_for_each_global_one_waste_nothing():
     needs = [Need(4096, 1024 if (layer + 1) % 6 else 0) for layer in range(48)]
-    cell_bytes, windows, _ = pack(needs)
+    cell_bytes, windows, _ = place_pages(needs)
     assert (cell_bytes, windows) == ([4096] * 8, (0, *[1024] * 5))
 
 
 def size_pools(default, available, windows=(0,), has_states=False, **options):
     """`default` and `available` count blocks, of which a state takes four."""
-    cache = KVCache(torch.float32, torch.device("meta"), 16, 4096, max_num_seqs=10)
+    registry = CacheRegistry(CacheConfig(torch.float32, torch.device("meta"), 16, 4096, 10))
     for window in windows:
-        cache.rows(BLOCK_BYTES // 16, dtype=torch.uint8, window=window)
+        registry.auxiliary(BLOCK_BYTES // 16, dtype=torch.uint8, window=window)
     if has_states:
-        cache.state(STATE_BYTES, dtype=torch.uint8)
+        registry.state(STATE_BYTES, dtype=torch.uint8)
+    cache = registry.place()
     room = memory.Room(default * BLOCK_BYTES, available * BLOCK_BYTES, "Get more")
-    layout = CacheLayout(16, cache.packing.windows, max_chunk=16)
+    layout = CacheLayout(16, cache.windows, max_chunk=16)
     return memory.size_pools(room, EngineOptions(model="any", **options), cache, layout)
 
 

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from driving import run, start_engine
 from octavo.errors import StartupError
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheConfig, CacheRegistry
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineRequest, Sampling
 from octavo.models import read_family
@@ -156,7 +156,7 @@ def test_a_stored_copy_of_a_tied_head_takes_no_memory(tmp_path):
     checkpoint, nowhere = Checkpoint.open(str(tmp_path)), torch.device("meta")
     family = read_family(checkpoint)
     weights = family.weights(torch.float32, nowhere, files=checkpoint.weight_files())
-    family.build(weights, KVCache(torch.float32, nowhere, 16, 512, 1))
+    family.build(weights, CacheRegistry(CacheConfig(torch.float32, nowhere, 16, 512, 1)))
     assert weights.num_bytes == 4 * model.num_parameters()
 
 

@@ -20,8 +20,7 @@ from low_bit_files import (
     modelopt_fp8,
     modelopt_nvfp4,
 )
-from octavo.kv_cache.storage import KVCache
-from octavo.loading import slot as slots
+from octavo.kv_cache.storage import CacheConfig, CacheRegistry
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.quantization import read_quantization
 from octavo.loading.weights import Weights
@@ -161,7 +160,9 @@ CASES = {
 def loaded(monkeypatch):
     """The weights of each engine that starts."""
     found, load = [], Weights.load
-    monkeypatch.setattr(Weights, "load", lambda self: found.append(self) or load(self))
+    monkeypatch.setattr(
+        Weights, "load", lambda self, *args: found.append(self) or load(self, *args)
+    )
     return found
 
 
@@ -192,7 +193,7 @@ def errors(engine, oracle):
 
 
 def held_as_codes(weights):
-    return {name for name, slot in weights._slots.items() if isinstance(slot.target, Quantized)}
+    return {name for name, each in weights.parameters.items() if isinstance(each.target, Quantized)}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -224,9 +225,9 @@ def values_held(folder, device):
     quantization = replace(read_quantization(checkpoint, None, device), compressed=True)
     family = read_family(checkpoint)
     weights = family.weights(torch.bfloat16, device, quantization, checkpoint.weight_files())
-    family.build(weights, KVCache(torch.bfloat16, device, 16, 64, 1))
+    family.build(weights, CacheRegistry(CacheConfig(torch.bfloat16, device, 16, 64, 1)))
     weights.load()
-    targets = {name: weights._slots[name].target for name in held_as_codes(weights)}
+    targets = {name: weights.parameters[name].target for name in held_as_codes(weights)}
     return {name: each.dequantize(torch.float32).cpu() for name, each in targets.items()}
 
 
@@ -234,7 +235,7 @@ def values_held(folder, device):
 def test_codes_keep_their_values_when_interleaved_a_few_rows_at_a_time(case, tmp_path, monkeypatch):
     published = prepare(case, tmp_path)[0]
     expected = values_held(published, "cpu")
-    monkeypatch.setattr(slots, "_COPIED_BYTES", 1000)
+    monkeypatch.setattr("octavo.loading.parameter._COPIED_BYTES", 1000)
     monkeypatch.setattr("octavo_kernels.dense.quantized._can_interleave", lambda *args: True)
     torch.testing.assert_close(values_held(published, "cpu"), expected, rtol=0, atol=0)
 

@@ -116,7 +116,7 @@ def test_defaults_and_sizes_agree_with_transformers(fields, tmp_path):
     assert attends == [kind == "full_attention" for kind in theirs.layer_types]
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(theirs, dtype=torch.float32)
-    assert ours.sketch(torch.float32)[0].num_bytes == 4 * model.num_parameters()
+    assert ours.build_on_meta(torch.float32)[0].num_bytes == 4 * model.num_parameters()
 
 
 @pytest.mark.parametrize(
@@ -131,4 +131,4 @@ def test_defaults_and_sizes_agree_with_transformers(fields, tmp_path):
 )
 def test_what_cannot_be_honoured_is_refused(fields, message, tmp_path):
     with pytest.raises(StartupError, match=message):
-        family_of(tmp_path, model_type="qwen3_5_moe_text", **fields).sketch(torch.float32)
+        family_of(tmp_path, model_type="qwen3_5_moe_text", **fields).build_on_meta(torch.float32)

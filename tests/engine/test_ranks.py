@@ -167,7 +167,7 @@ def test_any_width_is_dealt_out_once_and_with_the_right_scales():
 def test_a_rank_holds_only_its_part():
     family = read_family(Checkpoint.open(str(SHAPES / "llama-3.1-8b")))
     (whole, whole_cache), (part, cache) = (
-        family.sketch(torch.bfloat16, None, Shard(0, n)) for n in (1, 8)
+        family.build_on_meta(torch.bfloat16, None, Shard(0, n)) for n in (1, 8)
     )
     on_every_rank = 2 * 4096 * (128256 + 2 * 32 + 1)  # the embedding and the norms
     assert 8 * (part.num_bytes - on_every_rank) == whole.num_bytes - on_every_rank

@@ -11,10 +11,6 @@ from octavo.kv_cache.storage import KVCache, Pages
 from octavo.loading.weights import Weights
 from octavo.models.base import Family
 
-# Each family's config.json has its own names for these two.
-_TOP_K_FIELDS = ("num_experts_per_tok", "top_k_experts")
-_NUM_EXPERTS_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts")
-
 
 class Work(NamedTuple):
     num_bytes: float  # read from the device's memory
@@ -59,7 +55,7 @@ class ModelCost(NamedTuple):
                 flop = 2 * sizes.num_heads * (sizes.head_dim + sizes.value_dim)
                 kinds[Keys(layer.window, token_bytes, flop)] += 1
         num_bytes = num_weights = 0.0
-        for name, parameter in weights._slots.items():
+        for name, parameter in weights.parameters.items():
             share = _share_read_by_a_token(name, held(parameter.shape[0]), family)
             num_bytes += share * parameter.target.nbytes
             num_weights += share * math.prod(map(held, parameter.shape))
@@ -73,14 +69,9 @@ class ModelCost(NamedTuple):
 
 
 def _share_read_by_a_token(name: str, num_rows: int, family: Family) -> float:
-    if ".experts." in name:
-        return _field(family, _TOP_K_FIELDS) / _field(family, _NUM_EXPERTS_FIELDS)
+    if ".experts." in name and (sizes := family.expert_sizes):
+        return sizes.top_k / sizes.num_experts
     return 1 / num_rows if ".embed_tokens_per_layer." in name else 1.0
-
-
-def _field(family: Family, names: tuple[str, ...]) -> int:
-    [value] = {getattr(family, name, None) or 0 for name in names} - {0}
-    return value
 
 
 def least_work(workload: Workload, model: ModelCost) -> Iterator[Work]:

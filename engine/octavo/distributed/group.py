@@ -34,15 +34,17 @@ class Group:
             options.asyncOp = False  # type: ignore[attr-defined]
         with default_environment(_NCCL_SETTINGS if device.type == "cuda" else {}):
             self._backend: Any = _open_backend(store, rank, num_ranks, device)
-            self.sum(torch.zeros(1, device=device)).item()  # NCCL connects in its first collective
+            self.all_reduce(
+                torch.zeros(1, device=device)
+            ).item()  # NCCL connects in its first collective
         store.set_timeout(timedelta(seconds=1))  # how long a late reader looks for the file
 
-    def sum(self, part: Tensor, residual: Tensor | None = None) -> Tensor:
+    def all_reduce(self, part: Tensor, residual: Tensor | None = None) -> Tensor:
         """The sum of every rank's `part`, added into `residual` if given. All get the same bits."""
         _finish(self._backend.allreduce([part], self._summing))
         return part if residual is None else residual.add_(part)
 
-    def gather(self, part: Tensor) -> tuple[Tensor, ...]:
+    def all_gather(self, part: Tensor) -> tuple[Tensor, ...]:
         parts = part.new_empty(self._num_ranks * len(part), *part.shape[1:])
         _finish(self._backend._allgather_base(parts, part, self._gathering))
         return parts.chunk(self._num_ranks)

@@ -20,17 +20,17 @@ class Place(NamedTuple):
     offset: int  # in bytes, within a cell
 
 
-class Packing(NamedTuple):
+class Placement(NamedTuple):
     cell_bytes: list[int]  # for each column
     windows: tuple[int, ...]  # for each table, ascending
     places: list[Place]  # for each need
 
 
-def pack(needs: Sequence[Need]) -> Packing:
+def place_pages(needs: Sequence[Need]) -> Placement:
     sizes = [-(-need.page_bytes // 16) * 16 for need in needs]  # kernels load 16 bytes at a time
     if len(windows := {need.window for need in needs}) <= 1:
         places = [Place(0, column, 0) for column in range(len(needs))]
-        return Packing(sizes or [16], tuple(windows) or (0,), places)
+        return Placement(sizes or [16], tuple(windows) or (0,), places)
 
     width = max(sizes)
     filled: dict[int, list[int]] = defaultdict(list)  # by window: the bytes used in each cell
@@ -50,4 +50,4 @@ def pack(needs: Sequence[Need]) -> Packing:
         for index, need in enumerate(needs)
         for cell, offset in [spots[index]]
     ]
-    return Packing([width] * num_columns, tuple(tables), places)
+    return Placement([width] * num_columns, tuple(tables), places)

@@ -1,20 +1,45 @@
-"""The memory behind the blocks. Layers declare what they keep, and the cache provides it."""
+"""The memory behind the blocks.
 
+Layers declare what they keep in a `CacheRegistry`. Its `place` then fixes where each of them lies
+in a block, and returns the `KVCache` that allocates the memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from math import lcm, prod
+from math import prod
 
 import torch
 from torch import Tensor
 
 from octavo.errors import StartupError
-from octavo.kv_cache.placement import Need, Packing, pack
+from octavo.kv_cache.placement import Need, Placement, place_pages
 from octavo_kernels import PagedAttention, PagedGeometry
+
+# A geometry, and whether its layers can read a shared prefix once for many queries.
+AttentionKind = tuple[PagedGeometry, bool]
+
+
+@dataclass(frozen=True)
+class CacheConfig:
+    dtype: torch.dtype
+    device: torch.device
+    block_size: int  # a multiple of the family's `block_size_multiple`
+    max_length: int
+    max_num_seqs: int
+    kv_dtype: torch.dtype | None = None  # of stored keys and values, if it is not `dtype`
+    indexer_dtype: str = "auto"
+    batch_invariant: bool = False
+
+    @property
+    def max_blocks(self) -> int:
+        return -(-self.max_length // self.block_size)
 
 
 @dataclass(eq=False)
 class Pages:
-    """One layer's keys and values, for `attention` to read through block table `table`."""
+    """One layer's keys and values, which `attention` reads through the block table `table`."""
 
     attention: PagedAttention
     window: int
@@ -22,30 +47,31 @@ class Pages:
     k_pool: Tensor = field(init=False)
     v_pool: Tensor = field(init=False)
 
-    def page_bytes(self, block_size: int) -> int:
-        assert block_size == self.attention.geometry.page_size
+    @property
+    def page_bytes(self) -> int:
         return self.attention.geometry.page_bytes
 
-    def place(self, memory: Tensor) -> None:
+    def bind(self, memory: Tensor) -> None:
         self.k_pool, self.v_pool = self.attention.view_pools(memory, transposed=True)
 
 
 @dataclass(eq=False)
-class Rows:
-    """Anything else that a layer keeps by position. Pages of `pool` may lie apart."""
+class AuxiliaryPages:
+    """Anything else that a layer keeps by position, such as an indexer's keys."""
 
-    row_shape: tuple[int, ...]
+    page_shape: tuple[int, int]  # the rows of one block, and their width
     dtype: torch.dtype
     window: int
     tokens_per_row: int
     table: int = field(init=False)
-    pool: Tensor = field(init=False)  # [blocks, block_size // tokens_per_row, *row_shape]
+    pool: Tensor = field(init=False)  # [blocks, *page_shape], with gaps between the blocks
 
-    def page_bytes(self, block_size: int) -> int:
-        return block_size // self.tokens_per_row * prod(self.row_shape) * self.dtype.itemsize
+    @property
+    def page_bytes(self) -> int:
+        return prod(self.page_shape) * self.dtype.itemsize
 
-    def place(self, memory: Tensor) -> None:
-        self.pool = memory.view(self.dtype).unflatten(1, (-1, *self.row_shape))
+    def bind(self, memory: Tensor) -> None:
+        self.pool = memory.view(self.dtype).unflatten(1, self.page_shape)
 
 
 @dataclass(eq=False)
@@ -54,26 +80,17 @@ class State:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    pool: Tensor = field(init=False)  # [slots, *shape]
+    pool: Tensor = field(init=False)  # [states, *shape]
 
 
-@dataclass(eq=False)
-class KVCache:
-    dtype: torch.dtype
-    device: torch.device
-    block_size: int  # grows if a row spans more tokens
-    max_length: int
-    max_num_seqs: int
-    kv_dtype: torch.dtype | None = None  # of stored keys and values, if not `dtype`
-    indexer_dtype: str = "auto"
-    batch_invariant: bool = False
+class CacheRegistry:
+    """Collects what layers keep. Models that declare in the same registry share their blocks."""
 
-    def __post_init__(self) -> None:
-        self.turning_point = 0
-        self.paged: list[Pages | Rows] = []
-        self.states: list[State] = []
-        # By geometry, and whether its layers can read a shared prefix once for many queries.
-        self.attentions: dict[tuple[PagedGeometry, bool], PagedAttention] = {}
+    def __init__(self, config: CacheConfig) -> None:
+        self.config = config
+        self._paged: list[Pages | AuxiliaryPages] = []
+        self._states: list[State] = []
+        self._attentions: dict[AttentionKind, PagedAttention] = {}
 
     def pages(
         self,
@@ -83,84 +100,94 @@ class KVCache:
         *,
         latent_dim: int = 0,
         window: int = 0,
-        biased: bool = False,
+        alibi: bool = False,
     ) -> Pages:
-        """With `latent_dim`, a value is that many channels of its key."""
+        """With `latent_dim`, a token's value is that many channels of its key."""
+        config, window = self.config, self._effective(window)
         try:
             geometry = PagedGeometry(
                 num_heads=num_heads,
                 num_kv_heads=num_kv_heads,
                 head_dim=head_dim,
                 value_dim=latent_dim or head_dim,
-                page_size=self.block_size,
-                max_pages=self.max_blocks,
-                max_batch=self.max_num_seqs,
-                dtype=self.dtype,
-                pool_dtype=self.kv_dtype,
+                page_size=config.block_size,
+                max_pages=config.max_blocks,
+                max_batch=config.max_num_seqs,
+                dtype=config.dtype,
+                pool_dtype=config.kv_dtype,
                 latent=bool(latent_dim),
             )
         except ValueError as error:
             raise StartupError(f"This model's attention is not supported: {error}.") from None
-        window = self._in_reach(window)
-        shares = self.device.type == "cuda" and not (window or biased or self.batch_invariant)
-        if (geometry, shares) not in self.attentions:
-            self.attentions[geometry, shares] = PagedAttention(
-                geometry, self.device, batch_invariant=self.batch_invariant
+        shares = config.device.type == "cuda" and not (window or alibi or config.batch_invariant)
+        if (geometry, shares) not in self._attentions:
+            self._attentions[geometry, shares] = PagedAttention(
+                geometry, config.device, batch_invariant=config.batch_invariant
             )
-        self.paged.append(pages := Pages(self.attentions[geometry, shares], window))
+        self._paged.append(pages := Pages(self._attentions[geometry, shares], window))
         return pages
 
-    def rows(
+    def auxiliary(
         self,
-        *row_shape: int,
+        width: int,
+        *,
         dtype: torch.dtype | None = None,
         window: int = 0,
         tokens_per_row: int = 1,
-    ) -> Rows:
-        self.block_size = lcm(self.block_size, tokens_per_row)
-        rows = Rows(row_shape, dtype or self.dtype, self._in_reach(window), tokens_per_row)
-        self.paged.append(rows)
+    ) -> AuxiliaryPages:
+        """A row of `width` elements for every `tokens_per_row` tokens."""
+        num_rows, left_over = divmod(self.config.block_size, tokens_per_row)
+        assert not left_over, "the family's block_size_multiple must cover tokens_per_row"
+        dtype, window = dtype or self.config.dtype, self._effective(window)
+        self._paged.append(rows := AuxiliaryPages((num_rows, width), dtype, window, tokens_per_row))
         return rows
 
     def state(self, *shape: int, dtype: torch.dtype) -> State:
-        self.states.append(State(shape, dtype))
-        return self.states[-1]
+        self._states.append(state := State(shape, dtype))
+        return state
 
-    def recompute_past(self, length: int) -> None:
-        """A request longer than this is computed anew, with `length` added to its positions."""
-        self.turning_point = self._in_reach(length)
+    def place(self) -> KVCache:
+        """Give each layer its block table and its place in a block, once all have declared."""
+        placement = place_pages([Need(each.page_bytes, each.window) for each in self._paged])
+        for each, place in zip(self._paged, placement.places, strict=True):
+            each.table = place.table
+        declared = tuple(self._paged), tuple(self._states), dict(self._attentions)
+        return KVCache(self.config, *declared, placement)
+
+    def _effective(self, window: int) -> int:
+        """A window that no sequence can outgrow is the same as none."""
+        return window if window < self.config.max_length else 0
+
+
+@dataclass(frozen=True, eq=False)
+class KVCache:
+    config: CacheConfig
+    paged: Sequence[Pages | AuxiliaryPages]
+    states: Sequence[State]
+    attentions: Mapping[AttentionKind, PagedAttention]
+    placement: Placement
 
     @property
-    def max_blocks(self) -> int:
-        return -(-self.max_length // self.block_size)
-
-    @cached_property
-    def packing(self) -> Packing:
-        """Read it once every layer has declared."""
-        packing = pack([Need(each.page_bytes(self.block_size), each.window) for each in self.paged])
-        for each, place in zip(self.paged, packing.places, strict=True):
-            each.table = place.table
-        return packing
+    def windows(self) -> tuple[int, ...]:
+        """The window of each block table, in ascending order. 0 stands for no window."""
+        return self.placement.windows
 
     @property
     def block_bytes(self) -> int:
-        return sum(self.packing.cell_bytes)
+        return sum(self.placement.cell_bytes)
 
     @property
     def state_bytes(self) -> int:
         return sum(prod(state.shape) * state.dtype.itemsize for state in self.states)
 
     def allocate(self, num_blocks: int, num_states: int) -> None:
+        """Give every layer new pools, in place of any that it had."""
+        device = self.config.device
         columns = [
-            torch.empty(num_blocks, cell_bytes, dtype=torch.uint8, device=self.device)
-            for cell_bytes in self.packing.cell_bytes
+            torch.empty(num_blocks, cell_bytes, dtype=torch.uint8, device=device)
+            for cell_bytes in self.placement.cell_bytes
         ]
-        for each, (_, column, offset) in zip(self.paged, self.packing.places, strict=True):
-            each.place(columns[column].narrow(1, offset, each.page_bytes(self.block_size)))
+        for each, (_, column, offset) in zip(self.paged, self.placement.places, strict=True):
+            each.bind(columns[column].narrow(1, offset, each.page_bytes))
         for state in self.states:
-            state.pool = torch.empty(
-                num_states, *state.shape, dtype=state.dtype, device=self.device
-            )
-
-    def _in_reach(self, length: int) -> int:
-        return length if length < self.max_length else 0
+            state.pool = torch.empty(num_states, *state.shape, dtype=state.dtype, device=device)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from octavo.distributed.shard import Split
-from octavo.kv_cache.storage import KVCache, Pages
+from octavo.kv_cache.storage import CacheRegistry, Pages
 from octavo.layers.batch import Batch
 from octavo_kernels import Norm, allocate_rows, rotate_and_store, rotate_and_store_latent
 
@@ -22,7 +22,7 @@ class Attention:
 
     def __init__(
         self,
-        cache: KVCache,
+        cache: CacheRegistry,
         heads: Split,
         kv_heads: Split,
         head_dim: int,
@@ -44,13 +44,13 @@ class Attention:
         self._norms: dict[str, Any] = {"q_norm": q_norm, "k_norm": k_norm, "v_norm": v_norm}
         self._options = {"scale": scale, "soft_cap": soft_cap, "sinks": sinks, "slopes": slopes}
         self.kv_scales: Tensor | None = keys_of.kv_scales if keys_of else kv_scales
-        if cache.kv_dtype is None:
+        if cache.config.kv_dtype is None:
             self.kv_scales = None
         biased = slopes is not None
         self.pages: Pages = (
             keys_of.pages
             if keys_of
-            else cache.pages(heads.held, kv_heads.held, head_dim, window=window, biased=biased)
+            else cache.pages(heads.held, kv_heads.held, head_dim, window=window, alibi=biased)
         )
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
@@ -76,7 +76,7 @@ class LatentAttention:
 
     def __init__(
         self,
-        cache: KVCache,
+        cache: CacheRegistry,
         heads: Split,
         latent_dim: int,
         rotated_dim: int,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo.errors import StartupError
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.batch import Batch
 from octavo.layers.linear import Linear
 from octavo.layers.norms import rms_norm
@@ -33,7 +33,7 @@ class DeltaSizes(NamedTuple):
 
 class GatedDeltaNet:
     def __init__(
-        self, weights: Weights, name: str, cache: KVCache, sizes: DeltaSizes, eps: float
+        self, weights: Weights, name: str, cache: CacheRegistry, sizes: DeltaSizes, eps: float
     ) -> None:
         width, key_heads, value_heads, key_dim, value_dim, taps = sizes
         if value_heads % key_heads or max(key_dim, value_dim) > MAX_DELTA_HEAD_DIM or taps < 2:
@@ -59,7 +59,7 @@ class GatedDeltaNet:
         self.norm = rms_norm(weights, f"{name}.norm", value_dim, eps)
         self.out_proj = Linear.named(weights, f"{name}.out_proj", inner, width, False)
 
-        self.history = cache.state(taps - 1, channels.held, dtype=cache.dtype)
+        self.history = cache.state(taps - 1, channels.held, dtype=cache.config.dtype)
         self.state = cache.state(heads.held, key_dim, value_dim, dtype=torch.float32)
 
     def __call__(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from octavo.distributed.shard import Width, held
 from octavo.layers.linear import Linear, by_part
-from octavo.loading.slot import Convert
+from octavo.loading.parameter import Convert
 from octavo.loading.weights import Weights
 from octavo_kernels import Format, Matrix, Norm, mix_experts
 
@@ -46,32 +46,30 @@ class Experts:
         limit: float | None = None,
     ) -> Experts:
         """Stored as two tensors for all experts, or as three for each."""
-        count, top_k, width, _ = sizes
-        with weights.of_experts(top_k, count):
-            end = ".weight" if weights.has(f"{name}.gate_up_proj.weight") else ""
-            if weights.has(first := f"{name}.gate_up_proj{end}"):
-                inner = weights.split_inputs(second := f"{name}.down_proj{end}", sizes.inner)
-                gate_up = _fused(weights, first, count, inner + inner, width)
-                down = _fused(weights, second, count, width, inner)
-            else:
-                parts = ["gate_proj", "up_proj", "down_proj"]
-                if weights.has(f"{name}.0.w1.weight"):
-                    parts = ["w1", "w3", "w2"]
-                inner = weights.split_inputs(f"{name}.0.{parts[2]}.weight", sizes.inner)
-                gate_up = _gathered(weights, name, parts[:2], count, inner, width)
-                down = _gathered(weights, name, parts[2:], count, width, inner)
+        count, _, width, _ = sizes
+        end = ".weight" if weights.has(f"{name}.gate_up_proj.weight") else ""
+        if weights.has(first := f"{name}.gate_up_proj{end}"):
+            inner = weights.split_inputs(second := f"{name}.down_proj{end}", sizes.inner)
+            gate_up = _fused(weights, first, count, inner + inner, width)
+            down = _fused(weights, second, count, width, inner)
+        else:
+            parts = ["gate_proj", "up_proj", "down_proj"]
+            if weights.has(f"{name}.0.w1.weight"):
+                parts = ["w1", "w3", "w2"]
+            inner = weights.split_inputs(f"{name}.0.{parts[2]}.weight", sizes.inner)
+            gate_up = _gathered(weights, name, parts[:2], count, inner, width)
+            down = _gathered(weights, name, parts[2:], count, width, inner)
         return cls(gate_up, down, activation, limit, weights.shard.group)
 
     @classmethod
     def interleaved(cls, weights: Weights, name: str, sizes: ExpertSizes, limit: float) -> Experts:
         """gpt-oss's: with biases, and gate and up in alternate rows."""
-        count, top_k, width, _ = sizes
+        count, _, width, _ = sizes
         inner = weights.split_inputs(f"{name}.down_proj", sizes.inner)
-        with weights.of_experts(top_k, count):
-            gate_up, gate_up_bias = _biased(
-                weights, f"{name}.gate_up_proj", count, inner * 2, width, by_part(inner.held, 2, 1)
-            )
-            down, down_bias = _biased(weights, f"{name}.down_proj", count, width, inner)
+        gate_up, gate_up_bias = _biased(
+            weights, f"{name}.gate_up_proj", count, inner * 2, width, by_part(inner.held, 2, 1)
+        )
+        down, down_bias = _biased(weights, f"{name}.down_proj", count, width, inner)
         return cls(gate_up, down, "swiglu_oai", limit, weights.shard.group, gate_up_bias, down_bias)
 
     def __call__(
@@ -97,7 +95,7 @@ class Experts:
             x, chosen, weights, self.gate_up, self.down, self.gate_up_bias, self.down_bias,
             norm=norm, activation=self.activation, limit=self.limit, residual=out,
         )  # fmt: skip
-        return self.summed_over.sum(out, residual) if self.summed_over else out
+        return self.summed_over.all_reduce(out, residual) if self.summed_over else out
 
 
 def _fused(weights: Weights, name: str, *shape: Width) -> Matrix:

@@ -29,5 +29,5 @@ class Head:
             return logits
         if short := max(self._widths) - logits.size(1):
             logits = F.pad(logits, (0, short))
-        parts = zip(self._group.gather(logits), self._widths, strict=True)
+        parts = zip(self._group.all_gather(logits), self._widths, strict=True)
         return torch.cat([part[:, :width] for part, width in parts], 1)

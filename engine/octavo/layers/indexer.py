@@ -7,7 +7,7 @@ from msgspec import Meta
 from torch import Tensor
 
 from octavo.errors import StartupError
-from octavo.kv_cache.storage import KVCache, Rows
+from octavo.kv_cache.storage import AuxiliaryPages, CacheRegistry
 from octavo.layers.batch import Batch
 from octavo.layers.linear import Linear
 from octavo.loading.weights import Weights
@@ -37,7 +37,7 @@ class Indexer:
     def __init__(
         self,
         weights: Weights,
-        cache: KVCache,
+        cache: CacheRegistry,
         name: str,
         sizes: IndexerSizes,
         angles: Tensor,
@@ -47,14 +47,14 @@ class Indexer:
         """Its RoPE turns the last channels in adjacent pairs, or else the first in halves."""
         width, q_rank, heads, head_dim, self._top_k, ratio = sizes
         self._angles, self._rotates_tail = angles, rotates_tail
-        self._rounds = cache.indexer_dtype == "fp4"
+        self._rounds = cache.config.indexer_dtype == "fp4"
         if self._rounds and head_dim not in INDEXER_WIDTHS:
             raise StartupError(
                 f"--indexer-dtype fp4 cannot round indexer heads of {head_dim}: leave it out."
             )
         self._q_proj = Linear.named(weights, f"{name}.wq_b", q_rank, heads * head_dim, False)
         self._weights_proj = Linear.named(weights, f"{name}.weights_proj", width, heads, False)
-        self._keys = cache.rows(head_dim, tokens_per_row=ratio)
+        self._keys = cache.auxiliary(head_dim, tokens_per_row=ratio)
 
     def __call__(self, x: Tensor, q_low: Tensor, keys: Tensor, batch: Batch) -> Tensor:
         """Keep the tokens' rotated `keys`, and return each token's chosen rows."""
@@ -71,7 +71,7 @@ class Indexer:
         )  # fmt: skip
 
 
-def keep(rows: Rows, x: Tensor, batch: Batch, rotated_dim: int = 0) -> PagedRows:
+def keep(rows: AuxiliaryPages, x: Tensor, batch: Batch, rotated_dim: int = 0) -> PagedRows:
     """Store this step's rows, and return them together with those before."""
     slots = batch.slot_mappings[rows.table]
     store_rows(x, rows.pool, slots, ratio=rows.tokens_per_row, rotated_dim=rotated_dim)

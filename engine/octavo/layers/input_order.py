@@ -26,5 +26,5 @@ class InputOrder:
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._group:  # a rank's groups have inputs on every rank, and their widths may differ
-            x = self._group.sum(F.pad(x, self._margins), None)
+            x = self._group.all_reduce(F.pad(x, self._margins), None)
         return x.index_select(1, self._order)

@@ -15,8 +15,7 @@ class LayerInputs:
 
     def __init__(self, weights: Weights, config: Config, rows: int, width: int, eps: float) -> None:
         self.width, total = width, config.num_hidden_layers * width
-        with weights.used_by(1 / rows):
-            self.embedding = weights.want("model.embed_tokens_per_layer.weight", rows, total)
+        self.embedding = weights.want("model.embed_tokens_per_layer.weight", rows, total)
         name = "model.per_layer_model_projection"
         self.projection = Linear.named(weights, name, config.hidden_size, total, bias=False)
         eps *= config.hidden_size  # the same as dividing the projection by its root

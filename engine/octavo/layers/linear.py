@@ -13,7 +13,7 @@ from torch import Tensor
 from octavo.distributed.shard import Split, Width, held
 from octavo.errors import StartupError
 from octavo.layers.input_order import InputOrder
-from octavo.loading.slot import Convert
+from octavo.loading.parameter import Convert
 from octavo.loading.weights import Weights
 from octavo_kernels import (
     Matrix,
@@ -99,7 +99,7 @@ class Linear:
         total, first = sum(map(held, out_widths.values())), f"{next(iter(out_widths))}.weight"
         format = weights.format_of([first], transposed)
         layer = cls(matrix := weights.projection(format, total, in_width))
-        weights.packers.append(layer.pack)
+        weights.prepackers.append(layer.prepack)
         if isinstance(in_width, Split):
             layer.summed_over = weights.shard.group
         order = weights.input_order(first, in_width) if isinstance(matrix, Quantized) else None
@@ -141,7 +141,7 @@ class Linear:
         outputs = heads * (3 * width // heads.whole)
         return cls.stacked(weights, width, {name: outputs}, bias, {name: by_part(heads.held, 3)})
 
-    def pack(self) -> None:
+    def prepack(self) -> None:
         assert not isinstance(self.weight, Prepacked)
         self.weight = prepack_weight(self.weight)
 
@@ -159,7 +159,7 @@ class Linear:
         """See `octavo_kernels.linear`."""
         if self.summed_over:
             assert norm is None and activation is None and out_dtype is None
-            return self.summed_over.sum(self.term(x), residual)
+            return self.summed_over.all_reduce(self.term(x), residual)
         if norm is not None and (self.input_order or self.beside):
             x, norm = normalize(x, norm), None
         if self.beside:

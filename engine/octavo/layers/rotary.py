@@ -4,28 +4,28 @@ import torch
 from torch import Tensor
 
 from octavo.errors import StartupError
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheRegistry
 from octavo.loading.config import Rope
 from octavo_kernels import Frequencies
 
 
-def angle_table(rope: Rope, rotated_dim: int, cache: KVCache) -> Tensor:
-    """fp32 [positions, rotated_dim], as `rotate_and_store` takes it."""
-    trained = rope.original_max_position_embeddings
+def angle_table(rope: Rope, rotated_dim: int, cache: CacheRegistry) -> Tensor:
+    """float32 [positions, rotated_dim], as `rotate_and_store` takes it.
+
+    Under LongRoPE, the rows from the threshold on are for sequences that have outgrown it. The
+    runner adds the threshold to all positions of such a sequence.
+    """
+    max_length, device = cache.config.max_length, cache.config.device
     try:
         usual = _frequencies(rope, rotated_dim, long=False)
-        if rope.rope_type != "longrope" or cache.max_length <= trained:
-            return usual.table(cache.max_length, cache.device)
+        if not (threshold := rope.longrope_threshold(max_length)):
+            return usual.table(max_length, device)
         long = _frequencies(rope, rotated_dim, long=True)
     except ValueError as error:
         raise StartupError(f"This model's RoPE is invalid ({error}): mend config.json.") from None
-    # A sequence that outgrows the trained length rotates all its tokens by the long list.
-    cache.recompute_past(trained)
-    if cache.device.type == "meta":
-        return long.table(trained + cache.max_length, cache.device)
-    return torch.cat(
-        [usual.table(trained, cache.device), long.table(cache.max_length, cache.device)]
-    )
+    if device.type == "meta":  # there, torch.cat would first spend a second on imports
+        return long.table(threshold + max_length, device)
+    return torch.cat([usual.table(threshold, device), long.table(max_length, device)])
 
 
 def _frequencies(rope: Rope, rotated_dim: int, long: bool) -> Frequencies:

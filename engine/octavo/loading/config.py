@@ -50,6 +50,11 @@ class Rope(Struct, kw_only=True):
     short_factor: list[Positive] = []
     long_factor: list[Positive] = []
 
+    def longrope_threshold(self, max_length: int) -> int:
+        """The length past which a sequence takes the long factors, or 0 if none can pass it."""
+        trained = self.original_max_position_embeddings
+        return trained if self.rope_type == "longrope" and trained < max_length else 0
+
 
 class Config(Struct, kw_only=True):
     """What every family has. The names and defaults are those of transformers."""
@@ -59,6 +64,7 @@ class Config(Struct, kw_only=True):
     only: ClassVar[Fields] = {}  # a field that is not honoured: the values it may have, beside null
     fits_float16: ClassVar[bool] = True
     has_several_ropes: ClassVar[bool] = False
+    reads_positions: ClassVar[bool] = False  # for anything other than RoPE
     lengthening_ropes: ClassVar[tuple[str, ...]] = ("linear", "yarn")  # the context, by `factor`
 
     model_type: str
@@ -94,6 +100,9 @@ class Config(Struct, kw_only=True):
             rope["original_max_position_embeddings"] = trained
         if rope.get("rope_type") in ("yarn", "longrope"):
             rope.setdefault("factor", longest / rope["original_max_position_embeddings"])
+        # LongRoPE shifts the positions that every layer is given, and only its own table follows.
+        if rope.get("rope_type") == "longrope" and (cls.has_several_ropes or cls.reads_positions):
+            raise ValueError("longrope is not supported in this family")
         # transformers overlooks the setting in such a model, so its meaning is in doubt.
         if cls.has_several_ropes and rope.get("truncate") is False:
             raise ValueError("truncate cannot be false where layers have different RoPEs")

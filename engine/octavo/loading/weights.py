@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress
 from torch import Tensor
 
 from octavo.distributed.shard import ALONE, Shard, Split, Width, held, whole
 from octavo.errors import StartupError
 from octavo.loading.cutting import check_scales_follow, split_channels
+from octavo.loading.parameter import Convert, Parameter
 from octavo.loading.quantization import Quantization
 from octavo.loading.schemes.base import Scheme, refuse
-from octavo.loading.slot import Convert, Slot
 from octavo.loading.tensors import REMEDY, StoredTensors
 from octavo.logs import logger
 from octavo_kernels import Format, Matrix, Quantized, allocate_weight, dequantized, quickest_format
@@ -53,29 +50,18 @@ class Weights:
         shard: Shard = ALONE,
     ) -> None:
         self.dtype, self.device, self.quantization = dtype, device, quantization
-        self.shard, self.has_experts = shard, False
-        self.packers: list[Callable[[], None]] = []  # each puts a loaded weight in a quicker form
+        self.shard = shard
+        self.parameters: dict[str, Parameter] = {}  # by the checkpoint's names
+        self.prepackers: list[Callable[[], None]] = []  # what `prepack` calls
         self._stored = StoredTensors(files, quantization)
         self._declared: dict[str, Scheme | None] = {}
-        self._slots: dict[str, Slot] = {}
         self._kv_scales: dict[str, Tensor] = {}
         self._unused: set[str] = set()
         self._skipped: tuple[str, ...] = ()
-        self._share = 1.0
 
     @property
     def num_bytes(self) -> int:
-        return sum(slot.target.nbytes for slot in self._slots.values())
-
-    @property
-    def active_bytes(self) -> int:
-        """`num_bytes` without the experts that a token does not choose."""
-        return round(sum(slot.share * slot.target.nbytes for slot in self._slots.values()))
-
-    @property
-    def active_parameters(self) -> int:
-        slots = self._slots.values()
-        return round(sum(slot.share * math.prod(map(held, slot.shape)) for slot in slots))
+        return sum(parameter.target.nbytes for parameter in self.parameters.values())
 
     def rename(self, pattern: str, replacement: str) -> None:
         """Apply `re.sub` to the checkpoint's names. Call it before building any layer."""
@@ -107,17 +93,6 @@ class Weights:
         self._stored.close()
         assert isinstance(one, Tensor) and isinstance(other, Tensor)
         return one.dtype != other.dtype or not torch.equal(one, other)
-
-    @contextmanager
-    def used_by(self, share: float) -> Iterator[None]:
-        """What is wanted inside serves only this share of the tokens."""
-        self._share = share
-        yield
-        self._share = 1.0
-
-    def of_experts(self, top_k: int, count: int) -> AbstractContextManager[None]:
-        self.has_experts = True
-        return self.used_by(top_k / count)
 
     def empty(self, *shape: Width, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty([*map(held, shape)], dtype=dtype or self.dtype, device=self.device)
@@ -180,7 +155,7 @@ class Weights:
         vectors in float32.
         """
         target = self.empty(*shape, dtype=dtype) if into is None else into
-        self._slots[name] = Slot(shape, target, convert, self._share)
+        self.parameters[name] = Parameter(shape, target, convert)
         return target
 
     def want_rows(
@@ -206,9 +181,7 @@ class Weights:
             if scheme and scheme.is_scattered:
                 refuse(_SCATTERED_EXPERTS)
         transposed = self._is_transposed(name, transposed)
-        self._slots[name] = Slot(
-            shape, into, convert, self._share, rounded, transposed, sorts_inputs
-        )
+        self.parameters[name] = Parameter(shape, into, convert, rounded, transposed, sorts_inputs)
 
     def kv_scales(self, attention_name: str) -> Tensor:
         """float32 [2]: what an FP8 cache's keys and values are multiplied by. Ones by default."""
@@ -217,25 +190,24 @@ class Weights:
 
     def fill_randomly(self, seed: int) -> None:
         generator = torch.Generator(self.device).manual_seed(seed % 2**64)
-        for name, slot in self._slots.items():
-            slot.fill_randomly(generator)
-            if _ROUTER_BIAS.search(name) and isinstance(slot.target, Tensor):
-                slot.target.zero_()  # or it would send every token to the same experts
+        for name, parameter in self.parameters.items():
+            parameter.fill_randomly(generator)
+            if _ROUTER_BIAS.search(name) and isinstance(parameter.target, Tensor):
+                parameter.target.zero_()  # or it would send every token to the same experts
 
-    def load(self) -> None:
-        names = self._checked_names()
-        columns = "Loading weights", BarColumn(), DownloadColumn(binary_units=True)
-        console = Console(stderr=True, quiet=self.shard.rank > 0)
-        # By default rich would take over the streams, which an `LLM` shares with its caller.
-        bar = Progress(*columns, console=console, redirect_stdout=False, redirect_stderr=False)
-        with bar as progress:
-            task = progress.add_task("", total=self.num_bytes)
-            for name in names:
-                slot = self._slots[name]
-                slot.fill(self._read(name, slot))
-                progress.advance(task, slot.target.nbytes)
+    def load(self, on_loaded: Callable[[int], object] = lambda num_bytes: None) -> None:
+        """Fill every parameter from the files. `on_loaded` is told the size of each in turn."""
+        for name in self._checked_names():
+            parameter = self.parameters[name]
+            parameter.fill(self._read(name, parameter))
+            on_loaded(parameter.target.nbytes)
         self._load_kv_scales()
         self._stored.close()
+
+    def prepack(self) -> None:
+        """Put the filled weights in the order that a CPU multiplies by most quickly."""
+        for prepack in self.prepackers:
+            prepack()
 
     def _is_stored(self, name: str) -> bool:
         """Whether the checkpoint's tensors say how `name` is quantized."""
@@ -251,25 +223,27 @@ class Weights:
     def _is_transposed(self, name: str, in_floats: bool) -> bool:
         return in_floats and not ((scheme := self._scheme_of(name)) and scheme.is_oriented)
 
-    def _read(self, name: str, slot: Slot) -> Matrix:
+    def _read(self, name: str, parameter: Parameter) -> Matrix:
         value = self._stored.read(name, self.device)
-        if slot.sorts_inputs or (order := self._stored.input_order(name)) is None:
+        if parameter.sorts_inputs or (order := self._stored.input_order(name)) is None:
             return value
-        if isinstance(slot.target, Quantized):
+        if isinstance(parameter.target, Quantized):
             refuse(_SCATTERED_EXPERTS)
         return dequantized(value, torch.float32)[..., order.argsort()]
 
     def _checked_names(self) -> list[str]:
         stored = self._stored.by_name
-        self._check_unwanted([name for name in stored if name not in self._slots])
-        if missing := self._slots.keys() - stored.keys():
+        self._check_unwanted([name for name in stored if name not in self.parameters])
+        if missing := self.parameters.keys() - stored.keys():
             raise StartupError(
                 f"The checkpoint lacks the tensor {min(missing)} ({len(missing)} missing in all): "
                 "download it again, or check that config.json belongs to it."
             )
-        names = [name for name in stored if name in self._slots]
+        names = [name for name in stored if name in self.parameters]
         for name in names:
-            stored[name].check(self._slots[name].stored_shape, self._slots[name].takes_floats)
+            stored[name].check(
+                self.parameters[name].stored_shape, self.parameters[name].takes_floats
+            )
         return names
 
     def _check_unwanted(self, names: list[str]) -> None:
@@ -277,7 +251,7 @@ class Weights:
 
         A tensor within a part of the model was meant to, so it cannot be left out.
         """
-        parts = {_part(name) for name in (*self._slots, *self._unused)}
+        parts = {_part(name) for name in (*self.parameters, *self._unused)}
         leftovers = set()
         for name in names:
             if name in self._unused or name.startswith(self._skipped) or _NOT_WEIGHTS.search(name):

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from octavo.distributed.shard import ALONE, Shard
 from octavo.errors import StartupError
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheConfig, CacheRegistry, KVCache
 from octavo.layers.batch import Batch
+from octavo.layers.experts import ExpertSizes
 from octavo.layers.head import Head, split_vocabulary
 from octavo.layers.linear import Linear
 from octavo.loading.config import Config
@@ -56,7 +57,24 @@ class CausalModel:
 class Family(Config, kw_only=True):
     """A configuration that can build its model."""
 
-    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+    @property
+    def block_size_multiple(self) -> int:
+        """A block must hold whole rows of a cache that keeps one row for several tokens."""
+        return 1
+
+    @property
+    def expert_sizes(self) -> ExpertSizes | None:
+        """The sizes of the routed experts in an MoE layer, or None for a dense model."""
+        return None
+
+    def longrope_threshold(self, max_length: int) -> int:
+        """A sequence that outgrows this length is computed anew, at positions shifted by it.
+
+        It is 0 for a model without LongRoPE, and where `max_length` is too short for that.
+        """
+        return self.rope_parameters.longrope_threshold(max_length)
+
+    def build(self, weights: Weights, cache: CacheRegistry) -> CausalModel:
         raise NotImplementedError
 
     def weights(
@@ -78,15 +96,15 @@ class Family(Config, kw_only=True):
         weights.skip(*(f"{outer}{part}." for outer in ("", "model.") for part in _BESIDE_TEXT))
         return weights
 
-    def sketch(
+    def build_on_meta(
         self, dtype: torch.dtype, quantization: Quantization | None = None, shard: Shard = ALONE
     ) -> tuple[Weights, KVCache]:
-        """A rank's sizes, with the smallest blocks, and no memory behind them."""
-        nowhere = torch.device("meta")
-        weights = self.weights(dtype, nowhere, quantization, shard=shard)
-        cache = KVCache(dtype, nowhere, 1, self.context_limit(None), 1)
-        self.build(weights, cache)
-        return weights, cache
+        """A rank's weights and cache on the meta device, which gives sizes and takes no memory."""
+        meta = torch.device("meta")
+        weights = self.weights(dtype, meta, quantization, shard=shard)
+        config = CacheConfig(dtype, meta, self.block_size_multiple, self.context_limit(None), 1)
+        self.build(weights, registry := CacheRegistry(config))
+        return weights, registry.place()
 
     def vocabulary(
         self, weights: Weights, embedding_name: str, head_name: str
@@ -104,7 +122,7 @@ class Family(Config, kw_only=True):
         if tied:
             weights.allow_unused(head_key)
             projection = Linear(tokens.of(embedding))
-            weights.packers.append(projection.pack)
+            weights.prepackers.append(projection.prepack)
         else:
             projection = Linear.named(weights, head_name, self.hidden_size, tokens, False)
         return embedding, Head(projection, weights.shard, self.vocab_size)

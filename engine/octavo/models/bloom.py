@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from octavo.distributed.shard import Split
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.attention import Attention
 from octavo.layers.batch import Batch
 from octavo.layers.block import Block, SelfAttention
@@ -46,18 +46,21 @@ class Bloom(Family, kw_only=True):
         if self.slow_but_exact and self.pretraining_tp > 1:  # transformers then drops two biases
             raise ValueError("slow_but_exact is not supported")
 
-    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+    def longrope_threshold(self, max_length: int) -> int:
+        return 0
+
+    def build(self, weights: Weights, cache: CacheRegistry) -> CausalModel:
         weights.rename(r"^transformer\.", "")
         embedding, head = self.vocabulary(weights, "word_embeddings", "lm_head")
         heads = weights.shard.evenly(self.num_attention_heads)
-        slopes = heads.of(alibi_slopes(heads.whole, cache.device)).clone()  # aligned anew
+        slopes = heads.of(alibi_slopes(heads.whole, cache.config.device)).clone()  # aligned anew
         names = (f"h.{layer}" for layer in range(self.num_hidden_layers))
         layers = [self.block(weights, name, cache, heads, slopes) for name in names]
         first_norm = self.norm(weights, "word_embeddings_layernorm")
         return BloomModel(embedding, layers, self.norm(weights, "ln_f"), head, first_norm)
 
     def block(
-        self, weights: Weights, name: str, cache: KVCache, heads: Split, slopes: Tensor
+        self, weights: Weights, name: str, cache: CacheRegistry, heads: Split, slopes: Tensor
     ) -> Block:
         attn, width = f"{name}.self_attention", self.hidden_size
         head_dim, kv_scales = width // heads.whole, weights.kv_scales(attn)

@@ -6,7 +6,7 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.attention import LatentAttention, Rotary
 from octavo.layers.batch import Batch
 from octavo.layers.block import Block
@@ -81,10 +81,10 @@ class DeepSeekV3(DeepSeek, kw_only=True):
             return self.mlp_layer_types[layer] != "sparse"
         return layer < self.first_k_dense_replace
 
-    def attention(self, weights: Weights, cache: KVCache, name: str, angles: Tensor) -> "Mla":
+    def attention(self, weights: Weights, cache: CacheRegistry, name: str, angles: Tensor) -> "Mla":
         return Mla(self, weights, cache, name, angles)
 
-    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+    def build(self, weights: Weights, cache: CacheRegistry) -> CausalModel:
         count = self.num_hidden_layers
         # The layers after the last predict further tokens, for speculative decoding.
         extra = range(count, count + (self.num_nextn_predict_layers or 1))
@@ -95,7 +95,7 @@ class DeepSeekV3(DeepSeek, kw_only=True):
         final_norm = rms_norm(weights, "model.norm", self.hidden_size, self.rms_norm_eps)
         return CausalModel(embedding, layers, final_norm, head)
 
-    def block(self, weights: Weights, cache: KVCache, angles: Tensor, index: int) -> Block:
+    def block(self, weights: Weights, cache: CacheRegistry, angles: Tensor, index: int) -> Block:
         name, width, eps = f"model.layers.{index}", self.hidden_size, self.rms_norm_eps
         return Block(
             rms_norm(weights, f"{name}.input_layernorm", width, eps),
@@ -119,6 +119,7 @@ class DeepSeekV3(DeepSeek, kw_only=True):
 
 
 class DeepSeekV32(DeepSeekV3, kw_only=True):
+    reads_positions: ClassVar = True
     only: ClassVar = DeepSeekV3.only | {"rope_interleave": (True,)}
 
     max_position_embeddings: Size = 163840
@@ -127,7 +128,7 @@ class DeepSeekV32(DeepSeekV3, kw_only=True):
     index_head_dim: IndexerSize = 128
     index_topk: Size = 2048
 
-    def attention(self, weights: Weights, cache: KVCache, name: str, angles: Tensor) -> "Mla":
+    def attention(self, weights: Weights, cache: CacheRegistry, name: str, angles: Tensor) -> "Mla":
         return SparseMla(self, weights, cache, name, angles)
 
 
@@ -135,7 +136,7 @@ class Mla:
     """Keys and values are never formed: their projections move to the queries and the outputs."""
 
     def __init__(
-        self, config: DeepSeekV3, weights: Weights, cache: KVCache, name: str, angles: Tensor
+        self, config: DeepSeekV3, weights: Weights, cache: CacheRegistry, name: str, angles: Tensor
     ) -> None:
         width, bias = config.hidden_size, config.attention_bias
         heads = weights.shard.evenly(config.num_attention_heads)
@@ -183,7 +184,7 @@ class Mla:
 
 class SparseMla(Mla):
     def __init__(
-        self, config: DeepSeekV32, weights: Weights, cache: KVCache, name: str, angles: Tensor
+        self, config: DeepSeekV32, weights: Weights, cache: CacheRegistry, name: str, angles: Tensor
     ) -> None:
         super().__init__(config, weights, cache, name, angles)
         name, width, key_dim = f"{name}.indexer", config.hidden_size, config.index_head_dim

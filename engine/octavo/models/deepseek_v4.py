@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import cycle, islice
+from math import lcm
 from typing import Annotated, ClassVar, Literal, get_args
 
 import torch
@@ -9,7 +10,7 @@ from msgspec import Meta
 from torch import Tensor
 
 from octavo.errors import StartupError
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.batch import Batch
 from octavo.layers.experts import Experts
 from octavo.layers.indexer import Indexer, IndexerSize, IndexerSizes, keep
@@ -113,12 +114,17 @@ class DeepSeekV4(DeepSeek, kw_only=True):
             raise ValueError("o_groups must divide the heads' channels")
 
     @property
+    def block_size_multiple(self) -> int:
+        kinds = set(self.layer_types[: self.num_hidden_layers]) - {_SLIDING}
+        return lcm(*(self.compress_rates[kind] for kind in kinds))
+
+    @property
     def routing(self) -> Routing:
         return Routing(
             self.num_experts_per_tok, self.scoring_func, True, self.routed_scaling_factor
         )
 
-    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+    def build(self, weights: Weights, cache: CacheRegistry) -> CausalModel:
         for pattern, replacement in _RENAMES.items():
             weights.rename(pattern, replacement)
         embedding, head = self.vocabulary(weights, "embed", "head")
@@ -159,7 +165,13 @@ class StreamsModel(CausalModel):
 
 class Compressor:
     def __init__(
-        self, config: DeepSeekV4, weights: Weights, cache: KVCache, name: str, kind: str, width: int
+        self,
+        config: DeepSeekV4,
+        weights: Weights,
+        cache: CacheRegistry,
+        name: str,
+        kind: str,
+        width: int,
     ) -> None:
         groups, ratio = 2 if kind == _SPARSE else 1, config.compress_rates[kind]
         widths = {f"{name}.{part}": groups * width for part in ("wkv", "wgate")}
@@ -178,7 +190,7 @@ class Compressor:
 
 class CompressedAttention:
     def __init__(
-        self, config: DeepSeekV4, weights: Weights, cache: KVCache, angles: Tensor, index: int
+        self, config: DeepSeekV4, weights: Weights, cache: CacheRegistry, angles: Tensor, index: int
     ) -> None:
         name, kind, eps = f"layers.{index}.attn", config.layer_types[index], config.rms_norm_eps
         width, head_dim, q_rank = config.hidden_size, config.head_dim, config.q_lora_rank
@@ -198,16 +210,16 @@ class CompressedAttention:
         self.o_down = weights.want(f"{name}.wo_a.weight", o_rank, group_width)
         self.o_up = Linear.named(weights, f"{name}.wo_b", o_rank, width, False)
 
-        row_width, dtype = head_dim, cache.dtype
-        if cache.kv_dtype is not None:
+        row_width, dtype = head_dim, cache.config.dtype
+        if cache.config.kv_dtype is not None:
             row_width, dtype = packed_row_bytes(head_dim, angles.size(1), dtype), torch.uint8
-        self.recent = cache.rows(row_width, dtype=dtype, window=self.window)
+        self.recent = cache.auxiliary(row_width, dtype=dtype, window=self.window)
         self.compressor = self.indexer = None
         if kind != _SLIDING:
             self.compressor = Compressor(
                 config, weights, cache, f"{name}.compressor", kind, head_dim
             )
-            self.compressed = cache.rows(row_width, dtype=dtype, tokens_per_row=self.ratio)
+            self.compressed = cache.auxiliary(row_width, dtype=dtype, tokens_per_row=self.ratio)
         if kind == _SPARSE:
             name, key_dim = f"{name}.indexer", config.index_head_dim
             self.index_keys = Compressor(
@@ -248,7 +260,7 @@ class CompressedAttention:
 
 class Layer:
     def __init__(
-        self, config: DeepSeekV4, weights: Weights, cache: KVCache, angles: Tensor, index: int
+        self, config: DeepSeekV4, weights: Weights, cache: CacheRegistry, angles: Tensor, index: int
     ) -> None:
         name, eps = f"layers.{index}", config.rms_norm_eps
         count, top_k, width, inner = sizes = config.expert_sizes

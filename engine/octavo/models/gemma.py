@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.attention import Rotary
 from octavo.layers.batch import Batch
 from octavo.layers.block import Mixer, SandwichBlock
@@ -57,7 +57,7 @@ class Gemma(Windowed, kw_only=True):
     hidden_activation: str = "gelu_pytorch_tanh"
     final_logit_softcapping: Positive | None = None
 
-    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+    def build(self, weights: Weights, cache: CacheRegistry) -> CausalModel:
         plain = super().build(weights, cache)
         return GemmaModel(**vars(plain), logit_cap=self.final_logit_softcapping)
 
@@ -117,7 +117,7 @@ class Gemma3(Gemma2, kw_only=True):
     def usually_slides(self, layer: int) -> bool:
         return (layer + 1) % self.sliding_window_pattern != 0
 
-    def rotaries(self, cache: KVCache) -> list[Rotary]:
+    def rotaries(self, cache: CacheRegistry) -> list[Rotary]:
         near = Rotary(angle_table(self.local_rope, self.head_width, cache))
         return [near if self.slides(i) else far for i, far in enumerate(super().rotaries(cache))]
 

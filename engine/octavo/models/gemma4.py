@@ -12,7 +12,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.attention import Attention, Rotary
 from octavo.layers.batch import Batch
 from octavo.layers.block import SandwichBlock, SelfAttention
@@ -73,8 +73,7 @@ class Gemma4(Gemma, kw_only=True):
         super().__post_init__()
         if self.hidden_size_per_layer_input and self.vocab_size_per_layer_input < self.vocab_size:
             raise ValueError("vocab_size_per_layer_input is less than vocab_size")
-        expert_sizes = self.num_experts, self.top_k_experts, self.moe_intermediate_size
-        if self.enable_moe_block and not all(expert_sizes):
+        if self.enable_moe_block and self.expert_sizes is None:
             raise ValueError("enable_moe_block needs num_experts and the other expert sizes")
         kinds = [self.attention_kind(layer) for layer in range(self.num_hidden_layers)]
         first = self.first_sharing_layer
@@ -85,6 +84,13 @@ class Gemma4(Gemma, kw_only=True):
     @property
     def first_sharing_layer(self) -> int:
         return max(self.num_hidden_layers - self.num_kv_shared_layers, 0)
+
+    @property
+    def expert_sizes(self) -> ExpertSizes | None:
+        count, top_k, inner = self.num_experts, self.top_k_experts, self.moe_intermediate_size
+        if not (self.enable_moe_block and count and top_k and inner):
+            return None
+        return ExpertSizes(count, top_k, self.hidden_size, inner)
 
     def usually_slides(self, layer: int) -> bool:
         return (layer + 1) % 6 != 0
@@ -103,15 +109,15 @@ class Gemma4(Gemma, kw_only=True):
         kv_heads, head_dim = sizes.num_key_value_heads, sizes.head_dim
         return self.slides(layer), kv_heads or self.kv_heads, head_dim or self.head_width
 
-    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+    def build(self, weights: Weights, cache: CacheRegistry) -> CausalModel:
         embedding, head = self.vocabulary(weights, "model.embed_tokens", "lm_head")
         own_width, eps = self.hidden_size_per_layer_input, self.rms_norm_eps
         layers = []
         for layer, attention in enumerate(self.attentions(weights, cache)):
             name = f"model.layers.{layer}"
             mlp = self.feed_forward(weights, f"{name}.mlp", layer)
-            if self.enable_moe_block:
-                mlp = self.beside_experts(weights, name, mlp)
+            if expert_sizes := self.expert_sizes:
+                mlp = self.beside_experts(weights, name, mlp, expert_sizes)
             gate = None
             if own_width:
                 sizes = self.hidden_size, own_width
@@ -123,7 +129,7 @@ class Gemma4(Gemma, kw_only=True):
         inputs = LayerInputs(weights, self, rows, own_width, eps) if own_width else None
         return Gemma4Model(embedding, layers, final_norm, head, cap, inputs)
 
-    def attentions(self, weights: Weights, cache: KVCache) -> list[SelfAttention]:
+    def attentions(self, weights: Weights, cache: CacheRegistry) -> list[SelfAttention]:
         heads = weights.shard.evenly(self.num_attention_heads)
         width, bias = self.hidden_size, self.attention_bias
         rotaries: dict[tuple[bool, int], Rotary] = {}
@@ -167,15 +173,15 @@ class Gemma4(Gemma, kw_only=True):
         inner = self.intermediate_size * (2 if doubled else 1)
         return Mlp.gated(weights, name, self.hidden_size, inner, self.hidden_activation)
 
-    def beside_experts(self, weights: Weights, name: str, mlp: FeedForward) -> FeedForward:
-        count, top_k, inner = self.num_experts, self.top_k_experts, self.moe_intermediate_size
-        assert count and top_k and inner
-        width, activation = self.hidden_size, activation_named(self.hidden_activation)
+    def beside_experts(
+        self, weights: Weights, name: str, mlp: FeedForward, sizes: ExpertSizes
+    ) -> FeedForward:
+        count, top_k, width, _ = sizes
+        activation = activation_named(self.hidden_activation)
         gain = weights.want(
             f"{name}.router.scale", width, dtype=torch.float32, convert=lambda w: w * width**-0.5
         )
         scales = weights.want(f"{name}.router.per_expert_scale", count, dtype=torch.float32)
-        sizes = ExpertSizes(count, top_k, width, inner)
         mixture = Mixture(
             Linear.named(weights, f"{name}.router.proj", width, count, bias=False),
             Routing(top_k, expert_scales=scales),

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.attention import Rotary
 from octavo.layers.block import Mixer, SandwichBlock
 from octavo.layers.mlp import FeedForward, Mlp
@@ -33,7 +33,7 @@ class Glm4(Llama, kw_only=True):
         a, b, c, d = (self.norm(weights, f"{name}.{part}_layernorm") for part in parts)
         return SandwichBlock((a, b), attention, (c, d), mlp)
 
-    def rotaries(self, cache: KVCache) -> list[Rotary]:
+    def rotaries(self, cache: CacheRegistry) -> list[Rotary]:
         return [Rotary(angles, adjacent=True) for angles, _ in super().rotaries(cache)]
 
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:

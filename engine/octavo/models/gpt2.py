@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.attention import Attention
 from octavo.layers.batch import Batch
 from octavo.layers.block import Block, SelfAttention
@@ -27,6 +27,7 @@ class Gpt2Model(CausalModel):
 
 
 class Gpt2(Family, kw_only=True):
+    reads_positions: ClassVar = True
     other_names: ClassVar = {
         "n_embd": "hidden_size",
         "n_head": "num_attention_heads",
@@ -42,7 +43,7 @@ class Gpt2(Family, kw_only=True):
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
 
-    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+    def build(self, weights: Weights, cache: CacheRegistry) -> CausalModel:
         weights.rename(r"^transformer\.", "")
         embedding, head = self.vocabulary(weights, "wte", "lm_head")
         positions = weights.want("wpe.weight", self.max_position_embeddings, self.hidden_size)
@@ -50,7 +51,7 @@ class Gpt2(Family, kw_only=True):
         final_norm = layer_norm(weights, "ln_f", self.hidden_size, self.layer_norm_epsilon)
         return Gpt2Model(embedding, layers, final_norm, head, positions)
 
-    def block(self, weights: Weights, cache: KVCache, layer: int) -> Block:
+    def block(self, weights: Weights, cache: CacheRegistry, layer: int) -> Block:
         name, width, eps = f"h.{layer}", self.hidden_size, self.layer_norm_epsilon
         heads = weights.shard.evenly(self.num_attention_heads)
         head_dim, inner = width // heads.whole, self.n_inner or 4 * width

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.attention import Attention, Rotary
 from octavo.layers.batch import Batch
 from octavo.layers.block import Block, SelfAttention
@@ -36,7 +36,7 @@ class GptNeoX(Family, kw_only=True):
             raise ValueError("head_dim must be hidden_size over num_attention_heads")
         return super().in_current_names(fields | dict.fromkeys(cls.other_names.values()))
 
-    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+    def build(self, weights: Weights, cache: CacheRegistry) -> CausalModel:
         weights.rename(r"^lm_head\.", "embed_out.")  # its name in memory since transformers 5
         embedding, head = self.vocabulary(weights, "gpt_neox.embed_in", "embed_out")
         width, rope = self.hidden_size, self.rope_parameters
@@ -47,7 +47,7 @@ class GptNeoX(Family, kw_only=True):
         final_norm = layer_norm(weights, "gpt_neox.final_layer_norm", width, self.layer_norm_eps)
         return CausalModel(embedding, layers, final_norm, head)
 
-    def block(self, weights: Weights, name: str, cache: KVCache, rotary: Rotary) -> Block:
+    def block(self, weights: Weights, name: str, cache: CacheRegistry, rotary: Rotary) -> Block:
         width, heads = self.hidden_size, weights.shard.evenly(self.num_attention_heads)
         head_dim = width // heads.whole
         attn, bias, eps = f"{name}.attention", self.attention_bias, self.layer_norm_eps

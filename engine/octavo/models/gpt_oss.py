@@ -44,9 +44,13 @@ class GptOss(Windowed, kw_only=True):
         heads, _ = self.heads(weights)
         return {"sinks": weights.want(f"{name}.sinks", heads, dtype=torch.float32)}
 
+    @property
+    def expert_sizes(self) -> ExpertSizes:
+        counts = self.num_local_experts, self.num_experts_per_tok
+        return ExpertSizes(*counts, self.hidden_size, self.intermediate_size)
+
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
-        count, top_k, width = self.num_local_experts, self.num_experts_per_tok, self.hidden_size
-        sizes = ExpertSizes(count, top_k, width, self.intermediate_size)
+        count, top_k, width, _ = sizes = self.expert_sizes
         return Mixture(
             Linear.named(weights, f"{name}.router", width, count, bias=True),
             Routing(top_k),

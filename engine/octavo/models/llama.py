@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 from msgspec.structs import astuple
 
 from octavo.distributed.shard import Split
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.attention import Attention, Rotary
 from octavo.layers.block import Block, Mixer, SelfAttention
 from octavo.layers.linear import Linear
@@ -52,7 +52,7 @@ class Llama(Family, kw_only=True):
         shard = weights.shard
         return shard.evenly(self.num_attention_heads), shard.key_heads(self.kv_heads)
 
-    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+    def build(self, weights: Weights, cache: CacheRegistry) -> CausalModel:
         embedding, head = self.vocabulary(weights, "model.embed_tokens", "lm_head")
         layers = []
         for layer, rotary in enumerate(self.rotaries(cache)):
@@ -70,12 +70,12 @@ class Llama(Family, kw_only=True):
         return Block(attention_norm, attention, mlp_norm, mlp)
 
     def mixer(
-        self, weights: Weights, name: str, cache: KVCache, layer: int, rotary: Rotary
+        self, weights: Weights, name: str, cache: CacheRegistry, layer: int, rotary: Rotary
     ) -> Mixer:
         return self.attention(weights, f"{name}.self_attn", cache, layer, rotary)
 
     def attention(
-        self, weights: Weights, name: str, cache: KVCache, layer: int, rotary: Rotary
+        self, weights: Weights, name: str, cache: CacheRegistry, layer: int, rotary: Rotary
     ) -> SelfAttention:
         (heads, kv_heads), head_dim = self.heads(weights), self.head_width
         attend = Attention(
@@ -100,7 +100,7 @@ class Llama(Family, kw_only=True):
     def window(self, layer: int) -> int:
         return 0
 
-    def rotaries(self, cache: KVCache) -> list[Rotary]:
+    def rotaries(self, cache: CacheRegistry) -> list[Rotary]:
         """One for each layer."""
         share = self.rope_parameters.partial_rotary_factor if self.rotates_part else 1
         angles = angle_table(self.rope_parameters, int(self.head_width * share), cache)

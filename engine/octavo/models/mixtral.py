@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.experts import Experts, ExpertSizes
 from octavo.layers.linear import Linear, activation_named
 from octavo.layers.mixture import Mixture
@@ -24,13 +24,17 @@ class Mixtral(Mistral, kw_only=True):
     num_local_experts: Size = 8
     num_experts_per_tok: Size = 2
 
-    def build(self, weights: Weights, cache: KVCache) -> CausalModel:
+    def build(self, weights: Weights, cache: CacheRegistry) -> CausalModel:
         weights.rename(r"\.block_sparse_moe\.", ".mlp.")
         return super().build(weights, cache)
 
+    @property
+    def expert_sizes(self) -> ExpertSizes:
+        counts = self.num_local_experts, self.num_experts_per_tok
+        return ExpertSizes(*counts, self.hidden_size, self.intermediate_size)
+
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
-        count, top_k, width = self.num_local_experts, self.num_experts_per_tok, self.hidden_size
-        sizes = ExpertSizes(count, top_k, width, self.intermediate_size)
+        count, top_k, width, _ = sizes = self.expert_sizes
         return Mixture(
             Linear.named(weights, f"{name}.gate", width, count, bias=False),
             Routing(top_k),

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 
 from torch import Tensor
 
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.attention import Rotary
 from octavo.layers.batch import Batch
 from octavo.layers.block import Mixer, SelfAttention
@@ -52,7 +52,7 @@ class Qwen35(Llama, kw_only=True):
         return self.layer_types[layer] == "full_attention"
 
     def mixer(
-        self, weights: Weights, name: str, cache: KVCache, layer: int, rotary: Rotary
+        self, weights: Weights, name: str, cache: CacheRegistry, layer: int, rotary: Rotary
     ) -> Mixer:
         if self.attends(layer):
             plain = self.attention(weights, f"{name}.self_attn", cache, layer, rotary)
@@ -89,10 +89,14 @@ class Qwen35Moe(Qwen35, kw_only=True):
     moe_intermediate_size: Size = 512
     shared_expert_intermediate_size: Size = 512
 
+    @property
+    def expert_sizes(self) -> ExpertSizes:
+        counts = self.num_experts, self.num_experts_per_tok
+        return ExpertSizes(*counts, self.hidden_size, self.moe_intermediate_size)
+
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
-        count, top_k, width = self.num_experts, self.num_experts_per_tok, self.hidden_size
+        count, top_k, width, _ = sizes = self.expert_sizes
         outputs = {f"{name}.gate": count, f"{name}.shared_expert_gate": 1}
-        sizes = ExpertSizes(count, top_k, width, self.moe_intermediate_size)
         shared_inner = self.shared_expert_intermediate_size
         return SharedAndRouted(
             Linear.stacked(weights, width, outputs, bias=False),

@@ -28,12 +28,21 @@ class Qwen3Moe(Qwen3, kw_only=True):
     def usually_slides(self, layer: int) -> bool:
         return True
 
+    def is_dense(self, layer: int) -> bool:
+        is_listed = layer in (self.mlp_only_layers or ())
+        return is_listed or not self.num_experts or (layer + 1) % self.decoder_sparse_step != 0
+
+    @property
+    def expert_sizes(self) -> ExpertSizes | None:
+        if all(map(self.is_dense, range(self.num_hidden_layers))):
+            return None
+        counts = self.num_experts, self.num_experts_per_tok
+        return ExpertSizes(*counts, self.hidden_size, self.moe_intermediate_size)
+
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
-        count, top_k, width = self.num_experts, self.num_experts_per_tok, self.hidden_size
-        dense = layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step
-        if dense or not count:
+        if self.is_dense(layer) or (sizes := self.expert_sizes) is None:
             return super().feed_forward(weights, name, layer)
-        sizes = ExpertSizes(count, top_k, width, self.moe_intermediate_size)
+        count, top_k, width, _ = sizes
         return Mixture(
             Linear.named(weights, f"{name}.gate", width, count, bias=False),
             Routing(top_k, renormalize=self.norm_topk_prob),

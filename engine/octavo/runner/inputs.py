@@ -39,11 +39,11 @@ class Inputs:
     """Owns the block tables, the tokens drawn last, and the buffer that each step is written to."""
 
     def __init__(self, cache: KVCache, max_num_tokens: int) -> None:
-        self._cache, self._max_rows = cache, cache.max_num_seqs
+        self._cache, self._max_rows = cache, cache.config.max_num_seqs
         self._ops = [(op, shares) for (_, shares), op in cache.attentions.items()]
-        table_shape = len(cache.packing.windows), _aligned(self._max_rows), cache.max_blocks
+        table_shape = len(cache.windows), _aligned(self._max_rows), cache.config.max_blocks
         self.host_tables = np.zeros(table_shape, np.int32)
-        self._tables = torch.from_numpy(self.host_tables).to(cache.device)
+        self._tables = torch.from_numpy(self.host_tables).to(cache.config.device)
         self._position_shifts = np.zeros(self._max_rows, np.int32)
         # Drawn tokens and the step's own lie in one buffer, so one gather collects the inputs.
         self._step_start = _aligned(2 * self._max_rows)
@@ -122,12 +122,11 @@ class Inputs:
             positions[place] = np.arange(piece.start, piece.start + piece.num_tokens)
         own_place = np.arange(self._step_start, self._step_start + len(tokens))
         sources[:] = np.where(tokens < 0, 2 * rows, own_place)
-        block_size, slots = self._cache.block_size, fields[_TOKEN_FIELDS:]
+        block_size, slots = self._cache.config.block_size, fields[_TOKEN_FIELDS:]
         block_index, offset = np.divmod(positions, block_size)
         slots[:] = self.host_tables[:, rows, block_index] * block_size + offset
         slots[:, count:] = rows[count:] = -1
-        if self._cache.turning_point:
-            positions[:count] += self._position_shifts[rows[:count]]
+        positions[:count] += self._position_shifts[rows[:count]]
 
     def _sizes(self, shape: BatchShape) -> list[int]:
         num_tokens = shape.num_tokens

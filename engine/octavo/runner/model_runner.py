@@ -23,11 +23,13 @@ class Runner:
         seed: int | None,
     ) -> None:
         self.max_num_tokens = max_num_tokens
-        self.runs_ahead = cache.device.type == "cuda"
-        self._model, self._invariant = model, cache.batch_invariant
+        self.runs_ahead = cache.config.device.type == "cuda"
+        self._model, self._invariant = model, cache.config.batch_invariant
         self._inputs = Inputs(cache, max_num_tokens)
         shares = any(shares for _, shares in cache.attentions)  # then table 0 has no window
-        self._arranger = Arranger(self._inputs.host_tables[0] if shares else None, cache.block_size)
+        self._arranger = Arranger(
+            self._inputs.host_tables[0] if shares else None, cache.config.block_size
+        )
         self._hidden = model.embedding.new_empty(max_num_tokens, model.embedding.size(1))
         self._graphs: Graphs | None = None
         self.sampler = Sampler(model, self._inputs.drawn, seed, self._invariant, shard)

@@ -1,5 +1,6 @@
 """From options to an engine that is ready: load, compile, measure, size the pool, capture."""
 
+import math
 import re
 import time
 from functools import partial
@@ -12,7 +13,7 @@ from octavo.errors import StartupError
 from octavo.kv_cache.block_tables import BlockTables
 from octavo.kv_cache.layout import CacheLayout
 from octavo.kv_cache.states import States
-from octavo.kv_cache.storage import KVCache
+from octavo.kv_cache.storage import CacheConfig, CacheRegistry, KVCache
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.quantization import read_quantization
 from octavo.loading.weights import Weights
@@ -32,6 +33,7 @@ from octavo.startup.defaults import (
 )
 from octavo.startup.feasibility import check_feasible
 from octavo.startup.onednn import limit_onednn_caches
+from octavo.startup.progress import load_with_progress
 from octavo.startup.warmup import Rehearsal
 from octavo_kernels import compile_only
 
@@ -69,17 +71,20 @@ def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Eng
     torch.set_num_threads(*peers.least(choose_num_threads(peers.num_ranks)))
     max_num_seqs, max_num_tokens = peers.least(*choose_batch_limits(options, device, longest))
     weights = family.weights(dtype, device, quantization, files, shard)
-    cache = KVCache(
-        dtype, device, options.block_size, longest, max_num_seqs,
+    block_size = math.lcm(options.block_size, family.block_size_multiple)
+    cache_config = CacheConfig(
+        dtype, device, block_size, longest, max_num_seqs,
         kv_dtype=None if options.kv_cache_dtype == "auto" else torch.float8_e4m3fn,
         indexer_dtype=options.indexer_dtype, batch_invariant=options.deterministic,
     )  # fmt: skip
-    model = family.build(weights, cache)
+    model = family.build(weights, registry := CacheRegistry(cache_config))
+    cache = registry.place()
     cache.allocate(2, 2)  # a pool of one page would have other strides, and so other kernels
     runner = Runner(model, cache, shard, max_num_tokens, options.seed)
     peers.before_parting(runner.drop_graphs)
 
-    fill_weights = weights.load if files else partial(weights.fill_randomly, options.seed or 0)
+    fill_randomly = partial(weights.fill_randomly, options.seed or 0)
+    fill_weights = partial(load_with_progress, weights) if files else fill_randomly
     if device.type == "cuda":
         rehearsal = Rehearsal(runner, model, max_num_seqs, longest)
         with compile_only(usable_cpus()):
@@ -90,11 +95,10 @@ def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Eng
         limit_onednn_caches()
         fill_weights()
         if all(peers.least(int(memory.can_spare_a_copy(options, weights)))):  # to round alike
-            for pack in weights.packers:
-                pack()
+            weights.prepack()
         room = memory.cpu_room(options, weights)
     layout = CacheLayout(
-        cache.block_size, cache.packing.windows, max_num_tokens, cache.turning_point
+        block_size, cache.windows, max_num_tokens, family.longrope_threshold(longest)
     )
     num_blocks, num_states = peers.least(*memory.size_pools(room, options, cache, layout))
     cache.allocate(num_blocks, num_states)
@@ -109,12 +113,12 @@ def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Eng
         vocab_size=model.vocab_size,
         max_model_len=layout.longest(num_blocks, longest),
         max_num_seqs=max_num_seqs,
-        block_size=cache.block_size,
+        block_size=block_size,
         num_blocks=num_blocks // len(layout.windows),
     )
     _log_plan(info, weights, cache, options, num_blocks, num_states)
     tables = BlockTables(layout, num_blocks, options.enable_prefix_caching)
-    states = States(num_states, cache.block_size, options.enable_prefix_caching)
+    states = States(num_states, block_size, options.enable_prefix_caching)
     return runner, Scheduler(tables, states if num_states else None, max_num_seqs), info
 
 
@@ -128,10 +132,10 @@ def _log_plan(
 ) -> None:
     if options.max_model_len is not None:
         reason = "as asked"
-    elif info.max_model_len == cache.max_length:
+    elif info.max_model_len == cache.config.max_length:
         reason = "the model's limit"
     else:
-        reason = f"all that the pool holds; the model's limit is {cache.max_length:,}"
+        reason = f"all that the pool holds; the model's limit is {cache.config.max_length:,}"
     weight_gib = weights.num_bytes / memory.GIB
     pool_gib = num_blocks * cache.block_bytes / memory.GIB
     ranks = options.tensor_parallel_size

@@ -1,4 +1,4 @@
-"""Whether a model can run as the options ask. It is judged by a sketch, before anything loads."""
+"""Whether a model can run as the options ask. It is judged on the meta device."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,33 +24,37 @@ def check_feasible(
     options: EngineOptions,
 ) -> None:
     """By rank 0's shard, which is the largest."""
-    sketch, num_ranks = partial(family.sketch, dtype, quantization), options.tensor_parallel_size
+    build, num_ranks = (
+        partial(family.build_on_meta, dtype, quantization),
+        options.tensor_parallel_size,
+    )
     try:
-        weights, cache = sketch(Shard(0, num_ranks))
+        weights, cache = build(Shard(0, num_ranks))
     except CannotSplit as obstacle:
-        sketch()  # a fault of the model itself is the one to report
+        build()  # a fault of the model itself is the one to report
         raise StartupError(
             f"--tensor-parallel-size {num_ranks} cannot split this model, as {obstacle}: "
-            f"choose from {', '.join(map(str, _working_sizes(sketch)))}."
+            f"choose from {', '.join(map(str, _working_sizes(build)))}."
         ) from None
     if options.deterministic:
-        _check_can_repeat(family.model_type, weights, cache, device, options)
+        _check_can_repeat(family, weights, cache, device, options)
     check_weights_fit(weights, device, options)
 
 
-def _working_sizes(sketch: Callable[[Shard], object]) -> list[int]:
+def _working_sizes(build: Callable[[Shard], object]) -> list[int]:
     sizes = []
     for num_ranks in range(1, MAX_RANKS + 1):
         with suppress(CannotSplit):
-            sketch(Shard(0, num_ranks))
+            build(Shard(0, num_ranks))
             sizes.append(num_ranks)
     return sizes
 
 
 def _check_can_repeat(
-    name: str, weights: Weights, cache: KVCache, device: torch.device, options: EngineOptions
+    family: Family, weights: Weights, cache: KVCache, device: torch.device, options: EngineOptions
 ) -> None:
-    if weights.has_experts:
+    name = family.model_type
+    if family.expert_sizes:
         obstacle = f"{name} is a mixture of experts"
     elif cache.states or any(
         not isinstance(layer, Pages) or layer.attention.geometry.latent for layer in cache.paged

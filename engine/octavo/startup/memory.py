@@ -83,7 +83,9 @@ def size_pools(
     num_states = 0
     if cache.states:  # one for each sequence and as many saved, in at most half of the pool
         spare = min(room.default // 2, room.available - fewest * cache.block_bytes)
-        num_states = max(min(2 * cache.max_num_seqs, spare // cache.state_bytes), _FEWEST_STATES)
+        num_states = max(
+            min(2 * cache.config.max_num_seqs, spare // cache.state_bytes), _FEWEST_STATES
+        )
     rest = (room.default - num_states * cache.state_bytes) // cache.block_bytes
     return (fewest if asked else max(rest, fewest)), num_states
 

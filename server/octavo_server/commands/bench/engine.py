@@ -28,8 +28,8 @@ def main(args: argparse.Namespace) -> None:
     family = read_family(checkpoint)
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, family.dtype, device)
-    sketch = family.sketch(dtype, read_quantization(checkpoint, options.quantization, device))
-    model = ModelCost.of(*sketch, family, fp8_keys=options.kv_cache_dtype != "auto")
+    built = family.build_on_meta(dtype, read_quantization(checkpoint, options.quantization, device))
+    model = ModelCost.of(*built, family, fp8_keys=options.kv_cache_dtype != "auto")
     ceilings = measure_ceilings(device.type, dtype)
     llm = LLM(**asdict(options))
 

@@ -16,11 +16,10 @@ _COPIED_BYTES = 64 << 20
 _DUMMY_SCALE = 2.0**-18
 
 
-class Slot(NamedTuple):
+class Parameter(NamedTuple):
     shape: tuple[Width, ...]
     target: Matrix  # as many elements as this rank holds of `shape`
     convert: Convert | None
-    share: float  # of the tokens that use it
     rounded: bool = False  # to FP8, at load
     transposed: bool = False  # the checkpoint has the last two dimensions the other way round
     sorts_inputs: bool = False  # the layer puts its inputs in the order of their groups
