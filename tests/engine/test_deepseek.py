@@ -145,7 +145,7 @@ def test_bytes_that_a_token_keeps(fields, kv_dtype, formula):
     family.build(Weights(torch.bfloat16, nowhere), registry)
     cache = registry.place()
     tables = BlockTables(CacheLayout(size, cache.windows, chunk), 4000, False)
-    request = Request(EngineRequest(0, [0] * length, 1), (0, 0), [0] * length)
+    request = Request(EngineRequest(0, [0] * length, 1), (0, 0), [0] * length, [], length)
     assert tables.attach(request, 0)
     while request.num_computed < length:
         assert tables.grow(request, chunk)
