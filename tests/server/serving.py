@@ -83,7 +83,7 @@ class Server:
 
     @property
     def engine(self):
-        return wait_for(lambda: self._children("worker"))[0]
+        return wait_for(lambda: self._children("process.main"))[0]
 
     def hold_a_trial(self):
         """The connection of a request whose grammar is on trial, and that process, stopped."""
