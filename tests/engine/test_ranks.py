@@ -15,7 +15,7 @@ from driving import run, start_engine
 from octavo.distributed.shard import Shard
 from octavo.errors import StartupError
 from octavo.loading.checkpoint import Checkpoint
-from octavo.loading.cutting import cut, split_channels
+from octavo.loading.parameter import cut, split_channels
 from octavo.messages import EngineRequest, Sampling, TokenRules
 from octavo.models import read_family
 from octavo.options import EngineOptions

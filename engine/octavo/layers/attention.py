@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from octavo.distributed.shard import Split
 from octavo.kv_cache.storage import CacheRegistry, Pages
 from octavo.layers.batch import Batch
+from octavo.layers.rotary import Rotary
 from octavo_kernels import Norm, allocate_rows, rotate_and_store, rotate_and_store_latent
 
 
-class Rotary(NamedTuple):
-    angles: Tensor | None
-    adjacent: bool = False  # pairs channels 2i and 2i + 1, not i and i + half
+@dataclass(frozen=True, kw_only=True)
+class AttentionOptions:
+    """The ways in which a layer's attention can differ from Llama's."""
+
+    window: int = 0  # A token sees this many tokens, itself included. 0 means all.
+    scale: float | None = None  # None means head_dim ** -0.5.
+    soft_cap: float = 0.0
+    sinks: Tensor | None = None  # [heads]
+    alibi_slopes: Tensor | None = None  # [heads]
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    v_norm: Norm | None = None
+    kv_scales: Tensor | None = None  # [2], which only an FP8 cache uses
 
 
 class Attention:
-    """Takes a fused QKV projection's output; with `keys_of`, Q alone, over that layer's cache."""
+    """Applies RoPE to a fused QKV projection's output, caches K and V, and attends.
+
+    A layer that `shares_kv_with` an earlier one is given Q alone, and reads that layer's cache.
+    """
 
     def __init__(
         self,
@@ -27,51 +41,46 @@ class Attention:
         kv_heads: Split,
         head_dim: int,
         rotary: Rotary | None,
-        *,
-        window: int = 0,
-        scale: float | None = None,
-        soft_cap: float = 0.0,
-        sinks: Tensor | None = None,
-        slopes: Tensor | None = None,
-        q_norm: Norm | None = None,
-        k_norm: Norm | None = None,
-        v_norm: Norm | None = None,
-        kv_scales: Tensor | None = None,
-        keys_of: Attention | None = None,
+        options: AttentionOptions,
+        shares_kv_with: Attention | None = None,
     ) -> None:
-        self._stores, self._head_dim = keys_of is None, head_dim
-        self._rotary = rotary or Rotary(None)
-        self._norms: dict[str, Any] = {"q_norm": q_norm, "k_norm": k_norm, "v_norm": v_norm}
-        self._options = {"scale": scale, "soft_cap": soft_cap, "sinks": sinks, "slopes": slopes}
-        self.kv_scales: Tensor | None = keys_of.kv_scales if keys_of else kv_scales
-        if cache.config.kv_dtype is None:
-            self.kv_scales = None
-        biased = slopes is not None
-        self.pages: Pages = (
-            keys_of.pages
-            if keys_of
-            else cache.pages(heads.held, kv_heads.held, head_dim, window=window, alibi=biased)
+        self._stores_kv, self._head_dim, self._rotary = shares_kv_with is None, head_dim, rotary
+        kv_scales = (shares_kv_with.options if shares_kv_with else options).kv_scales
+        self.options: AttentionOptions = replace(
+            options, kv_scales=None if cache.config.kv_dtype is None else kv_scales
         )
+        if shares_kv_with:
+            self.pages: Pages = shares_kv_with.pages
+        else:
+            alibi = options.alibi_slopes is not None
+            self.pages = cache.pages(
+                heads.held, kv_heads.held, head_dim, window=options.window, alibi=alibi
+            )
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
-        pages, (angles, adjacent) = self.pages, self._rotary
-        if self._stores:
-            q = rotate_and_store(
-                qkv, pages.k_pool, pages.v_pool, batch.slot_mappings[pages.table], batch.positions,
-                angles, adjacent=adjacent, kv_scales=self.kv_scales, **self._norms,
-            )  # fmt: skip
-        else:
-            q = rotate_and_store(
-                qkv, None, None, batch.slot_mappings[pages.table], batch.positions, angles,
-                adjacent=adjacent, q_norm=self._norms["q_norm"], head_dim=self._head_dim,
-            )  # fmt: skip
-        return _attend(q, pages, batch, kv_scales=self.kv_scales, **self._options).flatten(1)
+        pages, options = self.pages, self.options
+        cos_sin_cache, interleaved = self._rotary or (None, False)
+        q = rotate_and_store(
+            qkv,
+            pages.k_pool if self._stores_kv else None,
+            pages.v_pool if self._stores_kv else None,
+            batch.slot_mappings[pages.table],
+            batch.positions,
+            cos_sin_cache,
+            adjacent=interleaved,
+            q_norm=options.q_norm,
+            k_norm=options.k_norm,
+            v_norm=options.v_norm,
+            kv_scales=options.kv_scales,
+            head_dim=self._head_dim,
+        )
+        return _attend(q, pages, batch, options).flatten(1)
 
 
 class LatentAttention:
-    """MLA with absorbed queries: one row for each token is every head's key and value.
+    """MLA with absorbed queries: a token's one latent vector is every head's key and value.
 
-    So every rank keeps all the rows.
+    The cache cannot be divided by head, so every rank holds all of it.
     """
 
     def __init__(
@@ -83,30 +92,44 @@ class LatentAttention:
         rotary: Rotary,
         scale: float,
     ) -> None:
-        self._rotary, self._scale = rotary, scale
+        self._rotary, self._options = rotary, AttentionOptions(scale=scale)
         self.pages = cache.pages(heads.held, 1, latent_dim + rotated_dim, latent_dim=latent_dim)
 
     def store(
         self, q_latent: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, batch: Batch
     ) -> Tensor:
-        """Cache the tokens' rows, and return their queries [tokens, heads, latent | rotated]."""
-        pages, (angles, adjacent) = self.pages, self._rotary
-        assert angles is not None
+        """Cache the tokens' latents, and return the queries [tokens, heads, latent | rotated]."""
+        pages, (cos_sin_cache, interleaved) = self.pages, self._rotary
         return rotate_and_store_latent(
-            q_latent, q_rope, latent, k_rope, pages.k_pool, batch.slot_mappings[pages.table],
-            batch.positions, angles, adjacent=adjacent,
-        )  # fmt: skip
+            q_latent,
+            q_rope,
+            latent,
+            k_rope,
+            pages.k_pool,
+            batch.slot_mappings[pages.table],
+            batch.positions,
+            cos_sin_cache,
+            adjacent=interleaved,
+        )
 
     def __call__(
         self, q_latent: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, batch: Batch
     ) -> Tensor:
         q = self.store(q_latent, q_rope, latent, k_rope, batch)
-        return _attend(q, self.pages, batch, scale=self._scale)
+        return _attend(q, self.pages, batch, self._options)
 
 
-def _attend(q: Tensor, pages: Pages, batch: Batch, **options: Any) -> Tensor:
-    out = allocate_rows(q, *q.shape[:2], pages.attention.geometry.value_dim)
-    paged = batch.paged[pages.attention, pages.table]
+def _attend(q: Tensor, pages: Pages, batch: Batch, options: AttentionOptions) -> Tensor:
     return pages.attention(
-        q, pages.k_pool, pages.v_pool, paged, out, window=pages.window, **options
+        q,
+        pages.k_pool,
+        pages.v_pool,
+        batch.paged[pages.attention, pages.table],
+        allocate_rows(q, *q.shape[:2], pages.attention.geometry.value_dim),
+        window=pages.window,
+        scale=options.scale,
+        soft_cap=options.soft_cap,
+        sinks=options.sinks,
+        slopes=options.alibi_slopes,
+        kv_scales=options.kv_scales,
     )

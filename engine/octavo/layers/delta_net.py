@@ -28,7 +28,7 @@ class DeltaSizes(NamedTuple):
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int  # of the convolution
+    conv_kernel_size: int
 
 
 class GatedDeltaNet:
@@ -46,16 +46,16 @@ class GatedDeltaNet:
         channels = keys + keys + inner
         parts = {"qkv": channels, "z": inner, "b": heads, "a": heads}
         widths = {f"{name}.in_proj_{part}": count for part, count in parts.items()}
-        # One projection, or two where a checkpoint quantizes only the large parts.
+        # The parts are fused into one projection, or two if only the large ones are quantized.
         alike = groupby(widths.items(), lambda part: weights.quantized_as(f"{part[0]}.weight"))
         self.in_proj = [
             (Linear.stacked(weights, width, stack, False), [part.held for part in stack.values()])
             for stack in (dict(group) for _, group in alike)
         ]
         self.conv1d = weights.empty(taps, channels)
-        weights.want(f"{name}.conv1d.weight", channels, 1, taps, into=self.conv1d.t())
-        self.a_log = weights.want(f"{name}.A_log", heads, dtype=torch.float32)
-        self.dt_bias = weights.want(f"{name}.dt_bias", heads, dtype=torch.float32)
+        weights.declare(f"{name}.conv1d.weight", channels, 1, taps, into=self.conv1d.t())
+        self.a_log = weights.declare(f"{name}.A_log", heads, dtype=torch.float32)
+        self.dt_bias = weights.declare(f"{name}.dt_bias", heads, dtype=torch.float32)
         self.norm = rms_norm(weights, f"{name}.norm", value_dim, eps)
         self.out_proj = Linear.named(weights, f"{name}.out_proj", inner, width, False)
 

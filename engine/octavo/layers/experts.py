@@ -32,7 +32,7 @@ class Experts:
     down: Matrix
     activation: str
     limit: float | None
-    summed_over: Group | None
+    reduce_group: Group | None
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
 
@@ -45,25 +45,25 @@ class Experts:
         activation: str = "silu",
         limit: float | None = None,
     ) -> Experts:
-        """Stored as two tensors for all experts, or as three for each."""
+        """The checkpoint has two stacked tensors for all experts, or three tensors for each."""
         count, _, width, _ = sizes
         end = ".weight" if weights.has(f"{name}.gate_up_proj.weight") else ""
         if weights.has(first := f"{name}.gate_up_proj{end}"):
             inner = weights.split_inputs(second := f"{name}.down_proj{end}", sizes.inner)
-            gate_up = _fused(weights, first, count, inner + inner, width)
-            down = _fused(weights, second, count, width, inner)
+            gate_up = _stacked(weights, first, count, inner + inner, width)
+            down = _stacked(weights, second, count, width, inner)
         else:
             parts = ["gate_proj", "up_proj", "down_proj"]
             if weights.has(f"{name}.0.w1.weight"):
                 parts = ["w1", "w3", "w2"]
             inner = weights.split_inputs(f"{name}.0.{parts[2]}.weight", sizes.inner)
-            gate_up = _gathered(weights, name, parts[:2], count, inner, width)
-            down = _gathered(weights, name, parts[2:], count, width, inner)
+            gate_up = _one_by_one(weights, name, parts[:2], count, inner, width)
+            down = _one_by_one(weights, name, parts[2:], count, width, inner)
         return cls(gate_up, down, activation, limit, weights.shard.group)
 
     @classmethod
     def interleaved(cls, weights: Weights, name: str, sizes: ExpertSizes, limit: float) -> Experts:
-        """gpt-oss's: with biases, and gate and up in alternate rows."""
+        """gpt-oss's experts have biases, and store gate and up in alternate rows."""
         count, _, width, _ = sizes
         inner = weights.split_inputs(f"{name}.down_proj", sizes.inner)
         gate_up, gate_up_bias = _biased(
@@ -75,8 +75,8 @@ class Experts:
     def __call__(
         self,
         x: Tensor,
-        chosen: Tensor,
-        weights: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
         residual: Tensor | None = None,
         *,
         norm: Norm | None = None,
@@ -84,27 +84,36 @@ class Experts:
     ) -> Tensor:
         """See `octavo_kernels.mix_experts`.
 
-        `shared` is a shared expert's last projection and its input. One sum over the ranks
-        then serves both. With it, `residual` must not be `x`.
+        `shared` is a shared expert's down projection and its input, so that one all-reduce
+        serves both. With it, `residual` must not be `x`.
         """
-        out = None if self.summed_over else residual
+        out = None if self.reduce_group else residual
         if shared:
             down, inner = shared
-            out = down.term(inner, residual=out)
+            out = down.partial(inner, residual=out)
         out = mix_experts(
-            x, chosen, weights, self.gate_up, self.down, self.gate_up_bias, self.down_bias,
-            norm=norm, activation=self.activation, limit=self.limit, residual=out,
-        )  # fmt: skip
-        return self.summed_over.all_reduce(out, residual) if self.summed_over else out
+            x,
+            topk_ids,
+            topk_weights,
+            self.gate_up,
+            self.down,
+            self.gate_up_bias,
+            self.down_bias,
+            norm=norm,
+            activation=self.activation,
+            limit=self.limit,
+            residual=out,
+        )
+        return self.reduce_group.all_reduce(out, residual) if self.reduce_group else out
 
 
-def _fused(weights: Weights, name: str, *shape: Width) -> Matrix:
+def _stacked(weights: Weights, name: str, *shape: Width) -> Matrix:
     matrices = weights.projection(weights.format_of([name]), *shape)
-    weights.want_rows(name, *shape, into=matrices)
+    weights.declare_matrix(name, *shape, into=matrices)
     return matrices
 
 
-def _gathered(
+def _one_by_one(
     weights: Weights, name: str, parts: list[str], count: int, rows: Width, width: Width
 ) -> Matrix:
     height = held(rows)
@@ -115,7 +124,7 @@ def _gathered(
     }
     matrices = weights.projection(weights.format_of(places), count, len(parts) * height, width)
     for key, place in places.items():
-        weights.want_rows(key, rows, width, into=matrices[place])
+        weights.declare_matrix(key, rows, width, into=matrices[place])
     return matrices
 
 
@@ -127,12 +136,12 @@ def _biased(
     width: Width,
     reorder: Convert | None = None,
 ) -> tuple[Matrix, Tensor | None]:
-    """Stored as [expert, out, in] in MXFP4, and otherwise as [expert, in, out]."""
+    """gpt-oss stores [expert, out, in] in MXFP4, but [expert, in, out] in floats."""
     transposed = weights.quantized_as(name) != Format.MXFP4
     shape = count, rows, width
     matrices = weights.projection(weights.format_of([name], transposed), *shape)
-    weights.want_rows(name, *shape, into=matrices, convert=reorder, transposed=transposed)
+    weights.declare_matrix(name, *shape, into=matrices, convert=reorder, transposed=transposed)
     if weights.shard.adds_bias(width):
-        return matrices, weights.want(f"{name}_bias", count, rows, convert=reorder)
+        return matrices, weights.declare(f"{name}_bias", count, rows, convert=reorder)
     weights.allow_unused(f"{name}_bias")
     return matrices, None

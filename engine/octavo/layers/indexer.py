@@ -30,7 +30,7 @@ class IndexerSizes(NamedTuple):
     num_heads: int
     head_dim: int
     top_k: int
-    ratio: int  # tokens for each key
+    ratio: int  # This many tokens share one key.
 
 
 class Indexer:
@@ -40,13 +40,13 @@ class Indexer:
         cache: CacheRegistry,
         name: str,
         sizes: IndexerSizes,
-        angles: Tensor,
+        cos_sin_cache: Tensor,
         *,
         rotates_tail: bool,
     ) -> None:
-        """Its RoPE turns the last channels in adjacent pairs, or else the first in halves."""
+        """If it `rotates_tail`, RoPE is interleaved and turns the last channels, not the first."""
         width, q_rank, heads, head_dim, self._top_k, ratio = sizes
-        self._angles, self._rotates_tail = angles, rotates_tail
+        self._cos_sin_cache, self._rotates_tail = cos_sin_cache, rotates_tail
         self._rounds = cache.config.indexer_dtype == "fp4"
         if self._rounds and head_dim not in INDEXER_WIDTHS:
             raise StartupError(
@@ -57,22 +57,33 @@ class Indexer:
         self._keys = cache.auxiliary(head_dim, tokens_per_row=ratio)
 
     def __call__(self, x: Tensor, q_low: Tensor, keys: Tensor, batch: Batch) -> Tensor:
-        """Keep the tokens' rotated `keys`, and return each token's chosen rows."""
+        """Cache the tokens' rotated `keys`, and return the rows that each token attends to."""
         q = self._q_proj(q_low).unflatten(1, (-1, keys.size(1)))
         apply_rope(
-            q, positions=batch.positions, angles=self._angles,
-            adjacent=self._rotates_tail, last=self._rotates_tail, in_place=True,
-        )  # fmt: skip
+            q,
+            positions=batch.positions,
+            angles=self._cos_sin_cache,
+            adjacent=self._rotates_tail,
+            last=self._rotates_tail,
+            in_place=True,
+        )
         if self._rounds:
             q, keys = round_for_indexer(q.flatten(0, 1)).view(q.shape), round_for_indexer(keys)
         return choose_rows(
-            q, self._weights_proj(x, out_dtype=torch.float32), keep(self._keys, keys, batch),
-            batch.positions, self._top_k, ratio=self._keys.tokens_per_row, sequences=batch.rows,
-        )  # fmt: skip
+            q,
+            self._weights_proj(x, out_dtype=torch.float32),
+            store_auxiliary(self._keys, keys, batch),
+            batch.positions,
+            self._top_k,
+            ratio=self._keys.tokens_per_row,
+            sequences=batch.rows,
+        )
 
 
-def keep(rows: AuxiliaryPages, x: Tensor, batch: Batch, rotated_dim: int = 0) -> PagedRows:
-    """Store this step's rows, and return them together with those before."""
-    slots = batch.slot_mappings[rows.table]
-    store_rows(x, rows.pool, slots, ratio=rows.tokens_per_row, rotated_dim=rotated_dim)
+def store_auxiliary(
+    rows: AuxiliaryPages, x: Tensor, batch: Batch, rotated_dim: int = 0
+) -> PagedRows:
+    """Cache this step's rows, and return a view of all the cached rows."""
+    slot_mapping = batch.slot_mappings[rows.table]
+    store_rows(x, rows.pool, slot_mapping, ratio=rows.tokens_per_row, rotated_dim=rotated_dim)
     return PagedRows(rows.pool, batch.block_tables[rows.table])

@@ -8,11 +8,11 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.distributed.shard import Split, Width, held
 from octavo.errors import StartupError
-from octavo.layers.input_order import InputOrder
 from octavo.loading.parameter import Convert
 from octavo.loading.weights import Weights
 from octavo_kernels import (
@@ -40,19 +40,42 @@ _ACTIVATIONS = {
 }
 
 
+class InputOrder:
+    """Sorts a projection's inputs, for weights that were quantized in activation order.
+
+    The groups of such weights are scattered over the inputs. The weights are held sorted by
+    group, so that the kernels can read them like any others.
+    """
+
+    def __init__(self, order: Tensor, inputs: Width, group: Group | None) -> None:
+        self._order, self._group, self._margins = order, group, (0, 0)
+        if isinstance(inputs, Split):
+            [span] = inputs.spans
+            self._order, self._margins = inputs.of(order), (span.start, inputs.whole - span.stop)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._group:
+            # A rank's groups have inputs on every rank. The ranks' widths may differ, so the
+            # inputs are gathered by padding them with zeros and summing.
+            x = self._group.all_reduce(F.pad(x, self._margins), None)
+        return x.index_select(1, self._order)
+
+
 @dataclass
 class Linear:
-    """The constructors hold the weight in the checkpoint's number format, where they can.
+    """A projection, whose weight stays in the checkpoint's number format where it can.
 
-    With a `Split` for its outputs, a rank computes its own. With one for its inputs, a rank is
-    given its own, and the ranks' results are summed.
+    With a `Split` for its outputs it is column-parallel: a rank computes its own outputs. With one
+    for its inputs it is row-parallel: a rank is given its own inputs, and the results are
+    all-reduced over `reduce_group`.
     """
 
     weight: Matrix | Prepacked
     bias: Tensor | None = None
-    summed_over: Group | None = None
+    reduce_group: Group | None = None
     input_order: InputOrder | None = None
-    beside: Sequence[Linear] = ()  # further outputs, whose weights are in other formats
+    # Stacked projections in different formats need a matrix each. These give the later outputs.
+    other_parts: Sequence[Linear] = ()
 
     @classmethod
     def stacked(
@@ -76,17 +99,21 @@ class Linear:
             return format, None if order is None else order.tolist()
 
         first, *others = (
-            cls._alike(
-                weights, in_width, {name: out_widths[name] for name in names},
-                bias, reorder or {}, transposed,
+            cls._in_one_matrix(
+                weights,
+                in_width,
+                {name: out_widths[name] for name in names},
+                bias,
+                reorder or {},
+                transposed,
             )
             for _, names in groupby(out_widths, kind)
-        )  # fmt: skip
-        first.beside = others
+        )
+        first.other_parts = others
         return first
 
     @classmethod
-    def _alike(
+    def _in_one_matrix(
         cls,
         weights: Weights,
         in_width: Width,
@@ -101,22 +128,26 @@ class Linear:
         layer = cls(matrix := weights.projection(format, total, in_width))
         weights.prepackers.append(layer.prepack)
         if isinstance(in_width, Split):
-            layer.summed_over = weights.shard.group
+            layer.reduce_group = weights.shard.group
         order = weights.input_order(first, in_width) if isinstance(matrix, Quantized) else None
         if order is not None:
-            layer.input_order = InputOrder(order.to(weights.device), in_width, layer.summed_over)
+            layer.input_order = InputOrder(order.to(weights.device), in_width, layer.reduce_group)
         if bias and weights.shard.adds_bias(in_width):
             layer.bias = weights.empty(total)
         end = 0
         for name, width in out_widths.items():
             rows, convert = slice(end, end := end + held(width)), reorder.get(name)
-            weights.want_rows(
-                f"{name}.weight", width, in_width,
-                into=matrix[rows], convert=convert, transposed=transposed,
+            weights.declare_matrix(
+                f"{name}.weight",
+                width,
+                in_width,
+                into=matrix[rows],
+                convert=convert,
+                transposed=transposed,
                 sorts_inputs=order is not None,
-            )  # fmt: skip
+            )
             if layer.bias is not None:
-                weights.want(f"{name}.bias", width, into=layer.bias[rows], convert=convert)
+                weights.declare(f"{name}.bias", width, into=layer.bias[rows], convert=convert)
             elif bias:
                 weights.allow_unused(f"{name}.bias")
         return layer
@@ -137,7 +168,7 @@ class Linear:
     def qkv_by_head(
         cls, weights: Weights, name: str, width: int, heads: Split, bias: bool
     ) -> Linear:
-        """Stored as [head][q, k, v]; held as [q, k, v][head]."""
+        """A fused QKV that is stored as [head][q, k, v]. It is held as [q, k, v][head]."""
         outputs = heads * (3 * width // heads.whole)
         return cls.stacked(weights, width, {name: outputs}, bias, {name: by_part(heads.held, 3)})
 
@@ -157,25 +188,31 @@ class Linear:
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """See `octavo_kernels.linear`."""
-        if self.summed_over:
+        if self.reduce_group:
             assert norm is None and activation is None and out_dtype is None
-            return self.summed_over.all_reduce(self.term(x), residual)
-        if norm is not None and (self.input_order or self.beside):
+            return self.reduce_group.all_reduce(self.partial(x), residual)
+        if norm is not None and (self.input_order or self.other_parts):
             x, norm = normalize(x, norm), None
-        if self.beside:
-            out = torch.cat([part._product(x, out_dtype) for part in (self, *self.beside)], 1)
+        if self.other_parts:
+            out = torch.cat([part._product(x, out_dtype) for part in (self, *self.other_parts)], 1)
             if activation is not None:
                 out = activate(out, activation, gated=gated, limit=limit)
             return out if residual is None else residual.add_(out)
         return linear(
-            self.input_order(x) if self.input_order else x, self.weight, self.bias,
-            norm=norm, activation=activation, gated=gated, limit=limit,
-            residual=residual, out_dtype=out_dtype,
-        )  # fmt: skip
+            self.input_order(x) if self.input_order else x,
+            self.weight,
+            self.bias,
+            norm=norm,
+            activation=activation,
+            gated=gated,
+            limit=limit,
+            residual=residual,
+            out_dtype=out_dtype,
+        )
 
-    def term(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """What this rank adds to the sum over the ranks."""
-        assert not self.beside
+    def partial(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """This rank's share of a row-parallel product, before the all-reduce."""
+        assert not self.other_parts
         return self._product(x, None, residual)
 
     def _product(

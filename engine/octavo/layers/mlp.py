@@ -14,12 +14,12 @@ from octavo_kernels import Norm
 
 class FeedForward(Protocol):
     def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        """The output for `norm(x)`, added into `residual` if given, which may be `x`."""
+        """Return the output for `norm(x)`. It is added into `residual`, which may be `x`."""
 
 
 @dataclass
-class Mlp:
-    up: Linear  # [gate | up] if there is a gate
+class MLP:
+    up: Linear  # With a gate, its outputs are [gate | up].
     down: Linear
     activation: str
     has_gate: bool
@@ -34,8 +34,8 @@ class Mlp:
         hidden_act: str,
         bias: bool = False,
         parts: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj"),
-    ) -> Mlp:
-        """`parts` are the checkpoint's names: two, where gate and up are stored as one matrix."""
+    ) -> MLP:
+        """`parts` are the checkpoint's names. There are two if gate and up are one matrix."""
         *ups, down = (f"{name}.{part}" for part in parts)
         channels = weights.split_inputs(f"{down}.weight", inner)
         widths = dict.fromkeys(ups, channels if len(ups) == 2 else channels + channels)
@@ -56,8 +56,8 @@ class Mlp:
         hidden_act: str,
         parts: tuple[str, str] = ("dense_h_to_4h", "dense_4h_to_h"),
         transposed: bool = False,
-    ) -> Mlp:
-        """With biases, and no gate."""
+    ) -> MLP:
+        """An MLP with biases and no gate, as in GPT-2."""
         up, down = (f"{name}.{part}" for part in parts)
         channels = weights.split_inputs(f"{down}.weight", inner)
         return cls(

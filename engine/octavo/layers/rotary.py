@@ -1,4 +1,6 @@
-"""The table of RoPE's cosines and sines that a configuration describes."""
+"""RoPE: the table of cosines and sines that a configuration describes."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +11,14 @@ from octavo.loading.config import Rope
 from octavo_kernels import Frequencies
 
 
-def angle_table(rope: Rope, rotated_dim: int, cache: CacheRegistry) -> Tensor:
+class Rotary(NamedTuple):
+    """A layer's RoPE. Channel i is paired with i + half, or 2i with 2i + 1 if `interleaved`."""
+
+    cos_sin_cache: Tensor
+    interleaved: bool = False
+
+
+def build_cos_sin_cache(rope: Rope, rotated_dim: int, cache: CacheRegistry) -> Tensor:
     """float32 [positions, rotated_dim], as `rotate_and_store` takes it.
 
     Under LongRoPE, the rows from the threshold on are for sequences that have outgrown it. The
@@ -23,7 +32,7 @@ def angle_table(rope: Rope, rotated_dim: int, cache: CacheRegistry) -> Tensor:
         long = _frequencies(rope, rotated_dim, long=True)
     except ValueError as error:
         raise StartupError(f"This model's RoPE is invalid ({error}): mend config.json.") from None
-    if device.type == "meta":  # there, torch.cat would first spend a second on imports
+    if device.type == "meta":  # On this device, torch.cat would spend a second on imports.
         return long.table(threshold + max_length, device)
     return torch.cat([usual.table(threshold, device), long.table(max_length, device)])
 
@@ -36,7 +45,7 @@ def _frequencies(rope: Rope, rotated_dim: int, long: bool) -> Frequencies:
             return Frequencies.plain(rotated_dim, rope.rope_theta)
         case "linear":
             return Frequencies.linear(*stretch)
-        case "proportional":  # the pairs span the whole head, and the slower ones stand still
+        case "proportional":  # The pairs span the whole head, and the slowest do not turn.
             frequencies = Frequencies.linear(*stretch)
             frequencies.values[int(rope.partial_rotary_factor * rotated_dim // 2) :] = 0
             return frequencies
@@ -45,11 +54,15 @@ def _frequencies(rope: Rope, rotated_dim: int, long: bool) -> Frequencies:
             return Frequencies.llama3(*stretch, trained, low_freq_factor=low, high_freq_factor=high)
         case "yarn":
             return Frequencies.yarn(
-                *stretch, trained,
-                beta_fast=rope.beta_fast, beta_slow=rope.beta_slow, truncate=rope.truncate,
+                *stretch,
+                trained,
+                beta_fast=rope.beta_fast,
+                beta_slow=rope.beta_slow,
+                truncate=rope.truncate,
                 attention_factor=rope.attention_factor,
-                mscale=rope.mscale, mscale_all_dim=rope.mscale_all_dim,
-            )  # fmt: skip
+                mscale=rope.mscale,
+                mscale_all_dim=rope.mscale_all_dim,
+            )
         case "longrope":
             pair_factors = rope.long_factor if long else rope.short_factor
             return Frequencies.longrope(

@@ -59,13 +59,16 @@ class Rope(Struct, kw_only=True):
 class Config(Struct, kw_only=True):
     """What every family has. The names and defaults are those of transformers."""
 
-    other_names: ClassVar[Mapping[str, str]] = {}  # a name in some files: the field that it sets
+    # This maps a name that some files use to the field that it sets.
+    other_names: ClassVar[Mapping[str, str]] = {}
     rope_defaults: ClassVar[Fields] = {}
-    only: ClassVar[Fields] = {}  # a field that is not honoured: the values it may have, beside null
+    # These fields are not implemented. Each may be null or have one of the listed values.
+    only: ClassVar[Fields] = {}
     fits_float16: ClassVar[bool] = True
     has_several_ropes: ClassVar[bool] = False
-    reads_positions: ClassVar[bool] = False  # for anything other than RoPE
-    lengthening_ropes: ClassVar[tuple[str, ...]] = ("linear", "yarn")  # the context, by `factor`
+    reads_positions: ClassVar[bool] = False  # Something other than RoPE reads the positions.
+    # These RoPE types multiply the context's length by their `factor`.
+    lengthening_ropes: ClassVar[tuple[str, ...]] = ("linear", "yarn")
 
     model_type: str
     vocab_size: Size
@@ -75,13 +78,13 @@ class Config(Struct, kw_only=True):
     max_position_embeddings: Size = 2048
     tie_word_embeddings: bool = False
     dtype: str | None = None
-    rope_parameters: Rope  # where layers differ, that of those that see furthest
+    rope_parameters: Rope  # Where layers differ, this is the global layers' RoPE.
 
     @classmethod
     def in_current_names(cls, fields: Fields) -> Fields:
         """A file's fields as this class names them. A family with more history extends this."""
         renamed = {new: fields[old] for old, new in cls.other_names.items() if old in fields}
-        if "num_attention_heads" in fields:  # it wins over `n_head`, as in transformers
+        if "num_attention_heads" in fields:  # It wins over `n_head`, as in transformers.
             renamed.pop("num_attention_heads", None)
         fields = fields | renamed
         stated = fields.get("rope_scaling") or fields.get("rope_parameters")

@@ -1,4 +1,4 @@
-"""A model's weights: layers say which checkpoint tensors they want and where those go."""
+"""A model's weights: layers declare their parameters by name, and `load` fills them."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from torch import Tensor
 
 from octavo.distributed.shard import ALONE, Shard, Split, Width, held, whole
 from octavo.errors import StartupError
-from octavo.loading.cutting import check_scales_follow, split_channels
-from octavo.loading.parameter import Convert, Parameter
+from octavo.loading.parameter import Convert, Parameter, check_scales_follow, split_channels
 from octavo.loading.quantization import Quantization
 from octavo.loading.schemes.base import Scheme, refuse
 from octavo.loading.tensors import REMEDY, StoredTensors
@@ -36,7 +35,7 @@ _KV_SCALES = ("{}_scale", "attn.{}_scale", "{0}_proj.{0}_scale", "{}_proj.output
 
 
 class Weights:
-    """Without `files` the weights can be sized, or filled randomly.
+    """A model's parameters. Without `files`, they can only be sized or filled randomly.
 
     Shapes are the checkpoint's. Where one has a `Split`, the rank holds only its part.
     """
@@ -88,7 +87,7 @@ class Weights:
         if not (self.has(first) and self.has(second)):
             return False
         if self._stored.by_name[first].scheme or self._stored.by_name[second].scheme:
-            return True  # one is rounded
+            return True  # One of them is quantized.
         one, other = self._stored.read(first), self._stored.read(second)
         self._stored.close()
         assert isinstance(one, Tensor) and isinstance(other, Tensor)
@@ -107,7 +106,7 @@ class Weights:
         return scheme.format if (scheme := self._scheme_of(name)) else None
 
     def format_of(self, names: Iterable[str], transposed: bool = False) -> Format | None:
-        """How to hold these tensors in one. It is as floats unless they share a format."""
+        """The format of one matrix that holds these tensors. None, for floats, if they differ."""
         if self.quantization is None or not self.quantization.compressed:
             return None
         formats = {
@@ -129,7 +128,7 @@ class Weights:
         return torch.arange(whole(inputs)) if scheme and scheme.is_scattered else None
 
     def projection(self, format: Format | None, *shape: Width) -> Matrix:
-        """Room for [out, in] or [experts, out, in], to be filled through `want_rows`."""
+        """Allocate [out, in] or [experts, out, in], to be filled through `declare_matrix`."""
         sizes = tuple(map(held, shape))
         # The kernels take 4-bit rows only in whole runs of 16.
         if format is not None and (format.codes_per_byte == 1 or sizes[-1] % 16 == 0):
@@ -141,7 +140,7 @@ class Weights:
         """This rank's channels of the projection `name`, cut where its scales allow."""
         return split_channels(self.shard, count, self.quantized_as(name))
 
-    def want(
+    def declare(
         self,
         name: str,
         *shape: Width,
@@ -149,7 +148,7 @@ class Weights:
         dtype: torch.dtype | None = None,
         convert: Convert | None = None,
     ) -> Tensor:
-        """The tensor that the checkpoint's `name` will be copied to, dequantized if need be.
+        """Return the tensor that `load` will copy the checkpoint's `name` into.
 
         `convert` changes the rank's part on the way, keeping the number of elements. It is given
         vectors in float32.
@@ -158,7 +157,7 @@ class Weights:
         self.parameters[name] = Parameter(shape, target, convert)
         return target
 
-    def want_rows(
+    def declare_matrix(
         self,
         name: str,
         *shape: Width,
@@ -167,10 +166,10 @@ class Weights:
         transposed: bool = False,
         sorts_inputs: bool = False,
     ) -> None:
-        """`want` for a `projection` or its rows. Codes and scales each pass through `convert`.
+        """`declare` for a `projection` or its rows. Codes and scales each pass through `convert`.
 
         `shape` ends in [out, in], even if the checkpoint has them `transposed`. A layer that
-        `sorts_inputs` does so by `input_order`. Each expert would need an order of its own.
+        `sorts_inputs` does so by `input_order`. Experts cannot, as each has an order of its own.
         """
         if self.shard.num_ranks > 1:
             check_scales_follow(name, shape[-1], self.quantized_as(name))
@@ -193,7 +192,7 @@ class Weights:
         for name, parameter in self.parameters.items():
             parameter.fill_randomly(generator)
             if _ROUTER_BIAS.search(name) and isinstance(parameter.target, Tensor):
-                parameter.target.zero_()  # or it would send every token to the same experts
+                parameter.target.zero_()  # A bias would send every token to the same experts.
 
     def load(self, on_loaded: Callable[[int], object] = lambda num_bytes: None) -> None:
         """Fill every parameter from the files. `on_loaded` is told the size of each in turn."""

@@ -13,14 +13,14 @@ from octavo.errors import StartupError
 from octavo.kv_cache.storage import CacheConfig, CacheRegistry, KVCache
 from octavo.layers.batch import Batch
 from octavo.layers.experts import ExpertSizes
-from octavo.layers.head import Head, split_vocabulary
 from octavo.layers.linear import Linear
+from octavo.layers.lm_head import LMHead, split_vocabulary
 from octavo.loading.config import Config
 from octavo.loading.quantization import Quantization
 from octavo.loading.weights import Weights
 from octavo_kernels import Norm
 
-# Towers for images and sound, what joins them to the text model, and heads that guess ahead.
+# These are left out: vision and audio towers, their projectors, and multi-token prediction.
 _BESIDE_TEXT = (
     "vision_tower", "vision_embedder", "visual", "audio_tower",
     "multi_modal_projector", "embed_vision", "embed_audio", "mtp",
@@ -29,13 +29,16 @@ _BESIDE_TEXT = (
 
 @dataclass
 class CausalModel:
-    """A family that starts differently overrides `embed`. One whose layers pass on more than the
-    hidden states overrides `forward`."""
+    """A built model, as the model runner calls it.
+
+    A family overrides `embed` if it does more than look tokens up, and `forward` if its layers
+    pass on more than the hidden states.
+    """
 
     embedding: Tensor
-    layers: Sequence[Callable[..., Any]]  # (hidden, batch): each adds into the hidden states
+    layers: Sequence[Callable[..., Any]]  # Each takes (hidden, batch), and adds into hidden.
     final_norm: Norm
-    head: Head
+    head: LMHead
 
     @property
     def vocab_size(self) -> int:
@@ -45,7 +48,7 @@ class CausalModel:
         torch.index_select(self.embedding, 0, batch.input_ids, out=hidden)
 
     def forward(self, batch: Batch, hidden: Tensor) -> None:
-        """Leave each token's last state in `hidden`."""
+        """Fill `hidden` [tokens, hidden_size] with the last layer's output, before the norm."""
         self.embed(batch, hidden)
         for layer in self.layers:
             layer(hidden, batch)
@@ -85,14 +88,14 @@ class Family(Config, kw_only=True):
         files: Sequence[Path] = (),
         shard: Shard = ALONE,
     ) -> Weights:
-        """What `build` takes: the text model's tensors, named as if nothing wrapped it."""
+        """Open the checkpoint for `build`, with its tensors named as in a text-only model."""
         if dtype == torch.float16 and not self.fits_float16:
             raise StartupError(f"{self.model_type} overflows in float16: pass --dtype bfloat16.")
         weights = Weights(dtype, device, quantization, files, shard)
-        weights.rename(r"^(module\.|_orig_mod\.)+", "")  # saved from inside DDP or torch.compile
+        weights.rename(r"^(module\.|_orig_mod\.)+", "")  # DDP and torch.compile add these.
         weights.rename(r"^(model\.)?language_model\.lm_head\.", "lm_head.")
         weights.rename(r"^(model\.)?language_model\.(model\.)?", "model.")
-        weights.rename(r"^(?=(embed_tokens|layers|norm)\.)", "model.")  # the body, saved alone
+        weights.rename(r"^(?=(embed_tokens|layers|norm)\.)", "model.")  # It was saved headless.
         weights.skip(*(f"{outer}{part}." for outer in ("", "model.") for part in _BESIDE_TEXT))
         return weights
 
@@ -108,16 +111,16 @@ class Family(Config, kw_only=True):
 
     def vocabulary(
         self, weights: Weights, embedding_name: str, head_name: str
-    ) -> tuple[Tensor, Head]:
+    ) -> tuple[Tensor, LMHead]:
         """The embedding, which every rank holds whole, and the head. They may be one matrix."""
         shape = self.vocab_size, self.hidden_size
         embedding_key, head_key = f"{embedding_name}.weight", f"{head_name}.weight"
-        # As in transformers, a head that was trained apart counts, whatever the configuration says.
+        # As in transformers, a head with weights of its own is used even if declared tied.
         tied = self.tie_word_embeddings and not weights.differ(embedding_key, head_key)
         if tied and weights.has(head_key) and not weights.has(embedding_key):
-            embedding_key = head_key  # safetensors keeps just one name of a shared tensor
+            embedding_key = head_key  # safetensors keeps only one name of a shared tensor.
         shared = weights.matrix(*shape) if tied else None
-        embedding = weights.want(embedding_key, *shape, into=shared)
+        embedding = weights.declare(embedding_key, *shape, into=shared)
         tokens = split_vocabulary(weights.shard, self.vocab_size)
         if tied:
             weights.allow_unused(head_key)
@@ -125,4 +128,4 @@ class Family(Config, kw_only=True):
             weights.prepackers.append(projection.prepack)
         else:
             projection = Linear.named(weights, head_name, self.hidden_size, tokens, False)
-        return embedding, Head(projection, weights.shard, self.vocab_size)
+        return embedding, LMHead(projection, weights.shard, self.vocab_size)

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from octavo.distributed.shard import Split
 from octavo.kv_cache.storage import CacheRegistry
-from octavo.layers.attention import Attention
+from octavo.layers.attention import Attention, AttentionOptions
 from octavo.layers.batch import Batch
-from octavo.layers.block import Block, SelfAttention
+from octavo.layers.decoder_layer import DecoderLayer, SelfAttention
 from octavo.layers.linear import Linear
-from octavo.layers.mlp import Mlp
+from octavo.layers.mlp import MLP
 from octavo.layers.norms import layer_norm
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel, Family
@@ -43,7 +43,8 @@ class Bloom(Family, kw_only=True):
     pretraining_tp: int = 1
 
     def __post_init__(self) -> None:
-        if self.slow_but_exact and self.pretraining_tp > 1:  # transformers then drops two biases
+        # With these settings, transformers drops two biases.
+        if self.slow_but_exact and self.pretraining_tp > 1:
             raise ValueError("slow_but_exact is not supported")
 
     def longrope_threshold(self, max_length: int) -> int:
@@ -53,26 +54,28 @@ class Bloom(Family, kw_only=True):
         weights.rename(r"^transformer\.", "")
         embedding, head = self.vocabulary(weights, "word_embeddings", "lm_head")
         heads = weights.shard.evenly(self.num_attention_heads)
-        slopes = heads.of(alibi_slopes(heads.whole, cache.config.device)).clone()  # aligned anew
+        # The kernels need an aligned address, which a slice may not have.
+        slopes = heads.of(alibi_slopes(heads.whole, cache.config.device)).clone()
         names = (f"h.{layer}" for layer in range(self.num_hidden_layers))
-        layers = [self.block(weights, name, cache, heads, slopes) for name in names]
+        layers = [self.decoder_layer(weights, name, cache, heads, slopes) for name in names]
         first_norm = self.norm(weights, "word_embeddings_layernorm")
         return BloomModel(embedding, layers, self.norm(weights, "ln_f"), head, first_norm)
 
-    def block(
+    def decoder_layer(
         self, weights: Weights, name: str, cache: CacheRegistry, heads: Split, slopes: Tensor
-    ) -> Block:
+    ) -> DecoderLayer:
         attn, width = f"{name}.self_attention", self.hidden_size
-        head_dim, kv_scales = width // heads.whole, weights.kv_scales(attn)
+        head_dim = width // heads.whole
+        options = AttentionOptions(alibi_slopes=slopes, kv_scales=weights.kv_scales(attn))
         attention = SelfAttention(
             Linear.qkv_by_head(weights, f"{attn}.query_key_value", width, heads, bias=True),
-            Attention(cache, heads, heads, head_dim, None, slopes=slopes, kv_scales=kv_scales),
+            Attention(cache, heads, heads, head_dim, None, options),
             Linear.named(weights, f"{attn}.dense", heads * head_dim, width, bias=True),
         )
-        mlp = Mlp.plain(weights, f"{name}.mlp", width, 4 * width, "gelu_pytorch_tanh")
+        mlp = MLP.plain(weights, f"{name}.mlp", width, 4 * width, "gelu_pytorch_tanh")
         attention_norm = self.norm(weights, f"{name}.input_layernorm")
         mlp_norm = self.norm(weights, f"{name}.post_attention_layernorm")
-        return Block(attention_norm, attention, mlp_norm, mlp)
+        return DecoderLayer(attention_norm, attention, mlp_norm, mlp)
 
     def norm(self, weights: Weights, name: str) -> Norm:
         return layer_norm(weights, name, self.hidden_size, self.layer_norm_epsilon)

@@ -7,16 +7,16 @@ from msgspec import Meta
 from torch import Tensor
 
 from octavo.kv_cache.storage import CacheRegistry
-from octavo.layers.attention import LatentAttention, Rotary
+from octavo.layers.attention import LatentAttention
 from octavo.layers.batch import Batch
-from octavo.layers.block import Block
+from octavo.layers.decoder_layer import DecoderLayer
 from octavo.layers.experts import Experts
 from octavo.layers.indexer import Indexer, IndexerSize, IndexerSizes
 from octavo.layers.linear import Linear, activation_named
-from octavo.layers.mixture import SharedAndRouted
-from octavo.layers.mlp import FeedForward, Mlp
+from octavo.layers.mlp import MLP, FeedForward
+from octavo.layers.moe import SharedExpertMoE
 from octavo.layers.norms import layer_norm, rms_norm
-from octavo.layers.rotary import angle_table
+from octavo.layers.rotary import Rotary, build_cos_sin_cache
 from octavo.loading.config import Count, Fields, Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
@@ -34,8 +34,8 @@ from octavo_kernels import (
     yarn_magnitude,
 )
 
-_INNER_EPS = 1e-6  # the norms inside attention do not follow the configuration
-_Parts = tuple[Tensor, Tensor, Tensor, Tensor]  # queries and then rows, each latent and rotated
+_INNER_EPS = 1e-6  # The norms inside attention ignore rms_norm_eps.
+_Parts = tuple[Tensor, Tensor, Tensor, Tensor]  # q_latent, q_rope, latent, k_rope
 
 
 class DeepSeekV3(DeepSeek, kw_only=True):
@@ -65,9 +65,13 @@ class DeepSeekV3(DeepSeek, kw_only=True):
     @property
     def routing(self) -> Routing:
         return Routing(
-            self.num_experts_per_tok, "sigmoid", self.norm_topk_prob, self.routed_scaling_factor,
-            groups=self.n_group, top_groups=self.topk_group,
-        )  # fmt: skip
+            self.num_experts_per_tok,
+            "sigmoid",
+            self.norm_topk_prob,
+            self.routed_scaling_factor,
+            groups=self.n_group,
+            top_groups=self.topk_group,
+        )
 
     @property
     def attention_scale(self) -> float:
@@ -81,25 +85,31 @@ class DeepSeekV3(DeepSeek, kw_only=True):
             return self.mlp_layer_types[layer] != "sparse"
         return layer < self.first_k_dense_replace
 
-    def attention(self, weights: Weights, cache: CacheRegistry, name: str, angles: Tensor) -> "Mla":
-        return Mla(self, weights, cache, name, angles)
+    def attention(
+        self, weights: Weights, cache: CacheRegistry, name: str, cos_sin_cache: Tensor
+    ) -> "MLA":
+        return MLA(self, weights, cache, name, cos_sin_cache)
 
     def build(self, weights: Weights, cache: CacheRegistry) -> CausalModel:
         count = self.num_hidden_layers
-        # The layers after the last predict further tokens, for speculative decoding.
+        # The layers after the last are for multi-token prediction (MTP).
         extra = range(count, count + (self.num_nextn_predict_layers or 1))
         weights.skip(*(f"model.layers.{index}." for index in extra))
         embedding, head = self.vocabulary(weights, "model.embed_tokens", "lm_head")
-        angles = angle_table(self.rope_parameters, self.qk_rope_head_dim, cache)
-        layers = [self.block(weights, cache, angles, index) for index in range(count)]
+        cos_sin_cache = build_cos_sin_cache(self.rope_parameters, self.qk_rope_head_dim, cache)
+        layers = [
+            self.decoder_layer(weights, cache, cos_sin_cache, index) for index in range(count)
+        ]
         final_norm = rms_norm(weights, "model.norm", self.hidden_size, self.rms_norm_eps)
         return CausalModel(embedding, layers, final_norm, head)
 
-    def block(self, weights: Weights, cache: CacheRegistry, angles: Tensor, index: int) -> Block:
+    def decoder_layer(
+        self, weights: Weights, cache: CacheRegistry, cos_sin_cache: Tensor, index: int
+    ) -> DecoderLayer:
         name, width, eps = f"model.layers.{index}", self.hidden_size, self.rms_norm_eps
-        return Block(
+        return DecoderLayer(
             rms_norm(weights, f"{name}.input_layernorm", width, eps),
-            self.attention(weights, cache, f"{name}.self_attn", angles),
+            self.attention(weights, cache, f"{name}.self_attn", cos_sin_cache),
             rms_norm(weights, f"{name}.post_attention_layernorm", width, eps),
             self.feed_forward(weights, f"{name}.mlp", index),
         )
@@ -107,14 +117,14 @@ class DeepSeekV3(DeepSeek, kw_only=True):
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
         count, _, width, inner = sizes = self.expert_sizes
         if self.is_dense(layer):
-            return Mlp.gated(weights, name, width, self.intermediate_size, self.hidden_act)
-        bias = weights.want(f"{name}.gate.e_score_correction_bias", count, dtype=torch.float32)
+            return MLP.gated(weights, name, width, self.intermediate_size, self.hidden_act)
+        bias = weights.declare(f"{name}.gate.e_score_correction_bias", count, dtype=torch.float32)
         shared_inner = inner * self.n_shared_experts
-        return SharedAndRouted(
+        return SharedExpertMoE(
             Linear.named(weights, f"{name}.gate", width, count, False),
             self.routing._replace(bias=bias),
             Experts.named(weights, f"{name}.experts", sizes, activation_named(self.hidden_act)),
-            Mlp.gated(weights, f"{name}.shared_experts", width, shared_inner, self.hidden_act),
+            MLP.gated(weights, f"{name}.shared_experts", width, shared_inner, self.hidden_act),
         )
 
 
@@ -128,15 +138,22 @@ class DeepSeekV32(DeepSeekV3, kw_only=True):
     index_head_dim: IndexerSize = 128
     index_topk: Size = 2048
 
-    def attention(self, weights: Weights, cache: CacheRegistry, name: str, angles: Tensor) -> "Mla":
-        return SparseMla(self, weights, cache, name, angles)
+    def attention(
+        self, weights: Weights, cache: CacheRegistry, name: str, cos_sin_cache: Tensor
+    ) -> "MLA":
+        return SparseMLA(self, weights, cache, name, cos_sin_cache)
 
 
-class Mla:
+class MLA:
     """Keys and values are never formed: their projections move to the queries and the outputs."""
 
     def __init__(
-        self, config: DeepSeekV3, weights: Weights, cache: CacheRegistry, name: str, angles: Tensor
+        self,
+        config: DeepSeekV3,
+        weights: Weights,
+        cache: CacheRegistry,
+        name: str,
+        cos_sin_cache: Tensor,
     ) -> None:
         width, bias = config.hidden_size, config.attention_bias
         heads = weights.shard.evenly(config.num_attention_heads)
@@ -158,10 +175,10 @@ class Mla:
             return torch.cat([keys.mT.flatten(), values.flatten()])
 
         shape = heads * (plain + value_dim), latent
-        both = weights.want(f"{name}.kv_b_proj.weight", *shape, convert=keys_then_values)
+        both = weights.declare(f"{name}.kv_b_proj.weight", *shape, convert=keys_then_values)
         keys, values = both.split([heads.held * plain, heads.held * value_dim])
         self.into_latent, self.out_of_latent = keys.view(-1, plain), values
-        rotary, self.scale = Rotary(angles, config.rope_interleave), config.attention_scale
+        rotary, self.scale = Rotary(cos_sin_cache, config.rope_interleave), config.attention_scale
         self.attention = LatentAttention(cache, heads, latent, rotated, rotary, self.scale)
         self.o_proj = Linear.named(weights, f"{name}.o_proj", heads * value_dim, width, bias)
 
@@ -182,26 +199,38 @@ class Mla:
         return self.attention(*parts, batch)
 
 
-class SparseMla(Mla):
+class SparseMLA(MLA):
     def __init__(
-        self, config: DeepSeekV32, weights: Weights, cache: CacheRegistry, name: str, angles: Tensor
+        self,
+        config: DeepSeekV32,
+        weights: Weights,
+        cache: CacheRegistry,
+        name: str,
+        cos_sin_cache: Tensor,
     ) -> None:
-        super().__init__(config, weights, cache, name, angles)
+        super().__init__(config, weights, cache, name, cos_sin_cache)
         name, width, key_dim = f"{name}.indexer", config.hidden_size, config.index_head_dim
-        self.angles, self.latent_dim = angles, config.kv_lora_rank
+        self.cos_sin_cache, self.latent_dim = cos_sin_cache, config.kv_lora_rank
         self.key_proj = Linear.named(weights, f"{name}.wk", width, key_dim, False)
         self.key_norm = layer_norm(weights, f"{name}.k_norm", key_dim, _INNER_EPS)
         sizes = IndexerSizes(
             width, config.q_lora_rank, config.index_n_heads, key_dim, config.index_topk, ratio=1
         )
-        self.indexer = Indexer(weights, cache, name, sizes, angles, rotates_tail=False)
+        self.indexer = Indexer(weights, cache, name, sizes, cos_sin_cache, rotates_tail=False)
 
     def attend(self, x: Tensor, q_low: Tensor, parts: _Parts, batch: Batch) -> Tensor:
         keys = normalize(self.key_proj(x), self.key_norm)
-        apply_rope(keys[:, None], positions=batch.positions, angles=self.angles, in_place=True)
+        apply_rope(
+            keys[:, None], positions=batch.positions, angles=self.cos_sin_cache, in_place=True
+        )
         chosen = self.indexer(x, q_low, keys, batch)
         q, pages = self.attention.store(*parts, batch), self.attention.pages
         return sparse_latent_attention(
-            q, batch.positions, PagedRows(pages.k_pool[:, :, 0], batch.block_tables[pages.table]),
-            chosen, value_dim=self.latent_dim, scale=self.scale, sequences=batch.rows,
-        )  # fmt: skip
+            q,
+            batch.positions,
+            PagedRows(pages.k_pool[:, :, 0], batch.block_tables[pages.table]),
+            chosen,
+            value_dim=self.latent_dim,
+            scale=self.scale,
+            sequences=batch.rows,
+        )

@@ -13,12 +13,12 @@ from octavo.errors import StartupError
 from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.batch import Batch
 from octavo.layers.experts import Experts
-from octavo.layers.indexer import Indexer, IndexerSize, IndexerSizes, keep
+from octavo.layers.indexer import Indexer, IndexerSize, IndexerSizes, store_auxiliary
 from octavo.layers.linear import Linear, activation_named
-from octavo.layers.mixture import SharedAndRouted
-from octavo.layers.mlp import Mlp
+from octavo.layers.mlp import MLP
+from octavo.layers.moe import SharedExpertMoE
 from octavo.layers.norms import rms_norm
-from octavo.layers.rotary import angle_table
+from octavo.layers.rotary import build_cos_sin_cache
 from octavo.loading.config import Fields, Positive, Rope, Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
@@ -44,7 +44,7 @@ LayerType = Literal[
     "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
 ]
 _SLIDING, _SPARSE, _HEAVY = get_args(LayerType)
-# From the names that transformers saves to the published ones.
+# These turn the names that transformers saves into the published ones.
 _RENAMES = {
     r"^model\.": "",
     r"^embed_tokens\.": "embed.",
@@ -65,7 +65,7 @@ class DeepSeekV4(DeepSeek, kw_only=True):
     mlp_layer_types: list[Literal["hash_moe", "moe"]]
     layer_types: list[LayerType]
     compress_rates: dict[str, Size]
-    sliding_rope: Rope  # of the layers that do not compress
+    sliding_rope: Rope  # The layers that do not compress use it.
     sliding_window: Size = 128
     head_dim: Annotated[int, Meta(gt=0, le=MAX_VALUE_DIM, multiple_of=2)] = 512
     q_lora_rank: Size = 1024
@@ -129,11 +129,13 @@ class DeepSeekV4(DeepSeek, kw_only=True):
             weights.rename(pattern, replacement)
         embedding, head = self.vocabulary(weights, "embed", "head")
         sliding, compressing = (
-            angle_table(rope, int(self.head_dim * rope.partial_rotary_factor), cache)
+            build_cos_sin_cache(rope, int(self.head_dim * rope.partial_rotary_factor), cache)
             for rope in (self.sliding_rope, self.rope_parameters)
         )
         layers = [
-            Layer(self, weights, cache, sliding if kind == _SLIDING else compressing, index)
+            DeepSeekV4Layer(
+                self, weights, cache, sliding if kind == _SLIDING else compressing, index
+            )
             for index, kind in enumerate(self.layer_types[: self.num_hidden_layers])
         ]
         final_norm = rms_norm(weights, "norm", self.hidden_size, self.rms_norm_eps)
@@ -144,11 +146,13 @@ class DeepSeekV4(DeepSeek, kw_only=True):
         n = self.hc_mult
         gates = n * (n + 2) if mixes else n
         return HyperConnection(
-            weights.want(f"{name}_fn", gates, n * self.hidden_size, dtype=torch.float32),
-            weights.want(f"{name}_base", gates, dtype=torch.float32),
-            weights.want(f"{name}_scale", 3 if mixes else 1, dtype=torch.float32),
-            self.rms_norm_eps, self.hc_eps, self.hc_sinkhorn_iters,
-        )  # fmt: skip
+            weights.declare(f"{name}_fn", gates, n * self.hidden_size, dtype=torch.float32),
+            weights.declare(f"{name}_base", gates, dtype=torch.float32),
+            weights.declare(f"{name}_scale", 3 if mixes else 1, dtype=torch.float32),
+            self.rms_norm_eps,
+            self.hc_eps,
+            self.hc_sinkhorn_iters,
+        )
 
 
 @dataclass
@@ -176,28 +180,33 @@ class Compressor:
         groups, ratio = 2 if kind == _SPARSE else 1, config.compress_rates[kind]
         widths = {f"{name}.{part}": groups * width for part in ("wkv", "wgate")}
         self.proj = Linear.stacked(weights, config.hidden_size, widths, False)
-        self.bias = weights.want(f"{name}.ape", ratio, groups * width, dtype=torch.float32)
+        self.bias = weights.declare(f"{name}.ape", ratio, groups * width, dtype=torch.float32)
         self.norm = rms_norm(weights, f"{name}.norm", width, config.rms_norm_eps)
         self.state = cache.state(groups, 2, width, dtype=torch.float32)
 
-    def __call__(self, x: Tensor, angles: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, cos_sin_cache: Tensor, batch: Batch) -> Tensor:
         pending = Pending(
             self.state.pool, batch.query_starts, batch.state_sources, batch.state_targets
         )
         projected = self.proj(x, out_dtype=torch.float32)
-        return compress(projected, self.bias, self.norm, angles, batch.positions, pending)
+        return compress(projected, self.bias, self.norm, cos_sin_cache, batch.positions, pending)
 
 
 class CompressedAttention:
     def __init__(
-        self, config: DeepSeekV4, weights: Weights, cache: CacheRegistry, angles: Tensor, index: int
+        self,
+        config: DeepSeekV4,
+        weights: Weights,
+        cache: CacheRegistry,
+        cos_sin_cache: Tensor,
+        index: int,
     ) -> None:
         name, kind, eps = f"layers.{index}.attn", config.layer_types[index], config.rms_norm_eps
         width, head_dim, q_rank = config.hidden_size, config.head_dim, config.q_lora_rank
         heads = weights.shard.evenly(config.num_attention_heads)
         groups = weights.shard.evenly(config.o_groups, "groups of heads")
         self.groups, self.window = groups.held, config.sliding_window
-        self.angles, self.ratio = angles, config.compress_rates.get(kind, 0)
+        self.cos_sin_cache, self.ratio = cos_sin_cache, config.compress_rates.get(kind, 0)
         downs = {f"{name}.wq_a": q_rank, f"{name}.wkv": head_dim}
         self.down_proj = Linear.stacked(weights, width, downs, False)
         self.down_parts = [*downs.values()]
@@ -205,14 +214,14 @@ class CompressedAttention:
         self.q_proj = Linear.named(weights, f"{name}.wq_b", q_rank, heads * head_dim, False)
         self.head_norm = Norm(weights.empty(head_dim).fill_(1), eps)
         self.row_norm = rms_norm(weights, f"{name}.kv_norm", head_dim, eps)
-        self.sinks = weights.want(f"{name}.attn_sink", heads, dtype=torch.float32)
+        self.sinks = weights.declare(f"{name}.attn_sink", heads, dtype=torch.float32)
         o_rank, group_width = groups * config.o_lora_rank, heads.whole * head_dim // groups.whole
-        self.o_down = weights.want(f"{name}.wo_a.weight", o_rank, group_width)
+        self.o_down = weights.declare(f"{name}.wo_a.weight", o_rank, group_width)
         self.o_up = Linear.named(weights, f"{name}.wo_b", o_rank, width, False)
 
         row_width, dtype = head_dim, cache.config.dtype
         if cache.config.kv_dtype is not None:
-            row_width, dtype = packed_row_bytes(head_dim, angles.size(1), dtype), torch.uint8
+            row_width, dtype = packed_row_bytes(head_dim, cos_sin_cache.size(1), dtype), torch.uint8
         self.recent = cache.auxiliary(row_width, dtype=dtype, window=self.window)
         self.compressor = self.indexer = None
         if kind != _SLIDING:
@@ -228,10 +237,10 @@ class CompressedAttention:
             sizes = IndexerSizes(
                 width, q_rank, config.index_n_heads, key_dim, config.index_topk, self.ratio
             )
-            self.indexer = Indexer(weights, cache, name, sizes, angles, rotates_tail=True)
+            self.indexer = Indexer(weights, cache, name, sizes, cos_sin_cache, rotates_tail=True)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        angles, rotated = self.angles, self.angles.size(1)
+        cos_sin_cache, rotated = self.cos_sin_cache, self.cos_sin_cache.size(1)
         q_low, row = self.down_proj(x).split(self.down_parts, 1)
         q_low, row = normalize(q_low, self.q_norm), normalize(row, self.row_norm)
         q = normalize(self.q_proj(q_low).view(-1, row.size(1)), self.head_norm)
@@ -240,33 +249,54 @@ class CompressedAttention:
 
         compressed = chosen = None
         if self.compressor:
-            compressed = keep(self.compressed, self.compressor(x, angles, batch), batch, rotated)
+            compressed = store_auxiliary(
+                self.compressed, self.compressor(x, cos_sin_cache, batch), batch, rotated
+            )
         if self.indexer:
-            chosen = self.indexer(x, q_low, self.index_keys(x, angles, batch), batch)
+            chosen = self.indexer(x, q_low, self.index_keys(x, cos_sin_cache, batch), batch)
         out = compressed_attention(
-            q, batch.positions, keep(self.recent, row, batch, rotated), self.window, self.sinks,
-            sequences=batch.rows, compressed=compressed, ratio=self.ratio, chosen=chosen,
+            q,
+            batch.positions,
+            store_auxiliary(self.recent, row, batch, rotated),
+            self.window,
+            self.sinks,
+            sequences=batch.rows,
+            compressed=compressed,
+            ratio=self.ratio,
+            chosen=chosen,
             rotated_dim=rotated,
-        )  # fmt: skip
-        self.rotate(out, None, batch, inverse=True)  # the values were rotated, being the keys
+        )
+        # The values are the keys, so they carry RoPE, which is undone here.
+        self.rotate(out, None, batch, inverse=True)
         return self.o_up(grouped_linear(out.view(len(x), self.groups, -1), self.o_down))
 
     def rotate(self, q: Tensor, k: Tensor | None, batch: Batch, inverse: bool = False) -> None:
         apply_rope(
-            q, k, positions=batch.positions, angles=self.angles,
-            adjacent=True, last=True, inverse=inverse, in_place=True,
-        )  # fmt: skip
+            q,
+            k,
+            positions=batch.positions,
+            angles=self.cos_sin_cache,
+            adjacent=True,
+            last=True,
+            inverse=inverse,
+            in_place=True,
+        )
 
 
-class Layer:
+class DeepSeekV4Layer:
     def __init__(
-        self, config: DeepSeekV4, weights: Weights, cache: CacheRegistry, angles: Tensor, index: int
+        self,
+        config: DeepSeekV4,
+        weights: Weights,
+        cache: CacheRegistry,
+        cos_sin_cache: Tensor,
+        index: int,
     ) -> None:
         name, eps = f"layers.{index}", config.rms_norm_eps
         count, top_k, width, inner = sizes = config.expert_sizes
         self.attention_connection = config.hyper_connection(weights, f"{name}.hc_attn")
         self.attention_norm = rms_norm(weights, f"{name}.attn_norm", width, eps)
-        self.attention = CompressedAttention(config, weights, cache, angles, index)
+        self.attention = CompressedAttention(config, weights, cache, cos_sin_cache, index)
         self.mlp_connection = config.hyper_connection(weights, f"{name}.hc_ffn")
         self.mlp_norm = rms_norm(weights, f"{name}.ffn_norm", width, eps)
 
@@ -277,17 +307,17 @@ class Layer:
 
         ffn, act, bias, self.experts_by_token = f"{name}.ffn", config.hidden_act, None, None
         if config.mlp_layer_types[index] == "hash_moe":
-            self.experts_by_token = weights.want(
+            self.experts_by_token = weights.declare(
                 f"{ffn}.gate.tid2eid", config.vocab_size, top_k, dtype=torch.int32, convert=existing
             )
         else:
-            bias = weights.want(f"{ffn}.gate.bias", count, dtype=torch.float32)
+            bias = weights.declare(f"{ffn}.gate.bias", count, dtype=torch.float32)
         limit, parts = config.swiglu_limit, ("w1", "w3", "w2")
-        self.mlp = SharedAndRouted(
+        self.mlp = SharedExpertMoE(
             Linear.named(weights, f"{ffn}.gate", width, count, False),
             config.routing._replace(bias=bias),
             Experts.named(weights, f"{ffn}.experts", sizes, activation_named(act), limit),
-            Mlp.gated(weights, f"{ffn}.shared_experts", width, inner, act, config.mlp_bias, parts),
+            MLP.gated(weights, f"{ffn}.shared_experts", width, inner, act, config.mlp_bias, parts),
         )
 
     def __call__(self, streams: Tensor, batch: Batch) -> Tensor:
@@ -296,5 +326,5 @@ class Layer:
         streams = spread_streams(streams, attended, mixing)
         x, mixing = gather_streams(streams, self.mlp_connection)
         table = self.experts_by_token
-        chosen = None if table is None else table.index_select(0, batch.input_ids)
-        return spread_streams(streams, self.mlp(x, norm=self.mlp_norm, chosen=chosen), mixing)
+        topk_ids = None if table is None else table.index_select(0, batch.input_ids)
+        return spread_streams(streams, self.mlp(x, norm=self.mlp_norm, topk_ids=topk_ids), mixing)

@@ -3,19 +3,19 @@
 Gemma 2 caps its logits softly. Gemma 3 norms queries and keys instead, and has two RoPEs.
 """
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from octavo.kv_cache.storage import CacheRegistry
-from octavo.layers.attention import Rotary
+from octavo.layers.attention import AttentionOptions
 from octavo.layers.batch import Batch
-from octavo.layers.block import Mixer, SandwichBlock
-from octavo.layers.mlp import FeedForward, Mlp
+from octavo.layers.decoder_layer import Mixer, SandwichLayer
+from octavo.layers.mlp import MLP, FeedForward
 from octavo.layers.norms import offset_rms_norm
-from octavo.layers.rotary import angle_table
+from octavo.layers.rotary import Rotary, build_cos_sin_cache
 from octavo.loading.config import Fields, Positive, Rope, Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
@@ -28,7 +28,7 @@ class GemmaModel(CausalModel):
     logit_cap: float | None
 
     def __post_init__(self) -> None:
-        # Gemma is trained with the scale rounded like its activations.
+        # Gemma was trained with this scale rounded to the activations' dtype.
         scale = torch.tensor(self.embedding.size(1) ** 0.5, dtype=self.embedding.dtype)
         self._embedding_scale = scale.item()
 
@@ -61,16 +61,16 @@ class Gemma(Windowed, kw_only=True):
         plain = super().build(weights, cache)
         return GemmaModel(**vars(plain), logit_cap=self.final_logit_softcapping)
 
-    def block(
+    def decoder_layer(
         self, weights: Weights, name: str, attention: Mixer, mlp: FeedForward
-    ) -> SandwichBlock:
+    ) -> SandwichLayer:
         parts = "input", "post_attention", "pre_feedforward", "post_feedforward"
         a, b, c, d = (self.norm(weights, f"{name}.{part}_layernorm") for part in parts)
-        return SandwichBlock((a, b), attention, (c, d), mlp)
+        return SandwichLayer((a, b), attention, (c, d), mlp)
 
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
         sizes = self.hidden_size, self.intermediate_size
-        return Mlp.gated(weights, name, *sizes, self.hidden_activation)
+        return MLP.gated(weights, name, *sizes, self.hidden_activation)
 
 
 class Gemma2(Gemma, kw_only=True):
@@ -83,19 +83,19 @@ class Gemma2(Gemma, kw_only=True):
     def usually_slides(self, layer: int) -> bool:
         return layer % 2 == 0
 
-    def attention_options(self, weights: Weights, name: str) -> dict[str, Any]:
+    def attention_options(self, weights: Weights, name: str, layer: int) -> AttentionOptions:
         scale, cap = self.query_pre_attn_scalar**-0.5, self.attn_logit_softcapping or 0.0
-        return super().attention_options(weights, name) | {"scale": scale, "soft_cap": cap}
+        return replace(super().attention_options(weights, name, layer), scale=scale, soft_cap=cap)
 
     def norm(self, weights: Weights, name: str, width: int = 0) -> Norm:
         return offset_rms_norm(weights, name, width or self.hidden_size, self.rms_norm_eps)
 
 
 class Gemma3(Gemma2, kw_only=True):
-    norms_heads: ClassVar = True
+    has_qk_norm: ClassVar = True
     has_several_ropes: ClassVar = True
     only: ClassVar = Gemma.only | {"attn_logit_softcapping": ()}
-    lengthening_ropes: ClassVar = ("yarn",)  # its stated length has the linear factor in it
+    lengthening_ropes: ClassVar = ("yarn",)  # The stated length includes a linear factor.
 
     vocab_size: Size = 262208
     max_position_embeddings: Size = 131072
@@ -107,19 +107,25 @@ class Gemma3(Gemma2, kw_only=True):
     @classmethod
     def in_current_names(cls, fields: Fields) -> Fields:
         by_type = ropes_by_layer_type(fields)
-        far = {"rope_theta": fields.get("rope_theta") or 1e6}, by_type.get("full_attention")
-        near = {"rope_theta": fields.get("rope_local_base_freq")}, by_type.get("sliding_attention")
+        global_rope = {"rope_theta": fields.get("rope_theta") or 1e6}, by_type.get("full_attention")
+        local_rope = (
+            {"rope_theta": fields.get("rope_local_base_freq")},
+            by_type.get("sliding_attention"),
+        )
         return fields | {
-            "rope_parameters": cls.rope_from(fields, *far, fields.get("rope_scaling")),
-            "local_rope": cls.rope_from(fields, *near),
+            "rope_parameters": cls.rope_from(fields, *global_rope, fields.get("rope_scaling")),
+            "local_rope": cls.rope_from(fields, *local_rope),
         }
 
     def usually_slides(self, layer: int) -> bool:
         return (layer + 1) % self.sliding_window_pattern != 0
 
     def rotaries(self, cache: CacheRegistry) -> list[Rotary]:
-        near = Rotary(angle_table(self.local_rope, self.head_width, cache))
-        return [near if self.slides(i) else far for i, far in enumerate(super().rotaries(cache))]
+        local_rotary = Rotary(build_cos_sin_cache(self.local_rope, self.head_width, cache))
+        return [
+            local_rotary if self.slides(layer) else rotary
+            for layer, rotary in enumerate(super().rotaries(cache))
+        ]
 
 
 def ropes_by_layer_type(fields: Fields) -> Fields:

@@ -4,25 +4,25 @@ The small ones give each layer an embedding of its own, and their last layers re
 keys and values. The large ones use global keys as values, and one has experts beside each MLP.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from msgspec import Struct
 from torch import Tensor
 
 from octavo.kv_cache.storage import CacheRegistry
-from octavo.layers.attention import Attention, Rotary
+from octavo.layers.attention import Attention, AttentionOptions
 from octavo.layers.batch import Batch
-from octavo.layers.block import SandwichBlock, SelfAttention
+from octavo.layers.decoder_layer import SandwichLayer, SelfAttention
 from octavo.layers.experts import Experts, ExpertSizes
-from octavo.layers.layer_inputs import InputGate, LayerInputs
 from octavo.layers.linear import Linear, activation_named
-from octavo.layers.mixture import Mixture
-from octavo.layers.mlp import FeedForward, Mlp
-from octavo.layers.rotary import angle_table
-from octavo.loading.config import Count, Fields, Rope, Size
+from octavo.layers.mlp import MLP, FeedForward
+from octavo.layers.moe import MoE
+from octavo.layers.norms import rms_norm
+from octavo.layers.rotary import Rotary, build_cos_sin_cache
+from octavo.loading.config import Config, Count, Fields, Rope, Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
 from octavo.models.gemma import Gemma, GemmaModel, ropes_by_layer_type
@@ -45,7 +45,7 @@ class Gemma4(Gemma, kw_only=True):
     local_rope: Rope
     global_head_dim: Size = 512
     num_global_key_value_heads: Size | None = None
-    sizes_by_layer: dict[int, HeadSizes] | None = None  # in newer files, in place of those two
+    sizes_by_layer: dict[int, HeadSizes] | None = None  # Newer files have this instead.
     attention_k_eq_v: bool = False
     num_kv_shared_layers: Count = 0
     use_double_wide_mlp: bool = False
@@ -58,8 +58,12 @@ class Gemma4(Gemma, kw_only=True):
 
     @classmethod
     def in_current_names(cls, fields: Fields) -> Fields:
-        far = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
-        by_type = ropes_by_layer_type(fields) or {"full_attention": far}
+        global_rope = {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 1e6,
+        }
+        by_type = ropes_by_layer_type(fields) or {"full_attention": global_rope}
         if (by_layer := fields.get("per_layer_config")) is not None:
             by_layer = {int(layer): sizes for layer, sizes in by_layer.items()}
         return fields | {
@@ -122,8 +126,10 @@ class Gemma4(Gemma, kw_only=True):
             if own_width:
                 sizes = self.hidden_size, own_width
                 gate = InputGate(weights, name, *sizes, self.hidden_activation, eps)
-            scale = weights.want(f"{name}.layer_scalar", 1)
-            layers.append(Layer(self.block(weights, name, attention, mlp), gate, scale))
+            scale = weights.declare(f"{name}.layer_scalar", 1)
+            layers.append(
+                Gemma4Layer(self.decoder_layer(weights, name, attention, mlp), gate, scale)
+            )
         final_norm, cap = self.norm(weights, "model.norm"), self.final_logit_softcapping
         rows = self.vocab_size_per_layer_input
         inputs = LayerInputs(weights, self, rows, own_width, eps) if own_width else None
@@ -141,24 +147,26 @@ class Gemma4(Gemma, kw_only=True):
             kv_heads = weights.shard.key_heads(num_kv_heads)
             if (slides, head_dim) not in rotaries:
                 rope = self.local_rope if slides else self.rope_parameters
-                rotaries[slides, head_dim] = Rotary(angle_table(rope, head_dim, cache))
+                rotaries[slides, head_dim] = Rotary(build_cos_sin_cache(rope, head_dim, cache))
             widths = {f"{name}.q_proj": heads * head_dim}
-            options: dict[str, Any] = {"q_norm": self.norm(weights, f"{name}.q_norm", head_dim)}
-            keys_are_values = False
+            q_norm = self.norm(weights, f"{name}.q_norm", head_dim)
+            options = AttentionOptions(window=self.window(layer), scale=1.0, q_norm=q_norm)
+            keys_are_values, shares_kv_with = False, None
             if layer >= self.first_sharing_layer:
-                weights.skip(f"{name}.k_", f"{name}.v_")  # published, though never used
-                options["keys_of"] = latest[slides]
+                weights.skip(f"{name}.k_", f"{name}.v_")  # Checkpoints hold these unused.
+                shares_kv_with = latest[slides]
             else:
                 keys_are_values = self.attention_k_eq_v and not slides
                 for part in "k" if keys_are_values else "kv":
                     widths[f"{name}.{part}_proj"] = kv_heads * head_dim
-                options["k_norm"] = self.norm(weights, f"{name}.k_norm", head_dim)
-                options["v_norm"] = Norm(weights.empty(head_dim).fill_(1), self.rms_norm_eps)
-                options["kv_scales"] = weights.kv_scales(name)
-            attend = Attention(
-                cache, heads, kv_heads, head_dim, rotaries[slides, head_dim],
-                window=self.window(layer), scale=1.0, **options,
-            )  # fmt: skip
+                options = replace(
+                    options,
+                    k_norm=self.norm(weights, f"{name}.k_norm", head_dim),
+                    v_norm=Norm(weights.empty(head_dim).fill_(1), self.rms_norm_eps),
+                    kv_scales=weights.kv_scales(name),
+                )
+            rotary = rotaries[slides, head_dim]
+            attend = Attention(cache, heads, kv_heads, head_dim, rotary, options, shares_kv_with)
             latest[slides] = attend
             qkv = Linear.stacked(weights, width, widths, bias)
             out = Linear.named(weights, f"{name}.o_proj", heads * head_dim, width, bias)
@@ -171,28 +179,28 @@ class Gemma4(Gemma, kw_only=True):
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
         doubled = self.use_double_wide_mlp and layer >= self.first_sharing_layer
         inner = self.intermediate_size * (2 if doubled else 1)
-        return Mlp.gated(weights, name, self.hidden_size, inner, self.hidden_activation)
+        return MLP.gated(weights, name, self.hidden_size, inner, self.hidden_activation)
 
     def beside_experts(
         self, weights: Weights, name: str, mlp: FeedForward, sizes: ExpertSizes
     ) -> FeedForward:
         count, top_k, width, _ = sizes
         activation = activation_named(self.hidden_activation)
-        gain = weights.want(
+        gain = weights.declare(
             f"{name}.router.scale", width, dtype=torch.float32, convert=lambda w: w * width**-0.5
         )
-        scales = weights.want(f"{name}.router.per_expert_scale", count, dtype=torch.float32)
-        mixture = Mixture(
+        scales = weights.declare(f"{name}.router.per_expert_scale", count, dtype=torch.float32)
+        moe = MoE(
             Linear.named(weights, f"{name}.router.proj", width, count, bias=False),
             Routing(top_k, expert_scales=scales),
             Experts.named(weights, f"{name}.experts", sizes, activation),
             router_norm=Norm(gain, self.rms_norm_eps),
         )
-        return MlpBesideExperts(
+        return MLPBesideMoE(
             mlp,
             self.norm(weights, f"{name}.post_feedforward_layernorm_1"),
             self.norm(weights, f"{name}.pre_feedforward_layernorm_2"),
-            mixture,
+            moe,
             self.norm(weights, f"{name}.post_feedforward_layernorm_2"),
         )
 
@@ -223,30 +231,65 @@ class KeysAsValues(SelfAttention):
 
 
 @dataclass
-class MlpBesideExperts:
+class MLPBesideMoE:
     mlp: FeedForward
     after_mlp: Norm
     before_experts: Norm
-    mixture: Mixture
+    moe: MoE
     after_experts: Norm
 
     def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None = None) -> Tensor:
         out = normalize(self.mlp(x, norm=norm), self.after_mlp)
-        add_normalized(self.mixture(x, norm=self.before_experts), self.after_experts, out)
+        add_normalized(self.moe(x, norm=self.before_experts), self.after_experts, out)
         return out if residual is None else residual.add_(out)
 
 
+class LayerInputs:
+    """Per-layer embeddings: a small embedding of the token plus a projection of the main one."""
+
+    def __init__(self, weights: Weights, config: Config, rows: int, width: int, eps: float) -> None:
+        self.width, total = width, config.num_hidden_layers * width
+        self.embedding = weights.declare("model.embed_tokens_per_layer.weight", rows, total)
+        name = "model.per_layer_model_projection"
+        self.projection = Linear.named(weights, name, config.hidden_size, total, bias=False)
+        eps *= config.hidden_size  # This equals dividing the projection by sqrt(hidden_size).
+        self.norm = rms_norm(weights, "model.per_layer_projection_norm", width, eps)
+
+    def __call__(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, ...]:
+        """Return a tensor [tokens, width] for each layer."""
+        inputs = normalize(self.projection(hidden).view(-1, self.width), self.norm)
+        embedded = self.embedding.index_select(0, batch.input_ids).view(-1, self.width)
+        inputs.add_(embedded, alpha=self.width**0.5).mul_(0.5**0.5)
+        return inputs.view(len(hidden), -1, self.width).unbind(1)
+
+
+class InputGate:
+    """A third part of a layer, in which the hidden states gate the layer's own input."""
+
+    def __init__(
+        self, weights: Weights, name: str, width: int, inner: int, hidden_act: str, eps: float
+    ) -> None:
+        self.gate = Linear.named(weights, f"{name}.per_layer_input_gate", width, inner, bias=False)
+        self.activation = activation_named(hidden_act)
+        self.out = Linear.named(weights, f"{name}.per_layer_projection", inner, width, bias=False)
+        self.norm = rms_norm(weights, f"{name}.post_per_layer_input_norm", width, eps)
+
+    def __call__(self, hidden: Tensor, own_input: Tensor, scale: Tensor) -> None:
+        gated = self.gate(hidden, activation=self.activation).mul_(own_input)
+        add_normalized(self.out(gated), self.norm, hidden, scale)
+
+
 @dataclass
-class Layer:
-    block: SandwichBlock
+class Gemma4Layer:
+    sandwich: SandwichLayer
     input_gate: InputGate | None
     scale: Tensor
 
     def __call__(self, hidden: Tensor, batch: Batch, own_input: Tensor) -> None:
         if self.input_gate is None:
-            self.block(hidden, batch, self.scale)
+            self.sandwich(hidden, batch, self.scale)
         else:
-            self.block(hidden, batch)
+            self.sandwich(hidden, batch)
             self.input_gate(hidden, own_input, self.scale)
 
 

@@ -3,9 +3,9 @@
 from typing import ClassVar
 
 from octavo.kv_cache.storage import CacheRegistry
-from octavo.layers.attention import Rotary
-from octavo.layers.block import Mixer, SandwichBlock
-from octavo.layers.mlp import FeedForward, Mlp
+from octavo.layers.decoder_layer import Mixer, SandwichLayer
+from octavo.layers.mlp import MLP, FeedForward
+from octavo.layers.rotary import Rotary
 from octavo.loading.config import Size
 from octavo.loading.weights import Weights
 from octavo.models.llama import Llama
@@ -13,7 +13,7 @@ from octavo.models.llama import Llama
 
 class Glm4(Llama, kw_only=True):
     fits_float16: ClassVar = False
-    rotates_part: ClassVar = True
+    has_partial_rotary: ClassVar = True
     rope_defaults: ClassVar = {"partial_rotary_factor": 0.5}
 
     num_key_value_heads: Size | None = 2
@@ -26,18 +26,20 @@ class Glm4(Llama, kw_only=True):
     def biases(self) -> tuple[bool, bool]:
         return self.attention_bias, False
 
-    def block(
+    def decoder_layer(
         self, weights: Weights, name: str, attention: Mixer, mlp: FeedForward
-    ) -> SandwichBlock:
+    ) -> SandwichLayer:
         parts = "input", "post_self_attn", "post_attention", "post_mlp"
         a, b, c, d = (self.norm(weights, f"{name}.{part}_layernorm") for part in parts)
-        return SandwichBlock((a, b), attention, (c, d), mlp)
+        return SandwichLayer((a, b), attention, (c, d), mlp)
 
     def rotaries(self, cache: CacheRegistry) -> list[Rotary]:
-        return [Rotary(angles, adjacent=True) for angles, _ in super().rotaries(cache)]
+        return [
+            Rotary(cos_sin_cache, interleaved=True) for cos_sin_cache, _ in super().rotaries(cache)
+        ]
 
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
         sizes = self.hidden_size, self.intermediate_size
-        return Mlp.gated(
+        return MLP.gated(
             weights, name, *sizes, self.hidden_act, parts=("gate_up_proj", "down_proj")
         )

@@ -1,13 +1,15 @@
 """gpt-oss: attention sinks, a short window in every other layer, and clamped, biased experts."""
 
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import ClassVar
 
 import torch
 
+from octavo.layers.attention import AttentionOptions
 from octavo.layers.experts import Experts, ExpertSizes
 from octavo.layers.linear import Linear
-from octavo.layers.mixture import Mixture
 from octavo.layers.mlp import FeedForward
+from octavo.layers.moe import MoE
 from octavo.loading.config import Fields, Positive, Size
 from octavo.loading.weights import Weights
 from octavo.models.llama import Windowed
@@ -40,9 +42,10 @@ class GptOss(Windowed, kw_only=True):
     def usually_slides(self, layer: int) -> bool:
         return layer % 2 == 0
 
-    def attention_options(self, weights: Weights, name: str) -> dict[str, Any]:
+    def attention_options(self, weights: Weights, name: str, layer: int) -> AttentionOptions:
         heads, _ = self.heads(weights)
-        return {"sinks": weights.want(f"{name}.sinks", heads, dtype=torch.float32)}
+        sinks = weights.declare(f"{name}.sinks", heads, dtype=torch.float32)
+        return replace(super().attention_options(weights, name, layer), sinks=sinks)
 
     @property
     def expert_sizes(self) -> ExpertSizes:
@@ -51,7 +54,7 @@ class GptOss(Windowed, kw_only=True):
 
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
         count, top_k, width, _ = sizes = self.expert_sizes
-        return Mixture(
+        return MoE(
             Linear.named(weights, f"{name}.router", width, count, bias=True),
             Routing(top_k),
             Experts.interleaved(weights, f"{name}.experts", sizes, self.swiglu_limit),

@@ -1,21 +1,34 @@
 """Llama, and the families that differ from it in a detail: Mistral, Qwen2 and Qwen3.
 
-Each part of the model is a method, so that a later family states only where it differs.
+This file builds the model from the parts in `layers/`. Together they compute:
+
+    hidden = embed_tokens[input_ids]                      # CausalModel.forward, in base.py
+    for layer in layers:                                  # DecoderLayer
+        q, k, v = qkv_proj(RMSNorm(hidden))               #   SelfAttention
+        q, k = RoPE(q, positions), RoPE(k, positions)     #     Attention
+        kv_cache[slot_mapping] = k, v
+        hidden += o_proj(paged_attention(q, kv_cache))
+        gate, up = gate_up_proj(RMSNorm(hidden))          #   MLP
+        hidden += down_proj(silu(gate) * up)
+    logits = lm_head(RMSNorm(hidden))                     # CausalModel.logits
+
+Norms, activations and residual sums are passed to `Linear` as arguments, so that its kernel can
+fuse them. Each part is built by a method, and another family overrides only those that differ.
 """
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from msgspec.structs import astuple
 
 from octavo.distributed.shard import Split
 from octavo.kv_cache.storage import CacheRegistry
-from octavo.layers.attention import Attention, Rotary
-from octavo.layers.block import Block, Mixer, SelfAttention
+from octavo.layers.attention import Attention, AttentionOptions
+from octavo.layers.decoder_layer import DecoderLayer, Mixer, SelfAttention
 from octavo.layers.linear import Linear
-from octavo.layers.mlp import FeedForward, Mlp
+from octavo.layers.mlp import MLP, FeedForward
 from octavo.layers.norms import rms_norm
-from octavo.layers.rotary import angle_table
+from octavo.layers.rotary import Rotary, build_cos_sin_cache
 from octavo.loading.config import Rope, Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel, Family
@@ -23,8 +36,8 @@ from octavo_kernels import Norm
 
 
 class Llama(Family, kw_only=True):
-    norms_heads: ClassVar[bool] = False
-    rotates_part: ClassVar[bool] = False
+    has_qk_norm: ClassVar[bool] = False
+    has_partial_rotary: ClassVar[bool] = False
 
     intermediate_size: Size
     num_key_value_heads: Size | None = None
@@ -44,7 +57,7 @@ class Llama(Family, kw_only=True):
 
     @property
     def biases(self) -> tuple[bool, bool]:
-        """Whether the projections into and out of attention have one."""
+        """Whether the QKV projection has a bias, and whether the output projection has."""
         return self.attention_bias, self.attention_bias
 
     def heads(self, weights: Weights) -> tuple[Split, Split]:
@@ -59,15 +72,15 @@ class Llama(Family, kw_only=True):
             name = f"model.layers.{layer}"
             attention = self.mixer(weights, name, cache, layer, rotary)
             mlp = self.feed_forward(weights, f"{name}.mlp", layer)
-            layers.append(self.block(weights, name, attention, mlp))
+            layers.append(self.decoder_layer(weights, name, attention, mlp))
         return CausalModel(embedding, layers, self.norm(weights, "model.norm"), head)
 
-    def block(
+    def decoder_layer(
         self, weights: Weights, name: str, attention: Mixer, mlp: FeedForward
     ) -> Callable[..., None]:
         attention_norm = self.norm(weights, f"{name}.input_layernorm")
         mlp_norm = self.norm(weights, f"{name}.post_attention_layernorm")
-        return Block(attention_norm, attention, mlp_norm, mlp)
+        return DecoderLayer(attention_norm, attention, mlp_norm, mlp)
 
     def mixer(
         self, weights: Weights, name: str, cache: CacheRegistry, layer: int, rotary: Rotary
@@ -78,11 +91,8 @@ class Llama(Family, kw_only=True):
         self, weights: Weights, name: str, cache: CacheRegistry, layer: int, rotary: Rotary
     ) -> SelfAttention:
         (heads, kv_heads), head_dim = self.heads(weights), self.head_width
-        attend = Attention(
-            cache, heads, kv_heads, head_dim, rotary,
-            window=self.window(layer), kv_scales=weights.kv_scales(name),
-            **self.attention_options(weights, name),
-        )  # fmt: skip
+        options = self.attention_options(weights, name, layer)
+        attend = Attention(cache, heads, kv_heads, head_dim, rotary, options)
         sizes = heads * head_dim, self.hidden_size
         out = Linear.named(weights, f"{name}.o_proj", *sizes, bias=self.biases[1])
         return SelfAttention(self.qkv(weights, name), attend, out)
@@ -93,22 +103,28 @@ class Llama(Family, kw_only=True):
         widths = {f"{name}.{part}_proj": count * self.head_width for part, count in counts.items()}
         return Linear.stacked(weights, self.hidden_size, widths, bias=self.biases[0])
 
-    def attention_options(self, weights: Weights, name: str) -> dict[str, Any]:
-        parts = ("q_norm", "k_norm") if self.norms_heads else ()
-        return {part: self.norm(weights, f"{name}.{part}", self.head_width) for part in parts}
+    def attention_options(self, weights: Weights, name: str, layer: int) -> AttentionOptions:
+        q_norm = k_norm = None
+        if self.has_qk_norm:
+            q_norm = self.norm(weights, f"{name}.q_norm", self.head_width)
+            k_norm = self.norm(weights, f"{name}.k_norm", self.head_width)
+        window, kv_scales = self.window(layer), weights.kv_scales(name)
+        return AttentionOptions(window=window, q_norm=q_norm, k_norm=k_norm, kv_scales=kv_scales)
 
     def window(self, layer: int) -> int:
         return 0
 
     def rotaries(self, cache: CacheRegistry) -> list[Rotary]:
-        """One for each layer."""
-        share = self.rope_parameters.partial_rotary_factor if self.rotates_part else 1
-        angles = angle_table(self.rope_parameters, int(self.head_width * share), cache)
-        return [Rotary(angles)] * self.num_hidden_layers
+        """Each layer's RoPE."""
+        share = self.rope_parameters.partial_rotary_factor if self.has_partial_rotary else 1
+        cos_sin_cache = build_cos_sin_cache(
+            self.rope_parameters, int(self.head_width * share), cache
+        )
+        return [Rotary(cos_sin_cache)] * self.num_hidden_layers
 
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
         sizes = self.hidden_size, self.intermediate_size
-        return Mlp.gated(weights, name, *sizes, self.hidden_act, self.mlp_bias)
+        return MLP.gated(weights, name, *sizes, self.hidden_act, self.mlp_bias)
 
     def norm(self, weights: Weights, name: str, width: int = 0) -> Norm:
         return rms_norm(weights, name, width or self.hidden_size, self.rms_norm_eps)
@@ -116,14 +132,14 @@ class Llama(Family, kw_only=True):
     def __post_init__(self) -> None:
         for rope in (field for field in astuple(self) if isinstance(field, Rope)):
             whole = rope.partial_rotary_factor == 1 or rope.rope_type == "proportional"
-            if not whole and not self.rotates_part:
+            if not whole and not self.has_partial_rotary:
                 raise ValueError(f"{self.model_type} has no partial_rotary_factor")
 
 
 class Windowed(Llama, kw_only=True):
     """A Llama in which some layers see only the latest tokens."""
 
-    reads_layer_types: ClassVar[bool] = True  # in transformers, some families do not
+    reads_layer_types: ClassVar[bool] = True  # In transformers, some families ignore them.
 
     sliding_window: Size | None = 4096
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
@@ -159,7 +175,7 @@ class Mistral(Windowed, kw_only=True):
 class Qwen(Windowed, kw_only=True):
     max_position_embeddings: Size = 32768
     use_sliding_window: bool = False
-    max_window_layers: int = 28  # the layers before it see everything
+    max_window_layers: int = 28  # The layers before this one have no window.
 
     def usually_slides(self, layer: int) -> bool:
         return layer >= self.max_window_layers
@@ -177,7 +193,7 @@ class Qwen2(Qwen, kw_only=True):
 
 
 class Qwen3(Qwen, kw_only=True):
-    norms_heads: ClassVar = True
+    has_qk_norm: ClassVar = True
 
     num_key_value_heads: Size | None = 32
     head_dim: Size | None = 128

@@ -5,8 +5,8 @@ from typing import ClassVar
 from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.experts import Experts, ExpertSizes
 from octavo.layers.linear import Linear, activation_named
-from octavo.layers.mixture import Mixture
 from octavo.layers.mlp import FeedForward
+from octavo.layers.moe import MoE
 from octavo.loading.config import Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
@@ -35,7 +35,7 @@ class Mixtral(Mistral, kw_only=True):
 
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
         count, top_k, width, _ = sizes = self.expert_sizes
-        return Mixture(
+        return MoE(
             Linear.named(weights, f"{name}.gate", width, count, bias=False),
             Routing(top_k),
             Experts.named(weights, f"{name}.experts", sizes, activation_named(self.hidden_act)),

@@ -3,14 +3,14 @@
 from typing import ClassVar
 
 from octavo.layers.linear import Linear
-from octavo.layers.mlp import FeedForward, Mlp
+from octavo.layers.mlp import MLP, FeedForward
 from octavo.loading.config import Fields, Size
 from octavo.loading.weights import Weights
 from octavo.models.llama import Windowed
 
 
 class Phi3(Windowed, kw_only=True):
-    rotates_part: ClassVar = True
+    has_partial_rotary: ClassVar = True
     reads_layer_types: ClassVar = False
 
     max_position_embeddings: Size = 4096
@@ -21,7 +21,7 @@ class Phi3(Windowed, kw_only=True):
     @classmethod
     def rope_from(cls, fields: Fields, *sources: Fields | None) -> Fields:
         rope = super().rope_from(fields, *sources)
-        if rope.get("rope_type") in ("su", "yarn"):  # what the first releases called LongRoPE
+        if rope.get("rope_type") in ("su", "yarn"):  # The first releases called LongRoPE this.
             return super().rope_from(fields, rope, {"rope_type": "longrope"})
         return rope
 
@@ -32,6 +32,6 @@ class Phi3(Windowed, kw_only=True):
 
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
         sizes = self.hidden_size, self.intermediate_size
-        return Mlp.gated(
+        return MLP.gated(
             weights, name, *sizes, self.hidden_act, parts=("gate_up_proj", "down_proj")
         )

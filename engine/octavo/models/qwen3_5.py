@@ -9,15 +9,15 @@ from typing import ClassVar, Literal
 from torch import Tensor
 
 from octavo.kv_cache.storage import CacheRegistry
-from octavo.layers.attention import Rotary
 from octavo.layers.batch import Batch
-from octavo.layers.block import Mixer, SelfAttention
+from octavo.layers.decoder_layer import Mixer, SelfAttention
 from octavo.layers.delta_net import DeltaSizes, GatedDeltaNet
 from octavo.layers.experts import Experts, ExpertSizes
 from octavo.layers.linear import Linear, by_part
-from octavo.layers.mixture import SharedAndRouted
-from octavo.layers.mlp import FeedForward, Mlp
+from octavo.layers.mlp import MLP, FeedForward
+from octavo.layers.moe import SharedExpertMoE
 from octavo.layers.norms import offset_rms_norm
+from octavo.layers.rotary import Rotary
 from octavo.loading.config import Size
 from octavo.loading.weights import Weights
 from octavo.models.llama import Llama
@@ -25,8 +25,8 @@ from octavo_kernels import Norm, Routing, sigmoid_gate
 
 
 class Qwen35(Llama, kw_only=True):
-    norms_heads: ClassVar = True
-    rotates_part: ClassVar = True
+    has_qk_norm: ClassVar = True
+    has_partial_rotary: ClassVar = True
     rope_defaults: ClassVar = {"partial_rotary_factor": 0.25}
     only: ClassVar = {"hidden_act": ("silu", "swish"), "attn_output_gate": (True,)}
 
@@ -58,9 +58,13 @@ class Qwen35(Llama, kw_only=True):
             plain = self.attention(weights, f"{name}.self_attn", cache, layer, rotary)
             return GatedAttention(plain, gate_width=plain.out.weight.shape[1])
         sizes = DeltaSizes(
-            self.hidden_size, self.linear_num_key_heads, self.linear_num_value_heads,
-            self.linear_key_head_dim, self.linear_value_head_dim, self.linear_conv_kernel_dim,
-        )  # fmt: skip
+            self.hidden_size,
+            self.linear_num_key_heads,
+            self.linear_num_value_heads,
+            self.linear_key_head_dim,
+            self.linear_value_head_dim,
+            self.linear_conv_kernel_dim,
+        )
         return GatedDeltaNet(weights, f"{name}.linear_attn", cache, sizes, self.rms_norm_eps)
 
     def qkv(self, weights: Weights, name: str) -> Linear:
@@ -98,11 +102,11 @@ class Qwen35Moe(Qwen35, kw_only=True):
         count, top_k, width, _ = sizes = self.expert_sizes
         outputs = {f"{name}.gate": count, f"{name}.shared_expert_gate": 1}
         shared_inner = self.shared_expert_intermediate_size
-        return SharedAndRouted(
+        return SharedExpertMoE(
             Linear.stacked(weights, width, outputs, bias=False),
             Routing(top_k),
             Experts.named(weights, f"{name}.experts", sizes),
-            Mlp.gated(weights, f"{name}.shared_expert", width, shared_inner, self.hidden_act),
+            MLP.gated(weights, f"{name}.shared_expert", width, shared_inner, self.hidden_act),
             gates_shared=True,
         )
 

@@ -4,8 +4,8 @@ from typing import ClassVar
 
 from octavo.layers.experts import Experts, ExpertSizes
 from octavo.layers.linear import Linear, activation_named
-from octavo.layers.mixture import Mixture
 from octavo.layers.mlp import FeedForward
+from octavo.layers.moe import MoE
 from octavo.loading.config import Count, Size
 from octavo.loading.weights import Weights
 from octavo.models.llama import Qwen3
@@ -43,7 +43,7 @@ class Qwen3Moe(Qwen3, kw_only=True):
         if self.is_dense(layer) or (sizes := self.expert_sizes) is None:
             return super().feed_forward(weights, name, layer)
         count, top_k, width, _ = sizes
-        return Mixture(
+        return MoE(
             Linear.named(weights, f"{name}.gate", width, count, bias=False),
             Routing(top_k, renormalize=self.norm_topk_prob),
             Experts.named(weights, f"{name}.experts", sizes, activation_named(self.hidden_act)),

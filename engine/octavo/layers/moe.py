@@ -1,4 +1,4 @@
-"""Feed-forward parts in which a router chooses a few experts for each token."""
+"""Mixture of experts (MoE): a router chooses a few of many MLPs for each token."""
 
 from dataclasses import dataclass
 
@@ -8,52 +8,57 @@ from torch import Tensor
 from octavo.errors import StartupError
 from octavo.layers.experts import Experts
 from octavo.layers.linear import Linear
-from octavo.layers.mlp import Mlp
+from octavo.layers.mlp import MLP
 from octavo_kernels import Norm, Routing, normalize, route, sigmoid_gate
 
 
 @dataclass
-class Mixture:
+class MoE:
     router: Linear
     routing: Routing
     experts: Experts
-    router_norm: Norm | None = None  # if it is not the experts' norm
+    router_norm: Norm | None = None  # None means the experts' norm.
 
     def __post_init__(self) -> None:
         _check(self.routing, self.experts)
 
     def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None = None) -> Tensor:
         logits = self.router(x, norm=self.router_norm or norm, out_dtype=torch.float32)
-        chosen, shares = route(logits, self.routing)
-        return self.experts(x, chosen, shares, residual, norm=norm)
+        topk_ids, topk_weights = route(logits, self.routing)
+        return self.experts(x, topk_ids, topk_weights, residual, norm=norm)
 
 
 @dataclass
-class SharedAndRouted:
-    """Beside the chosen experts, one that every token uses."""
+class SharedExpertMoE:
+    """An MoE with one more expert, which every token uses."""
 
     router: Linear
     routing: Routing
     experts: Experts
-    shared: Mlp
-    gates_shared: bool = False  # by the router's last output
+    shared: MLP
+    gates_shared: bool = False  # The router's last output then gates the shared expert.
 
     def __post_init__(self) -> None:
         _check(self.routing, self.experts)
 
     def __call__(
-        self, x: Tensor, *, norm: Norm, residual: Tensor | None = None, chosen: Tensor | None = None
+        self,
+        x: Tensor,
+        *,
+        norm: Norm,
+        residual: Tensor | None = None,
+        topk_ids: Tensor | None = None,
     ) -> Tensor:
-        """With `chosen` experts, the router only weighs them."""
+        """If `topk_ids` are given, the router only weighs those experts."""
         x, shared = normalize(x, norm), self.shared
         logits, gate = self.router(x, out_dtype=torch.float32), None
         if self.gates_shared:
             logits, gate = logits.tensor_split([-1], 1)
-        chosen, shares = route(logits, self.routing, chosen)
+        topk_ids, topk_weights = route(logits, self.routing, topk_ids)
         inner = shared.up(x, activation=shared.activation, gated=True, limit=self.experts.limit)
         if gate is not None:
             inner = sigmoid_gate(inner, gate)
-        return self.experts(x, chosen, shares, residual, shared=(shared.down, inner))
+        return self.experts(x, topk_ids, topk_weights, residual, shared=(shared.down, inner))
 
 
 def _check(routing: Routing, experts: Experts) -> None:

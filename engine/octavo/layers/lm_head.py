@@ -1,4 +1,4 @@
-"""The projection to the vocabulary. Each rank computes some of the logits, and gets them all."""
+"""The projection to the vocabulary. Each rank computes some logits, and all-gathers the rest."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def split_vocabulary(shard: Shard, size: int) -> Split:
     return shard.in_runs(size, 1, "tokens")
 
 
-class Head:
+class LMHead:
     def __init__(self, projection: Linear, shard: Shard, vocab_size: int) -> None:
         self._projection, self._group = projection, shard.group
         shards = (replace(shard, rank=rank) for rank in range(shard.num_ranks))

@@ -1,4 +1,4 @@
-"""The usual transformer layers. Each adds attention and a feed-forward part into the states."""
+"""Decoder layers. Each adds attention and a feed-forward part into the hidden states."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,7 +13,7 @@ from octavo_kernels import Norm, add_normalized
 
 
 class Mixer(Protocol):
-    """The part of a layer that looks at other tokens."""
+    """The part of a layer that looks at other tokens: attention, or a recurrence."""
 
     def __call__(
         self, x: Tensor, batch: Batch, *, norm: Norm, residual: Tensor | None = None
@@ -33,8 +33,8 @@ class SelfAttention:
 
 
 @dataclass
-class Block:
-    """A norm before each part."""
+class DecoderLayer:
+    """The usual pre-norm layer."""
 
     attention_norm: Norm
     attention: Mixer
@@ -47,8 +47,8 @@ class Block:
 
 
 @dataclass
-class SandwichBlock:
-    """A norm before each part, and another after it."""
+class SandwichLayer:
+    """A layer with a norm before each part and another after it, as in Gemma."""
 
     attention_norms: tuple[Norm, Norm]
     attention: Mixer
@@ -56,7 +56,7 @@ class SandwichBlock:
     mlp: FeedForward
 
     def __call__(self, hidden: Tensor, batch: Batch, scale: Tensor | None = None) -> None:
-        """`scale` [1] multiplies the states at the end."""
+        """`scale` [1] multiplies the hidden states at the end."""
         before, after = self.attention_norms
         add_normalized(self.attention(hidden, batch, norm=before), after, hidden)
         before, after = self.mlp_norms
