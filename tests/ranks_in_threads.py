@@ -1,4 +1,4 @@
-"""Followers as threads, which saves an import of torch for each. Channels and gloo are real."""
+"""WorkerPool as threads, which saves an import of torch for each. Channels and gloo are real."""
 
 import os
 import socket
@@ -10,19 +10,19 @@ from unittest.mock import patch
 import torch
 
 from driving import start_engine
-from octavo.workers.worker import follow
+from octavo.workers.worker import run_worker
 
 # In torch 2.11 the flight recorder crashes when threads begin their groups' collectives together.
 os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
 
 
-class FollowerThread(threading.Thread):
-    """What `Followers` uses of a process."""
+class WorkerThread(threading.Thread):
+    """What `WorkerPool` uses of a process."""
 
     def __init__(self, rank, options, channel):
         self._socket = socket.socket(fileno=os.dup(channel.fileno()))
         arguments = rank, options, Connection(os.dup(channel.fileno()))
-        super().__init__(target=follow, args=arguments, daemon=True)
+        super().__init__(target=run_worker, args=arguments, daemon=True)
         self.start()
 
     def kill(self):
@@ -38,7 +38,7 @@ class FollowerThread(threading.Thread):
 def start_ranks(model, num_ranks, **options):
     if num_ranks > 1:
         options.setdefault("device", "cpu")  # a machine has one GPU at most
-    with patch("octavo.workers.pool._spawn", FollowerThread):
+    with patch("octavo.workers.pool._spawn", WorkerThread):
         return start_engine(model, tensor_parallel_size=num_ranks, **options)
 
 

@@ -6,26 +6,52 @@ import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
+from itertools import count
 from secrets import token_hex
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
 from octavo.constraints import Constraint, ConstraintFactory
-from octavo.distributed.rendezvous import Peers
-from octavo.messages import EngineRequest, EngineStats, Start, TokenLogprobs, Update, Vocabulary
-from octavo.options import EngineOptions
-from octavo.runner.draws import Draws
-from octavo.runner.sampler import Hidden, Masks
-from octavo.scheduling.request import Request, Step
-from octavo.startup.build import start
+from octavo.messages import (
+    EngineInfo,
+    EngineRequest,
+    EngineStats,
+    Start,
+    TokenLogprobs,
+    Update,
+    Vocabulary,
+)
+from octavo.request import Request
+from octavo.runner.output import ModelRunnerOutput
+from octavo.runner.sampler import Masks
+from octavo.scheduling.output import SchedulerOutput
+from octavo.scheduling.scheduler import Scheduler
 
 _IDLE_WAIT_S = 0.002
 _BAD_LOGITS = "The model's logits were NaN or infinite."
 
 
+class Executor(Protocol):
+    """What runs the steps: a `ModelRunner`, or a `TensorParallelExecutor` around one."""
+
+    runs_ahead: bool  # whether its calls return before the device has done their work
+
+    def forward(self, scheduled: SchedulerOutput) -> None: ...
+
+    def blank_masks(self, req_indexes: list[int]) -> Masks: ...
+
+    def sample(self, masks: Masks | None) -> Callable[[], ModelRunnerOutput]:
+        """Ends the step. The function that it returns waits for the device."""
+
+    def on_failure(self, report: Callable[[str], None]) -> None: ...
+
+    def close(self) -> None: ...
+
+
 @dataclass(slots=True)
 class _Open:
-    """What is kept about a request beside its scheduling."""
+    """What is kept about an unfinished request beside its scheduling."""
 
     request: Request
     added_at: float
@@ -35,15 +61,21 @@ class _Open:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
 
-class Engine:
-    """`octavo.launch` starts one."""
+class _InFlight(NamedTuple):
+    wait: Callable[[], ModelRunnerOutput]
+    members: dict[int, _Open]  # by request id
 
-    def __init__(self, options: EngineOptions, peers: Peers | None = None) -> None:
-        self._runner, self._scheduler, self.info = start(options, peers or Peers())
-        self._constraints = ConstraintFactory(self.info.vocab_size)
+
+class Engine:
+    """`octavo.launch` builds one from its options."""
+
+    def __init__(self, scheduler: Scheduler, executor: Executor, info: EngineInfo) -> None:
+        self._scheduler, self._executor, self.info = scheduler, executor, info
+        self._constraints = ConstraintFactory(info.vocab_size)
+        # Requests whose grammars are being compiled, each with the time of its arrival.
         self._preparing: dict[int, tuple[EngineRequest, float, Future[Constraint]]] = {}
         self._open: dict[int, _Open] = {}
-        self._in_flight: tuple[Draws, dict[int, _Open]] | None = None
+        self._in_flight: _InFlight | None = None
 
     @property
     def has_work(self) -> bool:
@@ -54,7 +86,8 @@ class Engine:
         return len(self._open) > self._scheduler.num_paused
 
     def on_failure(self, report: Callable[[str], None]) -> None:
-        """Have another thread `report` a lost rank, even between steps. One device has none."""
+        """Another thread will `report` the loss of a worker, even between steps."""
+        self._executor.on_failure(report)
 
     def use_vocabulary(self, vocabulary: Vocabulary) -> None:
         self._constraints.use_vocabulary(vocabulary)
@@ -69,7 +102,7 @@ class Engine:
         if preparing := self._preparing.pop(request_id, None):
             preparing[2].cancel()
         if request_id in self._open:
-            self._close(request_id)
+            self._finish(request_id)
 
     def pause(self, request_id: int) -> None:
         """Stops its tokens, after any in flight. One whose rules are not ready is left alone."""
@@ -85,31 +118,30 @@ class Engine:
         stats.num_waiting += len(self._preparing)
         return stats
 
+    def close(self) -> None:
+        """Aborts every request and ends the workers. Dropping the engine then frees its memory."""
+        for request_id in [*self._preparing, *self._open]:
+            self.abort(request_id)
+        self._in_flight = None
+        self._executor.close()
+
     def step(self) -> list[Update]:
-        """Launch the next step, and return the tokens of the one before it.
+        """Launches the next step, and returns the tokens of the one before it.
 
         The forward pass goes first, to keep the GPU busy while the host commits. Sampling goes
         last, because a constraint's mask depends on the token just committed.
         """
         updates = self._add_prepared() if self._preparing else []
-        step = self._scheduler.schedule()
-        if not step.pieces:
+        scheduled = self._scheduler.schedule(self.info.max_drafts)
+        if not scheduled.requests:
             return updates + self._commit()
-        self._note_admissions(step)
-        hidden = self._forward(step)
+        members = self._members(scheduled)
+        self._executor.forward(scheduled)
         updates += self._commit()
-        members = {
-            piece.spec.id: entry
-            for piece in step.pieces
-            if (entry := self._open.get(piece.spec.id)) and entry.request.spec is piece.spec
-        }
-        self._in_flight = self._runner.sampler.draw(hidden, self._masks(step, members)), members
-        if not self._runner.runs_ahead:
+        self._in_flight = _InFlight(self._executor.sample(self._masks(scheduled)), members)
+        if not self._executor.runs_ahead:
             updates += self._commit()
         return updates
-
-    def _forward(self, step: Step) -> Hidden:
-        return self._runner.forward(step)
 
     def _add_prepared(self) -> list[Update]:
         if not self._has_active:
@@ -125,77 +157,74 @@ class Engine:
                 self._open[spec.id] = _Open(self._scheduler.add(spec), added_at, future.result())
         return failures
 
-    def _note_admissions(self, step: Step) -> None:
-        for admission in step.admissions:
-            if (entry := self._open[admission.spec.id]).queued_s is None:
+    def _members(self, scheduled: SchedulerOutput) -> dict[int, _Open]:
+        for new in scheduled.new_requests:
+            if (entry := self._open[new.spec.id]).queued_s is None:
                 entry.queued_s = time.monotonic() - entry.added_at
+        return {each.spec.id: self._open[each.spec.id] for each in scheduled.requests}
 
-    def _masks(self, step: Step, members: dict[int, _Open]) -> Masks | None:
+    def _masks(self, scheduled: SchedulerOutput) -> Masks | None:
         constraints = {
-            piece.row: entry.constraint
-            for piece in step.pieces
-            if piece.spec.rules is not None
-            and piece.samples
-            and (entry := members.get(piece.spec.id))
+            each.req_index: entry.constraint
+            for each in scheduled.requests
+            if each.spec.rules is not None
+            and each.samples
+            and (entry := self._open.get(each.spec.id))
+            and entry.request.spec is each.spec
             and entry.constraint is not None
             and entry.constraint.is_active
         }
         if not constraints:
             return None
-        masks = self._runner.sampler.blank_masks(list(constraints))
+        masks = self._executor.blank_masks(list(constraints))
         self._constraints.fill_masks(list(constraints.values()), masks.bits.numpy())
         return masks
 
     def _commit(self) -> list[Update]:
+        """Waits for the step in flight, and gives each request the tokens that it yielded."""
         if self._in_flight is None:
             return []
-        (draws, members), self._in_flight = self._in_flight, None
-        result = draws.wait()
-        for request_id, first, entries in result.prompt_logprobs:
-            if entry := members.get(request_id):
-                entry.prompt_logprobs[first:] = entries  # again, after a preemption
-        drawn = [
-            (entry, token)
-            for request_id, token in result.tokens
-            # An aborted request's token is dropped, even if its id is already in use again.
-            if (entry := members.get(request_id)) and self._open.get(request_id) is entry
-        ]
-        if bound := [
-            (entry.constraint, token)
-            for entry, token in drawn
-            if entry.constraint is not None and token is not None
-        ]:
-            self._constraints.advance(bound)
-        return [
-            self._advance(entry, token, result.logprobs.get(entry.request.spec.id))
-            for entry, token in drawn
-            if token is not None or not self._retry_alone(entry)
-        ]
+        (wait_for_device, members), self._in_flight = self._in_flight, None
+        output = wait_for_device()
+        for request_id, first, entries in output.prompt_logprobs:
+            members[request_id].prompt_logprobs[first:] = entries  # a preemption repeats some
+        updates, yields = [], []
+        for request_id, tokens, num_drafts in output.sampled:
+            # An aborted request's tokens are dropped, even if its id is already in use again.
+            if (entry := members[request_id]) is not self._open.get(request_id):
+                continue
+            self._scheduler.settle(entry.request, num_drafts)
+            if tokens:
+                yields.append((entry, tokens, output.logprobs.get(request_id)))
+            elif not self._retry_alone(entry):
+                error = (entry.constraint and entry.constraint.error) or _BAD_LOGITS
+                updates.append(Update(request_id, None, "error", error=error))
+                self._finish(request_id, failed=True)
+        for place in count():  # a token of each request at a time, as grammars advance together
+            if bound := [(e.constraint, tokens[place]) for e, tokens, _ in yields if e.constraint]:
+                self._constraints.advance(bound)
+            remaining = []
+            for entry, tokens, logprobs in yields:
+                update = Update(entry.request.spec.id, tokens[place])
+                update.logprobs = logprobs[place] if logprobs else None
+                updates.append(update)
+                if self._append(entry, tokens[place], update) and place + 1 < len(tokens):
+                    remaining.append((entry, tokens, logprobs))
+            if not (yields := remaining):
+                break
+        return updates
 
-    def _retry_alone(self, entry: _Open) -> bool:
-        """Whether a failed request starts again, because the NaN may have come with its prefix.
-
-        A NaN spreads to the earlier tokens of its chunk, whose blocks others may already share.
-        """
-        request = entry.request
-        if entry.is_retry or not request.num_cached or request.num_outputs:
-            return False
-        self._close(request.spec.id, failed=True)
-        again = self._scheduler.add(replace(request.spec, cache_salt=token_hex()))
-        self._open[request.spec.id] = _Open(again, entry.added_at, entry.constraint, is_retry=True)
-        return True
-
-    def _advance(self, entry: _Open, token: int | None, logprobs: TokenLogprobs | None) -> Update:
+    def _append(self, entry: _Open, token: int, update: Update) -> bool:
+        """Completes `update`. Returns whether the request can take a further token of the step."""
         request, spec, constraint = entry.request, entry.request.spec, entry.constraint
-        if (constraint is not None and constraint.error) or token is None:
-            self._close(spec.id, failed=token is None)
-            error = (constraint and constraint.error) or _BAD_LOGITS
-            return Update(spec.id, None, "error", error=error)
+        if constraint is not None and constraint.error:
+            update.token, update.logprobs = None, None
+            update.finish_reason, update.error = "error", constraint.error
+            self._finish(spec.id)
+            return False
 
-        self._scheduler.commit(request, token)
-        num_outputs = request.num_outputs
-        update = Update(spec.id, token, logprobs=logprobs)
-        if num_outputs == 1:
+        goes_on = self._scheduler.commit(request, token)
+        if (num_outputs := len(request.outputs)) == 1:
             scored = None if spec.prompt_logprobs is None else entry.prompt_logprobs
             update.start = Start(request.num_cached or 0, entry.queued_s or 0.0, scored)
             entry.prompt_logprobs = []
@@ -205,9 +234,23 @@ class Engine:
             update.finish_reason = "stop"
         elif num_outputs == spec.max_tokens:
             update.finish_reason = "length"
-        if update.finish_reason is not None:
-            self._close(spec.id)
-        return update
+        else:
+            return goes_on
+        self._finish(spec.id)
+        return False
 
-    def _close(self, request_id: int, *, failed: bool = False) -> None:
+    def _retry_alone(self, entry: _Open) -> bool:
+        """Whether a failed request starts again, because the NaN may have come with its prefix.
+
+        A NaN spreads to the earlier tokens of its chunk, whose blocks others may already share.
+        """
+        request = entry.request
+        if entry.is_retry or not request.num_cached or request.outputs:
+            return False
+        self._finish(request.spec.id, failed=True)
+        again = self._scheduler.add(replace(request.spec, cache_salt=token_hex()))
+        self._open[request.spec.id] = _Open(again, entry.added_at, entry.constraint, is_retry=True)
+        return True
+
+    def _finish(self, request_id: int, *, failed: bool = False) -> None:
         self._scheduler.remove(self._open.pop(request_id).request, failed=failed)

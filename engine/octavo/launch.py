@@ -12,15 +12,24 @@ if TYPE_CHECKING:
 
 
 def launch_engine(options: EngineOptions) -> Engine:
-    if options.tensor_parallel_size == 1:
+    if options.tensor_parallel_size > 1:
+        return _launch_with_workers(options)
+    from octavo.distributed.rendezvous import Rendezvous
+    from octavo.engine import Engine
+    from octavo.startup.build import start
+
+    return Engine(*start(options, Rendezvous()))
+
+
+def _launch_with_workers(options: EngineOptions) -> Engine:
+    from octavo.workers.pool import WorkerPool
+
+    workers = WorkerPool(options)  # they import torch while this process does
+    with workers.watched(StartupError):
         from octavo.engine import Engine
+        from octavo.startup.build import start
+        from octavo.workers.executor import TensorParallelExecutor
 
-        return Engine(options)
-
-    from octavo.workers.pool import Followers
-
-    followers = Followers(options)  # they import torch while this process does
-    with followers.watched(StartupError):
-        from octavo.workers.leading_engine import LeadingEngine
-
-        return LeadingEngine(options, followers)
+        scheduler, runner, info = start(options, workers)
+        workers.minimum()  # returns once they are ready too
+        return Engine(scheduler, TensorParallelExecutor(runner, workers), info)

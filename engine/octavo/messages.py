@@ -137,3 +137,4 @@ class EngineInfo(Struct, frozen=True):
     max_num_seqs: int
     block_size: int
     num_blocks: int
+    max_drafts: int = 0  # that a request verifies in one step

@@ -56,9 +56,15 @@ from octavo_kernels.launching import allocate_rows as allocate_rows
 from octavo_kernels.launching import unchecked as unchecked
 from octavo_kernels.positions.frequencies import yarn_magnitude as yarn_magnitude
 from octavo_kernels.recurrent.delta_rule import MAX_DELTA_HEAD_DIM as MAX_DELTA_HEAD_DIM
+from octavo_kernels.sampling import progress as progress
+from octavo_kernels.sampling.accept import accept as accept
+from octavo_kernels.sampling.inputs import NUM_INPUT_FIELDS as NUM_INPUT_FIELDS
+from octavo_kernels.sampling.inputs import NUM_OUTLINE_FIELDS as NUM_OUTLINE_FIELDS
+from octavo_kernels.sampling.inputs import prepare_inputs as prepare_inputs
 from octavo_kernels.sampling.sample import sample as sample
 from octavo_kernels.sampling.settings import MAX_SEEN as MAX_SEEN
 from octavo_kernels.sampling.settings import SETTINGS as SETTINGS
+from octavo_kernels.sampling.settings import StepTokens as StepTokens
 
 __all__ = [
     "Chunk",

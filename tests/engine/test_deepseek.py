@@ -19,7 +19,7 @@ from octavo.kv_cache.storage import CacheConfig, CacheRegistry
 from octavo.loading.weights import Weights
 from octavo.messages import EngineRequest, Sampling
 from octavo.models import read_family
-from octavo.scheduling.request import Request
+from octavo.request import Request
 from quantized_files import FP8, publish, publish_v3, publish_v4
 from tiny_models import save_tiny_model
 
@@ -56,7 +56,7 @@ def test_a_second_turn_does_not_recompute_the_first(v4, caches, monkeypatch):
     """Without the cache, chunks also end inside groups of every ratio."""
     engine = start_engine(v4, max_num_batched_tokens=37, enable_prefix_caching=caches)
     first_turn = PROMPT[:115] + ask(engine, PROMPT[:115], new_tokens=15).tokens
-    model, computed = engine._runner._model, []
+    model, computed = engine._executor.model, []
     forward = model.forward
     monkeypatch.setattr(
         model,

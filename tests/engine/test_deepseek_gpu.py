@@ -52,7 +52,7 @@ def test_close_to_float32_without_compiling_or_waiting(case, tmp_path, monkeypat
         save_tiny_model(model_type, tmp_path, **COMMON | sizes)
     limits = {"max_num_seqs": 32, "max_num_batched_tokens": 512, "num_gpu_blocks_override": 64}
     engine = start_engine(tmp_path, dtype="bfloat16", **limits, **options)
-    cache = engine._runner._inputs._cache
+    cache = engine._executor.cache
     for kept in (*cache.paged, *cache.states):
         for name in vars(kept).keys() & {"k_pool", "pool"}:
             getattr(kept, name).view(torch.uint8).fill_(255)  # NaN in every format

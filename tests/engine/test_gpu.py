@@ -43,7 +43,7 @@ def model(case, tmp_path_factory):
 def engine(case, model):
     limits = {"max_num_seqs": 128, "max_num_batched_tokens": 4096, "num_gpu_blocks_override": 400}
     engine = start_engine(model, dtype="bfloat16", **limits, **dict(case.options))
-    cache = engine._runner._inputs._cache
+    cache = engine._executor.cache
     for kept in (*cache.paged, *cache.states):
         for name in vars(kept).keys() & {"k_pool", "v_pool", "pool"}:
             getattr(kept, name).view(torch.uint8).fill_(255)  # NaN in every format

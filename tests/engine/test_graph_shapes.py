@@ -6,7 +6,7 @@ import pytest
 
 from driving import start_engine
 from octavo.runner.graphs import graph_shapes, most_padded
-from octavo.scheduling.request import Step
+from octavo.scheduling.output import SchedulerOutput
 from tiny_models import save_tiny_model
 
 
@@ -14,12 +14,13 @@ from tiny_models import save_tiny_model
 def test_every_shape_runs(limits, tmp_path):
     num_seqs, num_tokens = limits
     model = save_tiny_model("llama", tmp_path)
-    runner = start_engine(model, max_num_seqs=num_seqs, max_num_batched_tokens=num_tokens)._runner
+    runner = start_engine(model, max_num_seqs=num_seqs, max_num_batched_tokens=num_tokens)._executor
     shapes = graph_shapes(*limits, max_padded=2048)
     assert max(shape.num_tokens for shape in shapes if not shape.planned) == num_seqs
     assert max(shape.num_tokens for shape in shapes if shape.planned) == num_tokens
     for shape in shapes:
-        runner._inputs.write_step(Step(), runner._arranger.arrange(Step()), shape)
+        empty = SchedulerOutput([], [], [], {})
+        runner._inputs.write(empty, runner._arranger.arrange(empty), shape)
         runner._run_model(shape)
 
 

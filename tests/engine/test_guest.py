@@ -48,8 +48,8 @@ llm.generate(["a", "b"], SamplingParams(max_tokens=8, structured_outputs=shape))
 changed = [name for name, value in state().items() if value != before[name]]
 
 gc.disable()
-model = llm._engine._runner._model
-parts = [weakref.ref(each) for each in (llm._engine, llm._engine._runner, model, model.embedding)]
+model = llm._engine._executor.model
+parts = [weakref.ref(each) for each in (llm._engine, llm._engine._executor, model, model.embedding)]
 del llm, model
 for thread in set(threading.enumerate()) - {threading.current_thread()}:
     thread.join(20)

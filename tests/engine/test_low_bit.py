@@ -26,7 +26,7 @@ from octavo.loading.quantization import read_quantization
 from octavo.loading.weights import Weights
 from octavo.messages import EngineRequest, Sampling
 from octavo.models import read_family
-from octavo.startup.warmup import Rehearsal
+from octavo.startup.warmup import WarmUp
 from octavo_kernels import Quantized
 from quantized_files import hold_as_codes, published_copy
 from ranks_in_threads import start_ranks
@@ -258,7 +258,7 @@ ON_A_GPU = [
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", ON_A_GPU)
 def test_a_gpu_computes_from_the_codes(case, tmp_path, monkeypatch, loaded):
-    monkeypatch.setattr(Rehearsal, "call_each_kernel", lambda self: None)  # compile only what runs
+    monkeypatch.setattr(WarmUp, "call_each_kernel", lambda self: None)  # compile only what runs
     published, oracle, quantized = prepare(case, tmp_path)
     # AWQ and GPTQ checkpoints are published in float16.
     dtype = "float16" if case in ("awq", "gptq-activation-order") else "bfloat16"

@@ -72,7 +72,7 @@ def test_a_gpu_computes_from_the_published_codes(model_type, stated, publish_ten
     plain = save_tiny_model(model_type, tmp_path / "plain", hidden_size=256, initializer_range=0.06)
     published = published_copy(plain, stated, publish_tensor)
     engine = start_engine(published, dtype="bfloat16", enforce_eager=True)
-    mlp = engine._runner._model.layers[-1].mlp
+    mlp = engine._executor.model.layers[-1].mlp
     assert (mlp.down.weight if model_type == "llama" else mlp.experts.down).codes.itemsize == 1
     found = errors(engine, AutoModelForCausalLM.from_pretrained(plain).eval())
     assert found.median() < 0.03 and found[-7:].median() < 0.1
@@ -194,7 +194,7 @@ def test_experts_in_activation_order_run_only_as_floats(tmp_path, monkeypatch):
 
 def test_dummy_routers_have_no_bias(tmp_path):
     engine = start_engine(save_tiny_model("gpt_oss", tmp_path), load_format="dummy", device="cpu")
-    mlp = engine._runner._model.layers[0].mlp
+    mlp = engine._executor.model.layers[0].mlp
     assert mlp.experts.down_bias.any() and not mlp.router.bias.any()
 
 

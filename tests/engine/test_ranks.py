@@ -20,7 +20,7 @@ from octavo.messages import EngineRequest, Sampling, TokenRules
 from octavo.models import read_family
 from octavo.options import EngineOptions
 from octavo.startup import memory
-from octavo.workers.pool import Followers
+from octavo.workers.pool import WorkerPool
 from octavo_kernels import Format, Quantized
 from quantized_files import (
     hold_as_codes,
@@ -87,7 +87,7 @@ def test_followers_go_on_from_the_tokens_that_rank_0_draws(llama):
     ]
     limits = {"block_size": 16, "num_gpu_blocks_override": 8, "max_num_batched_tokens": 19}
     one, two = (start_ranks(llama, size, **limits) for size in (1, 2))
-    two._runner.runs_ahead = True  # as on a GPU, so that a step carries no drawn token
+    two._executor.runner.runs_ahead = True  # as on a GPU, so that a step carries no drawn token
     check_alike(run(two, specs), run(one, specs))
     assert two.stats().num_preemptions > 0
 
@@ -199,13 +199,13 @@ def test_an_impossible_split_names_the_sizes_that_work(
 
 
 def test_a_refusal_is_rank_0s_own_even_if_a_follower_came_to_it_first(tmp_path, monkeypatch):
-    start = Followers.__init__
+    start = WorkerPool.__init__
 
-    def start_and_lose_them(followers, options):
-        start(followers, options)
-        followers._ending.result(60)
+    def start_and_lose_them(workers, options):
+        start(workers, options)
+        workers._ending.result(60)
 
-    monkeypatch.setattr(Followers, "__init__", start_and_lose_them)
+    monkeypatch.setattr(WorkerPool, "__init__", start_and_lose_them)
     tiny_config("llama").save_pretrained(tmp_path)
     with pytest.raises(StartupError, match=r"^--tensor-parallel-size 3 cannot split"):
         start_ranks(tmp_path, 3)
@@ -259,15 +259,15 @@ expected = answer(start(1))
 assert not [name for name in sys.modules if name.startswith("octavo.workers")]
 with ThreadPoolExecutor(1) as pool:
     doomed = pool.submit(start, 2).result()
-[follower] = psutil.Process().children()
+[worker] = psutil.Process().children()
 assert answer(doomed) == expected
-sockets = follower.net_connections() + psutil.Process().net_connections()
+sockets = worker.net_connections() + psutil.Process().net_connections()
 assert sockets and {each.laddr.ip for each in sockets} == {"127.0.0.1"}, sockets
 assert not [name for name in os.listdir(os.environ["TMPDIR"]) if name.startswith("octavo")]
 
 survivor = start(2)
-forward = doomed._engine._runner.forward
-doomed._engine._runner.forward = lambda step: follower.kill() or forward(step)
+forward = doomed._engine._executor.runner.forward
+doomed._engine._executor.runner.forward = lambda step: worker.kill() or forward(step)
 for _ in range(2):
     try:
         answer(doomed)
@@ -286,8 +286,8 @@ def test_a_script_is_told_of_a_lost_rank_and_leaves_none_behind(llama, tmp_path,
     with subprocess.Popen([sys.executable, script, llama], **pipes) as process:
         for _ in range(2):
             assert process.stdout.readline().startswith("Rank 1 was killed")
-        follower = psutil.Process(int(process.stdout.readline()))
-        assert wait_for(lambda: follower.cpu_percent(0.2) == 0)
-        follower.suspend()  # so it cannot notice that its channel has closed
+        worker = psutil.Process(int(process.stdout.readline()))
+        assert wait_for(lambda: worker.cpu_percent(0.2) == 0)
+        worker.suspend()  # so it cannot notice that its channel has closed
         process.kill()
-    wait_for(lambda: has_ended(follower))
+    wait_for(lambda: has_ended(worker))

@@ -10,16 +10,17 @@ from msgspec.structs import replace
 
 from driving import SMALL, run, start_engine
 from octavo.distributed import group
-from octavo.distributed.rendezvous import Peers
+from octavo.distributed.rendezvous import Rendezvous
 from octavo.distributed.shard import Shard
 from octavo.engine import Engine
 from octavo.messages import EngineRequest, Sampling
 from octavo.options import EngineOptions
 from octavo.startup import build as startup
+from octavo.startup.build import start
 from octavo.startup.memory import StepBytes
-from octavo.startup.warmup import Rehearsal
+from octavo.startup.warmup import WarmUp
 from octavo_kernels import launching
-from ranks_in_threads import FollowerThread, logprobs_in, start_ranks
+from ranks_in_threads import WorkerThread, logprobs_in, start_ranks
 from tiny_models import logprobs_of, random_model, tiny_config
 from wide_models import CASES, heads, load_oracle
 
@@ -80,23 +81,23 @@ def batches():
 @pytest.fixture
 def on_one_gpu(monkeypatch):
     """The ranks share it, each with a stream, and sum over gloo. Rank 0 compiles for all."""
-    open_backend, launch, follow = group._open_backend, launching.launch, FollowerThread.run
+    open_backend, launch, run_worker = group._open_backend, launching.launch, WorkerThread.run
 
     def launch_unless_compiling(*args, **constants):
-        is_follower = isinstance(threading.current_thread(), FollowerThread)
+        is_follower = isinstance(threading.current_thread(), WorkerThread)
         if not is_follower or launching._compiling.get() is None:
             launch(*args, **constants)
 
     def follow_in_a_stream(self):
         with torch.cuda.stream(torch.cuda.Stream()):
-            follow(self)
+            run_worker(self)
 
     cpu = torch.device("cpu")
     monkeypatch.setattr(group, "_open_backend", lambda *args: open_backend(*args[:-1], cpu))
     monkeypatch.setattr(startup, "choose_device", lambda *_: torch.device("cuda", 0))
-    monkeypatch.setattr(Rehearsal, "measure_worst_step", lambda _: StepBytes())
+    monkeypatch.setattr(WarmUp, "measure_worst_step", lambda _: StepBytes())
     monkeypatch.setattr(launching, "launch", launch_unless_compiling)
-    monkeypatch.setattr(FollowerThread, "run", follow_in_a_stream)
+    monkeypatch.setattr(WorkerThread, "run", follow_in_a_stream)
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -129,7 +130,7 @@ def test_shards_are_about_as_close_to_float32_as_transformers_is(name, on_one_gp
     shutil.rmtree(tmp_path)
 
 
-class WorldOfOne(Peers):
+class WorldOfOne(Rendezvous):
     """Alone, NCCL launches a kernel only for a sum that scales. It reads `factor` as it runs."""
 
     def __init__(self, folder):
@@ -146,7 +147,7 @@ def test_nccl_is_captured_replayed_and_let_go(tmp_path, monkeypatch):
     save("Qwen3-30B-A3B", tmp_path)
     options = SMALL | LIMITS | {"dtype": "float16", "enable_prefix_caching": False}
     plain, world = start_engine(tmp_path, **options), WorldOfOne(tmp_path)
-    engine = Engine(EngineOptions(model=str(tmp_path), **options), world)
+    engine = Engine(*start(EngineOptions(model=str(tmp_path), **options), world))
     (tmp_path / "store").unlink()
 
     def distance(specs):
@@ -164,7 +165,7 @@ def test_nccl_is_captured_replayed_and_let_go(tmp_path, monkeypatch):
     world.factor.zero_()
     assert distance(specs) > 0.05
 
-    engine._runner.drop_graphs()
+    engine.close()
     (parting := threading.Thread(target=world.group.abort, daemon=True)).start()
     parting.join(60)
     assert not parting.is_alive()

@@ -69,7 +69,7 @@ def test_nan_ends_only_its_own_request(model):
     engine = start_engine(model, block_size=16, num_gpu_blocks_override=6)
     healthy = EngineRequest(0, [3] * 20, 30, Sampling(temperature=0, logit_bias={500: -100.0}))
     expected = run(engine, [replace(healthy, cache_salt="apart")])[0].tokens
-    engine._runner._model.embedding[500] = torch.nan
+    engine._executor.model.embedding[500] = torch.nan
     # The healthy one shares the first block, which is computed in one chunk with the NaN.
     answers = run(engine, [EngineRequest(1, [3] * 16 + [500] * 24, 5), healthy])
     assert (answers[1].finish_reason, answers[1].tokens) == ("error", [])
@@ -97,6 +97,6 @@ def test_a_batch_larger_than_the_logits_made_at_once(model):
 
 def test_nan_is_retried_once_even_if_every_start_counts_as_cached(tmp_path):
     engine = start_engine(save_tiny_model("mistral", tmp_path, sliding_window=1), block_size=16)
-    engine._runner._model.embedding[500] = torch.nan
+    engine._executor.model.embedding[500] = torch.nan
     engine.add(EngineRequest(0, [500] * 40, 5))
     assert [update.finish_reason for _ in range(6) for update in engine.step()] == ["error"]

@@ -2,7 +2,6 @@
 
 import tracemalloc
 from collections import Counter
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -10,111 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from driving import Answer, run
-from octavo.engine import Engine
-from octavo.kv_cache.block_tables import BlockTables
+from make_believe import BLOCK_SIZE, POISON, next_token, start
 from octavo.kv_cache.layout import CacheLayout
-from octavo.kv_cache.states import States
 from octavo.messages import EngineRequest, token_array
-from octavo.runner.draws import StepResult
-from octavo.scheduling.scheduler import Scheduler
-
-BLOCK_SIZE, VOCAB, POISON = 16, 7, 99
-
-
-def next_token(tokens):
-    return None if POISON in tokens else hash(tuple(tokens)) % VOCAB
-
-
-class Device:
-    """A slot or a state holds a token and all before it, so reading a wrong one is noticed."""
-
-    def __init__(self, layout, has_states, runs_ahead):
-        self.layout, self.has_states, self.runs_ahead = layout, has_states, runs_ahead
-        self.sampler, self.steps = self, []
-        self.tables, self.slots, self.states, self.drawn, self.shifts = {}, {}, {}, {}, {}
-
-    def forward(self, step):
-        self.steps.append([(piece.spec.id, piece.num_tokens) for piece in step.pieces])
-        assert sum(piece.num_tokens for piece in step.pieces) <= self.layout.max_chunk
-        assert len({piece.row for piece in step.pieces}) == len(step.pieces)
-        self.shifts |= {each.row: each.position_shift for each in step.admissions}
-        for table, row, first_index, blocks in step.table_writes:
-            self.tables.setdefault((table, row), {}).update(enumerate(blocks, first_index))
-        contexts = {}
-        for piece in step.pieces:
-            known = [*piece.spec.prompt, *self.outputs_before(piece)][: piece.start]
-            contexts[piece.row] = (*known, *(piece.tokens or [self.drawn[piece.row]]))
-            assert len(contexts[piece.row]) == piece.start + piece.num_tokens
-        for table in range(len(self.layout.windows)):
-            for piece in step.pieces:
-                for position in range(piece.start, piece.start + piece.num_tokens):
-                    content = table, self.shifts[piece.row], contexts[piece.row][: position + 1]
-                    self.slots[self.slot(table, piece.row, position)] = content
-        for table, window in enumerate(self.layout.windows):
-            for piece in step.pieces:
-                self.check_pages(table, window, piece, contexts[piece.row])
-        if self.has_states:
-            self.move_states(step, contexts)
-        return [(piece, contexts[piece.row]) for piece in step.pieces]
-
-    def draw(self, computed, masks):
-        tokens, scored = [], []
-        for piece, context in computed:
-            if piece.scores_prompt:  # a token stands for its own logprob
-                following = piece.spec.prompt[piece.start + 1 : len(context) + 1]
-                scored.append((piece.spec.id, piece.start, following))
-            if piece.samples:
-                assert bool(self.shifts[piece.row]) == (
-                    0 < self.layout.recompute_past < len(context)
-                )
-                token = next_token(context)
-                self.drawn[piece.row] = token or 0
-                tokens.append((piece.spec.id, token))
-        return SimpleNamespace(wait=lambda: StepResult(tokens, {}, scored))
-
-    def outputs_before(self, piece):
-        tokens = list(piece.spec.prompt)
-        while len(tokens) < piece.start:
-            tokens.append(next_token(tokens) or 0)
-        return tokens[len(piece.spec.prompt) :]
-
-    def slot(self, table, row, position):
-        block = self.tables[table, row][position // BLOCK_SIZE]
-        assert block >= 0
-        return block, position % BLOCK_SIZE
-
-    def check_pages(self, table, window, piece, context):
-        for position in range(max(piece.start + 1 - window, 0) if window else 0, len(context)):
-            content = table, self.shifts[piece.row], context[: position + 1]
-            assert self.slots[self.slot(table, piece.row, position)] == content
-
-    def move_states(self, step, contexts):
-        moves = [step.state_moves[piece.row] for piece in step.pieces]
-        for piece, (source, target) in zip(step.pieces, moves, strict=True):
-            assert sum(target in move for move in moves) == 1  # they all run at once
-            assert (() if source < 0 else self.states[source]) == contexts[piece.row][: piece.start]
-            self.states[target] = contexts[piece.row]
-
-
-def start(
-    num_blocks=50,
-    max_num_seqs=8,
-    max_num_tokens=100,
-    runs_ahead=True,
-    caching=True,
-    windows=(0,),
-    num_states=0,
-    recompute_past=0,
-):
-    layout = CacheLayout(BLOCK_SIZE, windows, max_num_tokens, recompute_past)
-    device = Device(layout, num_states > 0, runs_ahead)
-    device.block_tables = BlockTables(layout, num_blocks, caching)
-    device.state_slots = States(num_states, BLOCK_SIZE, caching) if num_states else None
-    scheduler = Scheduler(device.block_tables, device.state_slots, max_num_seqs)
-    with patch(
-        "octavo.engine.start", return_value=(device, scheduler, SimpleNamespace(vocab_size=100))
-    ):
-        return Engine(None), device
 
 
 def choices(first_id, n, prompt, max_tokens, **fields):
@@ -164,16 +61,20 @@ ARRIVALS = st.fixed_dictionaries(
     spare_blocks=st.integers(0, 6),
     windows=st.sampled_from([(0,), (0,), (20,), (0, 1), (0, 0, 17), (0, 5, 33)]),
     num_states=st.sampled_from([0, 0, 2, 3, 9]),
-    recompute_past=st.sampled_from([0, 0, 32, 41]),
+    longrope_threshold=st.sampled_from([0, 0, 32, 41]),
     max_num_seqs=st.integers(1, 6),
     max_num_tokens=st.sampled_from([6, 17, 100]),
     runs_ahead=st.booleans(),
     caching=st.booleans(),
+    max_drafts=st.sampled_from([0, 0, 1, 3, 15]),
 )
 @patch("octavo.scheduling.policy._PACED_TOKENS", 24)
 def test_same_outputs_as_one_at_a_time(arrivals, spare_blocks, **limits):
-    layout = CacheLayout(BLOCK_SIZE, limits["windows"], limits["max_num_tokens"])
-    engine, device = start(layout.most_blocks(80) + spare_blocks, **limits)
+    """No request is longer than 80 tokens. Drafts are right or wrong at random."""
+    layout = CacheLayout(
+        BLOCK_SIZE, limits["windows"], limits["max_num_tokens"], max_drafts=limits["max_drafts"]
+    )
+    engine, device = start(layout.most_blocks(80) + spare_blocks, max_model_len=80, **limits)
     specs, plans = [], []
     for each in arrivals:
         fields = {name: each[name] for name in each.keys() & EngineRequest.__struct_fields__}
@@ -208,7 +109,7 @@ def test_same_outputs_as_one_at_a_time(arrivals, spare_blocks, **limits):
                 assert answer.start.prompt_logprobs == list(spec.prompt[1:])
     stats = engine.stats()
     assert (stats.num_running, stats.num_waiting, stats.kv_usage) == (0, 0, 0)
-    assert not device.state_slots or device.state_slots.pool.num_free == limits["num_states"]
+    assert not device.cache.states or device.cache.states.pool.num_free == limits["num_states"]
 
 
 def cached_counts(engine, *prompts, **fields):
@@ -282,7 +183,7 @@ def test_a_long_prompt_stalls_no_stream_and_priority_goes_first():
 )
 def test_a_burst_of_prompts_is_spread_out_for_streams(is_streaming, lengths, step_sizes):
     engine, device = start(num_blocks=300, max_num_tokens=8192)
-    device.check_pages = lambda *_: None  # which is slow for long prompts
+    device.check_blocks = lambda *_: None  # which is slow for long prompts
     engine.add(EngineRequest(9, [1], 1 + is_streaming * len(step_sizes)))
     engine.step()
     for index, length in enumerate(lengths):
@@ -294,7 +195,7 @@ def test_a_burst_of_prompts_is_spread_out_for_streams(is_streaming, lengths, ste
 
 def test_a_short_prompt_overtakes_a_long_one_while_a_stream_runs():
     engine, device = start(num_blocks=400, max_num_tokens=1300)
-    device.check_pages = lambda *_: None
+    device.check_blocks = lambda *_: None
     for index, length in enumerate([1, 2700, 300]):
         engine.add(EngineRequest(index, [index] * length, 9))
         engine.step()
@@ -321,7 +222,7 @@ def test_a_window_gives_back_its_blocks_and_still_hits():
     answer = run(engine, [first])[0]
     assert engine.stats().num_preemptions == 0
     assert cached_counts(engine, first.prompt + answer.tokens) == [304]
-    assert device.block_tables.layout.longest(24, 1000) == 320
+    assert device.layout.longest(24, 1000) == 320
 
 
 def test_a_next_turn_resumes_from_a_saved_state():
@@ -371,7 +272,7 @@ def steps_until_done(engine, spec):
     raise AssertionError("it never finished")
 
 
-def rows_by_request(device):
+def places_by_request(device):
     """In the last step. A request's ids are within one thousand."""
     return Counter(request_id // 1000 for request_id, _ in device.steps[-1])
 
@@ -401,17 +302,17 @@ def test_a_few_choices_that_fill_the_pool_make_room_too():
     assert steps_until_done(engine, EngineRequest(9000, [5] * 20, 1)) == 2
 
 
-def test_large_requests_share_the_rows_evenly_and_then_preempt_no_more():
+def test_large_requests_share_the_batch_evenly_and_then_preempt_no_more():
     engine, device = start(num_blocks=400, max_num_seqs=12)
     for index, shares in enumerate([[12], [6, 6], [4, 4, 4]]):
         add_all(engine, choices(1000 * index, 40, [index], 30))
         step_times(engine, 3)
-        assert list(rows_by_request(device).values()) == shares
+        assert list(places_by_request(device).values()) == shares
     run_to_end(engine)
     assert engine.stats().num_preemptions == 6 + 4
 
 
-def test_a_large_request_keeps_a_row_among_endless_small_ones():
+def test_a_large_request_keeps_a_place_among_endless_small_ones():
     engine, _ = start(num_blocks=400)
     add_all(engine, choices(0, 20, [1], 3))
     num_finished = 0
@@ -426,14 +327,14 @@ def test_modest_requests_run_in_order_of_arrival_without_preemption():
     for index in range(20):
         add_all(engine, choices(1000 * index, 4, [index], 5))
     engine.step()
-    assert rows_by_request(device) == dict.fromkeys(range(8), 4)
+    assert places_by_request(device) == dict.fromkeys(range(8), 4)
     run_to_end(engine)
     assert engine.stats().num_preemptions == 0
 
 
 def test_large_requests_with_long_prompts_do_not_fill_the_pool_with_prompts():
     engine, device = start(num_blocks=80, max_num_seqs=16, max_num_tokens=2000)
-    device.check_pages = lambda *_: None
+    device.check_blocks = lambda *_: None
     for index in range(8):
         add_all(engine, choices(1000 * index, 16, [index] * 321, 9))  # a quarter of the pool each
     step_times(engine, 3)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from octavo.runner.shared_prefixes import find_groups
+from octavo.runner.arrangement import find_groups
 
 
 def groups_of(*prefixes, positions=None):

@@ -7,27 +7,31 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernel_checks import DEVICE, INTERPRETED, ints, randn
-from octavo_kernels import top_logprobs
+from octavo_kernels import SETTINGS, StepTokens, accept, prepare_inputs, sample, top_logprobs
 from octavo_kernels.sampling.noise import gumbel_twin
-from octavo_kernels.sampling.sample import sample
-from octavo_kernels.sampling.settings import SETTINGS
 
 DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "repetition_penalty": 1.0, "mask_row": -1}
 VOCAB = 151936 if DEVICE == "cuda" else 9001
 
 
-def draw(logits, options, seen=None, masks=None):
+def records_of(options):
+    records = np.zeros(len(options), SETTINGS)
+    for index, row_options in enumerate(options):
+        for name, value in (DEFAULTS | {"batch_index": index} | row_options).items():
+            if name != "position":
+                records[name][index] = value
+    return ints(records.view(np.int32).reshape(len(options), -1))
+
+
+def draw(logits, options, masks=None):
     """`options` has a dict for each row. Return the tokens and failures."""
     count, vocab = logits.shape
-    records = np.zeros(count, SETTINGS)
-    for index, row_options in enumerate(options):
-        for name, value in (DEFAULTS | {"row": count - 1 - index} | row_options).items():
-            records[name][index] = value
-    seen = logits.new_zeros(count, vocab, dtype=torch.int16) if seen is None else seen
+    seen = logits.new_zeros(1, vocab, dtype=torch.int16)
     masks = ints([[0] * -(-vocab // 32)]) if masks is None else masks
-    results = ints([[-7, -7]] * count)
-    sample(logits.clone(), ints(records.view(np.int32).reshape(count, -1)), seen, masks, results)
-    return results.flip(0).T.tolist()
+    positions = ints([each.get("position", 0) - 1 for each in options])
+    draws, tokens = ints([[-7, -7]] * count), StepTokens(torch.zeros_like(positions), positions)
+    sample(logits.clone(), records_of(options), tokens, seen, masks, draws)
+    return draws.T.tolist()
 
 
 def kept_probabilities(logits, temperature=1.0, min_p=0.0, top_k=0, top_p=1.0, **_):
@@ -93,22 +97,56 @@ def test_frequencies_follow_the_distribution(options, varied):
     assert chi_square < freedom + 4 * (2 * freedom) ** 0.5
 
 
-def test_penalties_count_each_draw():
+@pytest.mark.parametrize("num_drafts", [0, 3])
+def test_penalties_count_each_token_that_is_kept(num_drafts):
     logits, options = randn(1, 50, scale=2.0), {"temperature": 0}
     options |= {"presence_penalty": 0.4, "frequency_penalty": 0.3, "repetition_penalty": 1.3}
     in_prompt = torch.arange(50, device=DEVICE) % 3 == 0
     seen, counts = in_prompt.to(torch.int16)[None].clone(), torch.zeros(50, device=DEVICE)
-    for _ in range(40):
+    expected = []
+    for _ in range(44):
         factor = torch.where(in_prompt | (counts > 0), 1.3, 1.0)
-        expected = (
-            torch.minimum(logits[0] / factor, logits[0] * factor)
-            - 0.3 * counts
-            - 0.4 * (counts > 0)
-        )
-        [token], _ = draw(logits, [options], seen)
-        assert token == expected.argmax()
-        counts[token] += 1
+        penalized = torch.minimum(logits[0] / factor, logits[0] * factor)
+        expected.append(int((penalized - 0.3 * counts - 0.4 * (counts > 0)).argmax()))
+        counts[expected[-1]] += 1
     assert counts.max() > 1
+
+    width, done, progress = 1 + num_drafts, 0, ints([[0] * 3])
+    rows = [{"drafts_before": j, "drafts_after": num_drafts - j} for j in range(width)]
+    records, draws = records_of([options | row for row in rows]), ints([[0, 0]] * width)
+    for step in range(10 if num_drafts else 40):
+        num_right = step % width
+        drafts = [(expected[done + j] + (j == num_right)) % 50 for j in range(num_drafts)]
+        tokens = StepTokens(ints([0, *drafts]), ints(range(done, done + width)))
+        sample(logits.repeat(width, 1), records, tokens, seen, ints([[0, 0]]), draws)
+        accept(draws, records, tokens, seen, progress)
+        done += num_right + 1
+        assert progress.tolist() == [[done, num_right + 1, expected[done - 1]]]
+
+
+@pytest.mark.parametrize(
+    ("failures", "expected"),
+    [([1, 0, 0], [11, 0, 5]), ([0, 1, 0], [11, 1, 5]), ([0, 0, 1], [12, 2, 6])],
+)
+def test_a_failed_draw_ends_the_drafts(failures, expected):
+    rows = [{"drafts_before": j, "drafts_after": 2 - j, "req_index": 1} for j in range(3)]
+    draws, progress = ints(list(zip([5, 6, 7], failures, strict=True))), ints([[9] * 5] * 2)
+    tokens = StepTokens(ints([4, 5, 6]), ints([10, 11, 12]))
+    accept(draws, records_of(rows), tokens, draws.new_zeros(2, 8, dtype=torch.int16), progress)
+    assert progress.tolist() == [[9] * 5, [*expected, 9, 9]]
+
+
+def test_inputs_come_from_the_host_or_from_a_requests_progress():
+    progress, tables = ints([[0] * 4, [15, 1, 70, 71]]), ints(range(12)).view(2, 2, 3)
+    outline = ints([[1, -1, -1, 0, 1], [1, -2, -2, 0, 1], [0, 9, 33, 100, 0], [-1, 0, 0, 0, 0]])
+    out = ints([[-7] * 4] * 6)
+    prepare_inputs(outline.T.contiguous(), progress, tables, 16, out)
+    assert out.T.tolist() == [
+        [70, 15, 15, 16, 3 * 16 + 15, 9 * 16 + 15],
+        [71, 16, 16, 17, 4 * 16, 10 * 16],
+        [9, 33, 133, 0, 2 * 16 + 1, 8 * 16 + 1],
+        [0, 0, 0, 0, -1, -1],
+    ]
 
 
 def test_masks_and_failures_touch_only_their_rows():

@@ -22,10 +22,10 @@ def test_it_streams_until_a_rank_dies_and_then_exits(model_folder, reference):
         text = "".join(chunk.choices[0].text for chunk in stream(12))
         assert text == reference.text(reference.greedy(PROMPT, 12))
 
-        engine, [follower] = server.engine, server.engine.children()
-        follower.suspend()  # so that the request is surely open
+        engine, [worker] = server.engine, server.engine.children()
+        worker.suspend()  # so that the request is surely open
         cut_off = stream(12)
-        follower.kill()
+        worker.kill()
         with pytest.raises(openai.APIError, match="engine exited"):
             list(cut_off)
         with suppress(ConnectionError):

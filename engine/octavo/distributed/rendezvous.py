@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import torch
 
 
-class Peers:
+class Rendezvous:
     """Every rank makes the same calls, in the same order."""
 
     rank, num_ranks = 0, 1
@@ -20,9 +20,9 @@ class Peers:
         """Connect the ranks' devices."""
         return ALONE
 
-    def least(self, *values: int) -> list[int]:
+    def minimum(self, *values: int) -> list[int]:
         """Wait for all ranks, and return the smallest that any gave for each value."""
         return list(values)
 
-    def before_parting(self, release: Callable[[], None]) -> None:
+    def before_disconnect(self, release: Callable[[], None]) -> None:
         """Have `release` called, from any thread, before the devices are disconnected."""

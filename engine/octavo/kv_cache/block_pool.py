@@ -1,4 +1,7 @@
-"""Reference-counted blocks, or slots for states. One is found by its hash until it is reused."""
+"""A pool of reference-counted blocks. A freed block can be found by its hash until it is reused.
+
+Recurrent states are counted by a pool of this kind too.
+"""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable

@@ -1,11 +1,11 @@
-"""Gives each request its blocks, and shares those of a common prefix."""
+"""Each request's block tables, and the prefix cache through which requests share blocks."""
 
 from collections import Counter
 from itertools import chain
 
 from octavo.kv_cache.block_pool import BlockPool
-from octavo.kv_cache.layout import CacheLayout
-from octavo.scheduling.request import NO_BLOCK, Request
+from octavo.kv_cache.layout import NO_BLOCK, CacheLayout
+from octavo.request import Request
 
 
 class BlockTables:
@@ -37,7 +37,6 @@ class BlockTables:
         )
 
     def attach(self, request: Request, prefix: int) -> bool:
-        """Start a request from a cached prefix, if the rest of its tokens would fit."""
         hits = self._hits(request, prefix)
         if self._shortfall(request, prefix, hits) > 0:
             return False
@@ -67,8 +66,8 @@ class BlockTables:
                 return count
         return None
 
-    def grow(self, request: Request, num_tokens: int) -> bool:
-        """Hold blocks for a request's next `num_tokens`, or say that there are too few."""
+    def grow(self, request: Request, length: int) -> bool:
+        """Frees the blocks behind its windows, and adds those up to `length` if it can."""
         for table, window in self._sliding:
             blocks = request.blocks[table]
             index = self.layout.first_seen(window, request.num_computed) - 1
@@ -76,7 +75,7 @@ class BlockTables:
                 self.pool.release([blocks[index]])
                 blocks[index] = NO_BLOCK
                 index -= 1
-        num_new = -(-(request.num_computed + num_tokens) // self._size) - len(request.blocks[0])
+        num_new = -(-length // self._size) - len(request.blocks[0])
         if num_new > 0:
             if num_new * len(request.blocks) > self.pool.num_free:
                 return False
@@ -85,7 +84,7 @@ class BlockTables:
         return True
 
     def publish(self, request: Request) -> None:
-        """Offer the full blocks that are computed or scheduled, and whose tokens are committed.
+        """Offers the full blocks that are computed or scheduled, and whose tokens are committed.
 
         Each layer stores all of a step's keys before it attends, so a request later in the same
         step can already read them.
@@ -100,13 +99,12 @@ class BlockTables:
             request.num_published = num_full
 
     def release(self, request: Request) -> None:
-        # Last first, so that a prefix outlives what follows it.
+        # The last block is freed first, so that a prefix stays cached longer than what follows it.
         blocks = chain.from_iterable(zip(*map(reversed, request.blocks), strict=True))
         self.pool.release([block for block in blocks if block != NO_BLOCK])
         request.blocks, request.num_computed = [], 0
 
     def withdraw(self, request: Request) -> None:
-        """Take a failed request's blocks out of the cache: its hits too, as any may hold NaN."""
         for block_hash in request.block_hashes:
             for table in range(len(self.layout.windows)):
                 self.pool.withdraw((block_hash, table))

@@ -1,7 +1,27 @@
-"""What the scheduler knows of a model's cache."""
+"""The sizes of a model's cache, and the changes that a step makes to the device's tables."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from typing import NamedTuple
+
+NO_BLOCK = -1  # stands for a block that has fallen behind a window
+NO_STATE = -1  # a fresh request starts from this
+
+
+class TableWrite(NamedTuple):
+    """Blocks that are appended to one of a request's block tables."""
+
+    table: int
+    req_index: int
+    first_column: int
+    blocks: list[int]
+
+
+class StateMove(NamedTuple):
+    """The index from which a request's state is read, and that to which the next one is written."""
+
+    source: int
+    target: int
 
 
 @dataclass(frozen=True)
@@ -11,7 +31,10 @@ class CacheLayout:
     block_size: int
     windows: tuple[int, ...] = (0,)  # the tokens that a table's layers see; 0 is all of them
     max_chunk: int = 1  # the most tokens that a request computes in one step
-    recompute_past: int = 0  # a request that outgrows this length needs all its keys anew
+    # LongRoPE rotates all of a request's tokens differently once it is longer than this. It is
+    # then computed anew, with this number added to its positions to reach the second table.
+    longrope_threshold: int = 0
+    max_drafts: int = 0  # that a request verifies in one step
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
@@ -25,7 +48,7 @@ class CacheLayout:
         total = 0
         for window in self.windows:
             count = self.blocks_for(num_tokens) - self.first_seen(window, start)
-            reach = self.blocks_for(window - 1 + self.max_chunk) + 1
+            reach = self.blocks_for(window - 1 + self.max_chunk + self.max_drafts) + 1
             total += min(count, reach) if window else count
         return total
 

@@ -1,53 +1,59 @@
-"""Gives each request a slot for its recurrent state, and saves states for prefix hits.
+"""Gives each request a recurrent state, and saves states for the prefix cache.
 
-Saving copies nothing. A step that starts on a block boundary writes its state to a new slot, and
+Saving copies nothing. A step that starts on a block boundary writes its state to a new index, and
 leaves the old one in the cache. Chunks are cut so that steps start where a hit is likely.
 """
 
 from dataclasses import dataclass
 
 from octavo.kv_cache.block_pool import BlockPool
-from octavo.scheduling.request import NO_BLOCK, Request, StateMove
+from octavo.kv_cache.layout import NO_STATE, CacheLayout, StateMove
+from octavo.request import Request
 
 # A chat's next turn repeats the prompt, except perhaps the few tokens that open the answer.
-_UNSETTLED_TOKENS = 8
+_OPENING_TOKENS = 8
 
 
 @dataclass(slots=True)
 class _Holding:
     source: int
     target: int
-    cuts: list[int]  # positions, ascending
+    cuts: list[int]  # the positions at which a chunk should end, ascending
     latest_in_answer: bytes | None = None  # only the last state saved in an answer is kept
 
 
-class States:
-    def __init__(self, num_slots: int, block_size: int, prefix_caching: bool) -> None:
-        self.pool = BlockPool(num_slots)
-        self._size, self._prefix_caching = block_size, prefix_caching
+class RecurrentStates:
+    def __init__(self, layout: CacheLayout, num_states: int, prefix_caching: bool) -> None:
+        self.pool = BlockPool(num_states)
+        self._size, self._prefix_caching = layout.block_size, prefix_caching
+        # With drafts the host cannot tell which step of an answer starts on a boundary.
+        self._saves_in_answers = not layout.max_drafts
         self._held: dict[Request, _Holding] = {}
-        self._read_now: list[int] = []  # by the step being scheduled, so not yet to be written
-        self._coming: set[bytes] = set()  # written by that step, and saved in the next
+        # The step being scheduled reads these, so they are released only after it.
+        self._read_now: list[int] = []
+        # That step reaches the states of these hashes, and the next one will save them.
+        self._coming: set[bytes] = set()
 
     def is_saved(self, request: Request, prefix: int) -> bool:
         return self.pool.find(self._hash(request, prefix)) is not None
 
     def can_attach(self, request: Request, prefix: int, matched: int) -> bool:
-        """`prefix` and `matched` count blocks: those with a saved state, and those without."""
+        """The first `matched` blocks are cached, and a state is saved after `prefix` of them."""
         if any(self._hash(request, end) in self._coming for end in range(matched, prefix, -1)):
             return False  # waiting a step is quicker than computing it twice
         source = self._source(request, prefix)
-        return self.pool.num_free > (source != NO_BLOCK and self.pool.is_free(source))
+        num_needed = 2 if source != NO_STATE and self.pool.is_free(source) else 1
+        return self.pool.num_free >= num_needed
 
     def attach(self, request: Request, prefix: int, matched: int) -> None:
-        if (source := self._source(request, prefix)) != NO_BLOCK:
+        if (source := self._source(request, prefix)) != NO_STATE:
             self.pool.share(source)
         # Where this request parts from an earlier one, a third is likely to part too.
-        ends = {matched, (request.num_tokens - _UNSETTLED_TOKENS) // self._size}
+        ends = {matched, (request.num_tokens - _OPENING_TOKENS) // self._size}
         cuts = sorted(end * self._size for end in ends if end > prefix)
         self._held[request] = _Holding(source, self.pool.allocate(), cuts)
 
-    def cut(self, request: Request, num_tokens: int) -> int:
+    def chunk_size(self, request: Request, num_tokens: int) -> int:
         """How many of `num_tokens` the request's next chunk should take."""
         start = request.num_computed
         if not self._prefix_caching:
@@ -57,16 +63,16 @@ class States:
             end -= end % self._size
         return min([end, *(cut for cut in self._held[request].cuts if cut > start)]) - start
 
-    def move(self, request: Request, start: int, end: int) -> StateMove:
-        """The slots for the step that computes these positions."""
-        held = self._held[request]
-        if self._prefix_caching:
+    def move(self, request: Request, start: int) -> StateMove:
+        """For the step that computes from `start` up to the request's `num_computed`."""
+        held, end = self._held[request], request.num_computed
+        if self._prefix_caching and (self._saves_in_answers or start < request.num_tokens - 1):
             if held.source == held.target and start % self._size == 0 and self.pool.num_free:
                 self._save(request, held, start)
             if end % self._size == 0 and end < request.num_tokens:
                 self._coming.add(self._hash(request, end // self._size))
         move = StateMove(held.source, held.target)
-        if held.source not in (held.target, NO_BLOCK):
+        if held.source not in (held.target, NO_STATE):
             self._read_now.append(held.source)
         held.source = held.target
         return move
@@ -95,8 +101,8 @@ class States:
         held.target = self.pool.allocate()
 
     def _source(self, request: Request, prefix: int) -> int:
-        slot = self.pool.find(self._hash(request, prefix)) if prefix else None
-        return NO_BLOCK if slot is None else slot
+        index = self.pool.find(self._hash(request, prefix)) if prefix else None
+        return NO_STATE if index is None else index
 
     def _hash(self, request: Request, prefix: int) -> bytes:
         return request.block_hash(prefix - 1, self._size)

@@ -15,12 +15,12 @@ class Batch(NamedTuple):
 
     input_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    rows: Tensor  # [tokens]: each one's row of the tables; -1 pads
+    req_indexes: Tensor  # [tokens]: each one's request, by its place in the tables; -1 pads
     slot_mappings: tuple[Tensor, ...]  # for each table, [tokens]; -1 pads
-    block_tables: tuple[Tensor, ...]  # each [rows, most blocks]
+    block_tables: tuple[Tensor, ...]  # each [requests, most blocks]
     paged: dict[tuple[PagedAttention, int], PagedBatch]  # by op and table
     decode_only: bool  # no sequence has more than one token
     # These are empty unless the model keeps a state for each sequence.
     query_starts: Tensor  # [sequences + 1]: where each one's tokens begin
-    state_sources: Tensor  # [sequences]: the slot to read; -1 is a fresh sequence
-    state_targets: Tensor  # [sequences]: the slot to write; if another, the source is untouched
+    state_sources: Tensor  # [sequences]: the state index to read; -1 is a fresh sequence
+    state_targets: Tensor  # [sequences]: the one to write; if it differs, the source is untouched

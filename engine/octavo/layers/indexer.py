@@ -76,7 +76,7 @@ class Indexer:
             batch.positions,
             self._top_k,
             ratio=self._keys.tokens_per_row,
-            sequences=batch.rows,
+            sequences=batch.req_indexes,
         )
 
 

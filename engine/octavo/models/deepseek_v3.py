@@ -232,5 +232,5 @@ class SparseMLA(MLA):
             chosen,
             value_dim=self.latent_dim,
             scale=self.scale,
-            sequences=batch.rows,
+            sequences=batch.req_indexes,
         )

@@ -260,7 +260,7 @@ class CompressedAttention:
             store_auxiliary(self.recent, row, batch, rotated),
             self.window,
             self.sinks,
-            sequences=batch.rows,
+            sequences=batch.req_indexes,
             compressed=compressed,
             ratio=self.ratio,
             chosen=chosen,

@@ -8,7 +8,8 @@ import torch
 from octavo.runner.inputs import BatchShape
 
 _ALWAYS_PADDED = 2048
-# Tokens times a layer's bytes, at which a GPU needs as long as the host does to launch the layer.
+# Once a step's tokens times a layer's bytes exceed this, the GPU takes longer to compute the layer
+# than the host takes to launch it. A graph then gains nothing, and its padding costs time.
 _OUTLASTS_LAUNCHES = 6e11
 _MAX_DECODE_ONLY = 256  # above it, an idle prefill kernel is not worth a second graph
 _MIN_PLANNED = 16

@@ -1,4 +1,8 @@
-"""Turns a step into the tensors that a model reads, with one copy to the device."""
+"""Turns a step into the tensors that a model reads, with one copy to the device.
+
+The host only outlines the step. A kernel then fills in each decode's token, position and slot from
+the request's `progress`, which the step before may still be writing when the host is done.
+"""
 
 from __future__ import annotations
 
@@ -13,126 +17,151 @@ from octavo.kv_cache.storage import KVCache, Pages
 from octavo.layers.batch import Batch
 from octavo.runner.arrangement import Arrangement
 from octavo.runner.transfer import upload, upload_into
-from octavo.scheduling.request import Step
-from octavo_kernels import Chunk, PagedBatch, SharedPrefix
+from octavo.scheduling.output import SchedulerOutput
+from octavo_kernels import (
+    NUM_INPUT_FIELDS,
+    NUM_OUTLINE_FIELDS,
+    PagedBatch,
+    StepTokens,
+    prepare_inputs,
+    progress,
+)
 
 Array = TypeVar("Array", np.ndarray, Tensor)
-_TOKEN_FIELDS = 5
 
 
 class BatchShape(NamedTuple):
     """What a CUDA graph is captured for."""
 
     num_tokens: int  # with padding
-    planned: bool  # whether there may be prefill chunks or shared prefixes
+    planned: bool  # whether attention has a plan, for prefill chunks or shared prefixes
+
+
+class RequestTables:
+    """What stays on the device for as long as a request runs, at its request index."""
+
+    def __init__(self, cache: KVCache, max_drafts: int) -> None:
+        config = cache.config
+        shape = len(cache.windows), _aligned(config.max_num_seqs), config.max_blocks
+        self.host_blocks = np.zeros(shape, np.int32)
+        self.blocks = torch.from_numpy(self.host_blocks).to(config.device)
+        self.progress = self.blocks.new_zeros(config.max_num_seqs, progress.DRAFTS + max_drafts)
+        self.position_shifts = np.zeros(config.max_num_seqs, np.int32)
+
+    def update(self, scheduled: SchedulerOutput) -> None:
+        for new in scheduled.new_requests:
+            self.position_shifts[new.req_index] = new.position_shift
+        places: list[int] = []
+        blocks: list[int] = []
+        _, height, width = self.host_blocks.shape
+        for table, req_index, first_column, new_blocks in scheduled.table_writes:
+            start = (table * height + req_index) * width + first_column
+            places += range(start, start + len(new_blocks))
+            blocks += new_blocks
+        if places:
+            changes = np.array([places, blocks], np.int32)
+            self.host_blocks.ravel()[changes[0]] = changes[1]
+            on_device = upload(changes, self.blocks.device)
+            self.blocks.view(-1).index_put_((on_device[0],), on_device[1])
 
 
 class _Parts(NamedTuple, Generic[Array]):
     """A step's buffer, on either side of the copy."""
 
-    by_token: Array  # tokens, their places in the buffer, positions, lengths, rows; then slots
-    by_sequence: Array  # starts, state sources, state targets
+    outline: Array  # as `prepare_inputs` takes it
+    by_sequence: Array  # query starts, state sources, state targets
     plans: list[Array]  # for each attention op
 
 
 class Inputs:
-    """Owns the block tables, the tokens drawn last, and the buffer that each step is written to."""
+    """The buffers that each step is written to. They never move, so a graph can read them."""
 
-    def __init__(self, cache: KVCache, max_num_tokens: int) -> None:
-        self._cache, self._max_rows = cache, cache.config.max_num_seqs
+    def __init__(self, cache: KVCache, tables: RequestTables, max_num_tokens: int) -> None:
+        self._cache, self._tables = cache, tables
         self._ops = [(op, shares) for (_, shares), op in cache.attentions.items()]
-        table_shape = len(cache.windows), _aligned(self._max_rows), cache.config.max_blocks
-        self.host_tables = np.zeros(table_shape, np.int32)
-        self._tables = torch.from_numpy(self.host_tables).to(cache.config.device)
-        self._position_shifts = np.zeros(self._max_rows, np.int32)
-        # Drawn tokens and the step's own lie in one buffer, so one gather collects the inputs.
-        self._step_start = _aligned(2 * self._max_rows)
-        step_size = sum(self._sizes(BatchShape(max_num_tokens, True)))
-        self._buffer = self._tables.new_zeros(self._step_start + step_size)
+        self._buffer = tables.blocks.new_zeros(sum(self._sizes(BatchShape(max_num_tokens, True))))
+        self._num_fields = NUM_INPUT_FIELDS + len(cache.windows)
+        self._fields = tables.blocks.new_zeros(self._num_fields * _aligned(max_num_tokens))
+        self._tokens: dict[int, StepTokens] = {}  # slicing anew would cost each step microseconds
 
-    @property
-    def drawn(self) -> Tensor:
-        """The sampler's results for each row."""
-        return self._buffer[: 2 * self._max_rows].view(-1, 2)
-
-    def write_tables(self, step: Step) -> None:
-        for admission in step.admissions:
-            self._position_shifts[admission.row] = admission.position_shift
-        places: list[int] = []
-        blocks: list[int] = []
-        _, height, width = self.host_tables.shape
-        for table, row, first_index, new_blocks in step.table_writes:
-            start = (table * height + row) * width + first_index
-            places += range(start, start + len(new_blocks))
-            blocks += new_blocks
-        if places:
-            changes = np.array([places, blocks], np.int32)
-            self.host_tables.ravel()[changes[0]] = changes[1]
-            on_device = upload(changes, self._tables.device)
-            self._tables.view(-1).index_put_((on_device[0],), on_device[1])
-
-    def write_step(self, step: Step, arrangement: Arrangement, shape: BatchShape) -> None:
-        packed = np.zeros(sum(self._sizes(shape)), np.int32)
-        by_token, by_sequence, plans = self._split(packed, shape)
-        self._write_tokens(by_token, arrangement)
+    def write(self, scheduled: SchedulerOutput, arranged: Arrangement, shape: BatchShape) -> None:
+        buffer = np.zeros(sum(self._sizes(shape)), np.int32)
+        outline, by_sequence, plans = self._split(buffer, shape)
+        self._write_outline(outline, arranged)
         if self._cache.states:
-            pieces = arrangement.decodes + arrangement.prefills
-            starts, ends = by_sequence[0], np.cumsum([piece.num_tokens for piece in pieces])
-            starts[1:], starts[1 : len(pieces) + 1] = arrangement.num_tokens, ends
-            by_sequence[1:, : len(pieces)].T[:] = [step.state_moves[piece.row] for piece in pieces]
+            requests = arranged.decodes + arranged.prefills
+            starts, moves = by_sequence[0], by_sequence[1:, : len(requests)]
+            starts[1:] = arranged.num_tokens
+            starts[1 : len(requests) + 1] = np.cumsum([each.num_tokens for each in requests])
+            moves.T[:] = [scheduled.state_moves[each.req_index] for each in requests]
         for room, (op, shares) in zip(plans, self._ops, strict=False):
-            spans: list[Chunk | SharedPrefix] = [
-                *(arrangement.prefixes if shares else []),
-                *arrangement.chunks,
-            ]
-            plan = op.plan(spans, shape.num_tokens)
+            prefixes = arranged.prefixes if shares else []
+            plan = op.plan([*prefixes, *arranged.chunks], shape.num_tokens)
             room[: len(plan)] = plan
-        upload_into(self._buffer[self._step_start : self._step_start + len(packed)], packed)
+        upload_into(self._buffer[: len(buffer)], buffer)
 
-    def batch(self, shape: BatchShape) -> Batch:
-        """The device's view of the step last written with this shape."""
-        by_token, by_sequence, plans = self._split(self._buffer[self._step_start :], shape)
-        _, sources, positions, lengths, rows, *slots = by_token[:, : shape.num_tokens]
-        num_seqs, tables = min(shape.num_tokens, self._max_rows), self._tables.unbind()
+    def prepare(self, shape: BatchShape) -> Batch:
+        """Completes the step last written with this shape, and returns the model's view of it."""
+        outline, (starts, sources, targets), plans = self._split(self._buffer, shape)
+        config, tables, fields = self._cache.config, self._tables, self._fields_of(shape)
+        prepare_inputs(outline, tables.progress, tables.blocks, config.block_size, fields)
+        input_ids, _, positions, seq_lens, *slot_mappings = fields[:, : shape.num_tokens]
+        req_indexes, block_tables = outline[0, : shape.num_tokens], tables.blocks.unbind()
+        num_seqs = min(shape.num_tokens, config.max_num_seqs)
         plan_of = {op: plan for plan, (op, _) in zip(plans, self._ops, strict=False)}
         readers = {(p.attention, p.table) for p in self._cache.paged if isinstance(p, Pages)}
-        paged = {
-            (op, table): PagedBatch(
-                tables[table], lengths[:num_seqs], rows[:num_seqs], plan_of.get(op)
-            )
-            for op, table in readers
-        }
-        starts, state_sources, state_targets = by_sequence
         return Batch(
-            self._buffer.index_select(0, sources), positions, rows, tuple(slots), tables, paged,
-            not shape.planned, starts[: num_seqs + 1],
-            state_sources[:num_seqs], state_targets[:num_seqs],
-        )  # fmt: skip
+            input_ids=input_ids,
+            positions=positions,
+            req_indexes=req_indexes,
+            slot_mappings=tuple(slot_mappings),
+            block_tables=block_tables,
+            paged={
+                (op, table): PagedBatch(
+                    block_tables[table],
+                    seq_lens[:num_seqs],
+                    req_indexes[:num_seqs],
+                    plan_of.get(op),
+                )
+                for op, table in readers
+            },
+            decode_only=not shape.planned,
+            query_starts=starts[: num_seqs + 1],
+            state_sources=sources[:num_seqs],
+            state_targets=targets[:num_seqs],
+        )
 
-    def _write_tokens(self, fields: np.ndarray, arrangement: Arrangement) -> None:
-        tokens, sources, positions, lengths, rows = fields[:_TOKEN_FIELDS]
-        decodes, count = arrangement.decodes, len(arrangement.decodes)
-        rows[:count] = [piece.row for piece in decodes]
-        positions[:count] = [piece.start for piece in decodes]
-        tokens[:count] = [piece.tokens[0] if piece.tokens else -1 for piece in decodes]
-        lengths[:count] = positions[:count] + 1
-        for piece in arrangement.prefills:
-            place = slice(count, count := count + piece.num_tokens)
-            rows[place], tokens[place] = piece.row, piece.tokens or []
-            positions[place] = np.arange(piece.start, piece.start + piece.num_tokens)
-        own_place = np.arange(self._step_start, self._step_start + len(tokens))
-        sources[:] = np.where(tokens < 0, 2 * rows, own_place)
-        block_size, slots = self._cache.config.block_size, fields[_TOKEN_FIELDS:]
-        block_index, offset = np.divmod(positions, block_size)
-        slots[:] = self.host_tables[:, rows, block_index] * block_size + offset
-        slots[:, count:] = rows[count:] = -1
-        positions[:count] += self._position_shifts[rows[:count]]
+    def tokens(self, shape: BatchShape) -> StepTokens:
+        """The sampler's view of the same step."""
+        if (size := _aligned(shape.num_tokens)) not in self._tokens:
+            self._tokens[size] = StepTokens(*self._fields_of(shape)[:2])
+        return self._tokens[size]
+
+    def _write_outline(self, outline: np.ndarray, arranged: Arrangement) -> None:
+        req_indexes, tokens, positions, shifts, decodes = outline
+        width, end = arranged.decode_width, len(arranged.decodes) * arranged.decode_width
+        req_indexes[:end].reshape(-1, width).T[:] = [each.req_index for each in arranged.decodes]
+        outline[1:3, :end].reshape(2, -1, width)[:] = range(-1, -1 - width, -1)
+        decodes[:end] = 1
+        for place, each in enumerate(arranged.decodes):
+            if each.tokens:
+                tokens[place], positions[place] = each.tokens[0], each.start
+        for each in arranged.prefills:
+            chunk = slice(end, end := end + each.num_tokens)
+            req_indexes[chunk], tokens[chunk] = each.req_index, each.tokens or []
+            positions[chunk] = np.arange(each.start, each.start + each.num_tokens)
+        shifts[:end] = self._tables.position_shifts[req_indexes[:end]]
+        req_indexes[end:] = -1
+
+    def _fields_of(self, shape: BatchShape) -> Tensor:
+        size = _aligned(shape.num_tokens)
+        return self._fields[: self._num_fields * size].view(-1, size)
 
     def _sizes(self, shape: BatchShape) -> list[int]:
-        num_tokens = shape.num_tokens
-        num_starts = min(num_tokens, self._max_rows) + 1 if self._cache.states else 0
+        num_tokens, max_num_seqs = shape.num_tokens, self._cache.config.max_num_seqs
+        num_starts = min(num_tokens, max_num_seqs) + 1 if self._cache.states else 0
         return [
-            (_TOKEN_FIELDS + len(self.host_tables)) * _aligned(num_tokens),
+            NUM_OUTLINE_FIELDS * _aligned(num_tokens),
             3 * _aligned(num_starts),
             *(op.max_plan_size(num_tokens) for op, _ in self._ops if shape.planned),
         ]
@@ -140,9 +169,9 @@ class Inputs:
     def _split(self, buffer: Array, shape: BatchShape) -> _Parts[Array]:
         bounds = pairwise(accumulate(self._sizes(shape), initial=0))
         parts: list[Array] = [buffer[start:end] for start, end in bounds]
-        by_token, by_sequence = parts[:2]
+        outline, by_sequence = parts[:2]
         return _Parts(
-            by_token.reshape(-1, _aligned(shape.num_tokens)),
+            outline.reshape(NUM_OUTLINE_FIELDS, -1),
             by_sequence.reshape(3, len(by_sequence) // 3),
             parts[2:],
         )

@@ -10,146 +10,162 @@ import torch
 from torch import Tensor
 
 from octavo.constraints.bitmask import num_words
-from octavo.distributed.shard import Shard
 from octavo.models.base import CausalModel
-from octavo.runner.draws import Draws, Scores
+from octavo.runner.arrangement import Arrangement
+from octavo.runner.output import PendingLogprobs, PendingOutput
 from octavo.runner.transfer import download, upload, upload_into
-from octavo.scheduling.request import Admission, Piece
-from octavo_kernels import MAX_SEEN, SETTINGS, batch_invariant, overlapped_launches, sample
+from octavo.scheduling.output import NewRequest, ScheduledRequest
+from octavo_kernels import MAX_SEEN, SETTINGS, StepTokens, accept, sample
 
 _NO_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
-# Logits are made for this many rows at once, which bounds their memory. Logprobs need a copy.
-_ROWS_AT_ONCE, _SCORED_ROWS_AT_ONCE = 256, 128
+# Logits are made for this many tokens at once, which bounds their memory. Logprobs need a copy.
+_AT_ONCE, _SCORED_AT_ONCE = 256, 128
 
 
 class Hidden(NamedTuple):
-    """A forward pass's output: a row for each of `decodes`, then the rows of `prefills`."""
+    """What a forward pass leaves: a state for each of its tokens, in the arrangement's order."""
 
     states: Tensor
-    decodes: list[Piece]
-    prefills: list[Piece]
+    tokens: StepTokens
+    arranged: Arrangement
 
 
 class Masks(NamedTuple):
-    rows: list[int]
+    """Which tokens may be drawn. A request with drafts has a further mask after each of them."""
+
+    req_indexes: list[int]  # of each mask
     bits: Tensor  # on the host
 
 
 class Sampler:
-    def __init__(
-        self, model: CausalModel, drawn: Tensor, seed: int | None, invariant: bool, shard: Shard
-    ) -> None:
-        self._invariant, self._group = invariant, shard.group
-        self._model, self._drawn, self._device = model, drawn, drawn.device
-        self._settings = np.zeros(len(drawn), SETTINGS)
-        self._biases: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # by row: tokens and amounts
-        self._seen = drawn.new_empty(len(drawn), model.vocab_size, dtype=torch.int16)
-        self._no_masks = drawn.new_zeros(1, num_words(model.vocab_size))
+    def __init__(self, model: CausalModel, progress: Tensor, seed: int | None) -> None:
+        self._model, self._progress, self._device = model, progress, progress.device
+        self._settings = np.zeros(len(progress), SETTINGS)
+        self._biases: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # tokens and amounts
+        self._seen = progress.new_empty(len(progress), model.vocab_size, dtype=torch.int16)
+        self._no_masks = progress.new_zeros(1, num_words(model.vocab_size))
         self._seeds = random.Random(seed)
 
-    def admit(self, admission: Admission) -> None:
-        spec, row, outputs, _ = admission
-        sampling = spec.sampling
-        record = self._settings[row]
+    def admit(self, new: NewRequest) -> None:
+        spec, req_index, outputs, _ = new
+        sampling, record = spec.sampling, self._settings[req_index]
         for name in ("temperature", "min_p", "top_k", "top_p", *_NO_PENALTIES):
             record[name] = getattr(sampling, name)
         record["seed"] = self._seeds.getrandbits(63) if sampling.seed is None else sampling.seed
-        record["row"] = row
-        self._biases.pop(row, None)
+        record["req_index"], record["mask_row"] = req_index, -1
+        self._biases.pop(req_index, None)
         if bias := sampling.logit_bias:
-            self._biases[row] = np.array(list(bias)), np.array(list(bias.values()), np.float32)
+            self._biases[req_index] = np.array(list(bias)), np.array([*bias.values()], np.float32)
         if any(getattr(sampling, name) != off for name, off in _NO_PENALTIES.items()):
             seen = np.zeros(self._model.vocab_size, np.int16)
             seen[np.asarray(spec.prompt)] = 1
             tokens, counts = np.unique(np.array(outputs, np.int64), return_counts=True)
             seen[tokens] += np.minimum(2 * counts, MAX_SEEN).astype(np.int16)
-            upload_into(self._seen[row], seen)
+            upload_into(self._seen[req_index], seen)
 
-    def blank_masks(self, rows: list[int]) -> Masks:
-        """To be filled where the device can read them: a full batch's masks are megabytes."""
-        shape, is_pinned = (len(rows), self._no_masks.size(1)), self._device.type == "cuda"
-        return Masks(rows, torch.empty(shape, dtype=torch.int32, pin_memory=is_pinned))
+    def blank_masks(self, req_indexes: list[int]) -> Masks:
+        """They are filled where the device can read them, since a full batch's are megabytes."""
+        shape, is_pinned = (len(req_indexes), self._no_masks.size(1)), self._device.type == "cuda"
+        return Masks(req_indexes, torch.empty(shape, dtype=torch.int32, pin_memory=is_pinned))
 
-    @torch.inference_mode()
-    def draw(self, hidden: Hidden, masks: Masks | None) -> Draws:
-        draws, places = Draws([]), []
+    def sample(self, hidden: Hidden, masks: Masks | None) -> PendingOutput:
+        """Draws after each request's last token and after each of its drafts."""
+        output, drawing, places = PendingOutput([]), [], []
         end = 0
-        for piece in hidden.decodes + hidden.prefills:
-            start, end = end, end + piece.num_tokens
-            if piece.samples:
-                draws.pieces.append(piece)
-                places.append(end - 1)
-            if piece.scores_prompt:
-                self._score_prompt(piece, hidden.states[start:end], draws)
-        if places:
-            if places[-1] == len(places) - 1:
-                states = hidden.states[: len(places)]
-            else:
-                states = hidden.states.index_select(0, upload(np.array(places), self._device))
-            self._sample(states, masks, draws)
+        for each in hidden.arranged.decodes + hidden.arranged.prefills:
+            start, end = end, end + each.num_tokens
+            if each.samples:
+                output.requests.append(each)
+                drawing.append(each)
+                places.append(end - 1 - (num_drafts := each.num_drafts))
+                if num_drafts:
+                    drawing += [each] * num_drafts
+                    places += range(start + 1, end)
+            if each.scores_prompt:
+                self._score_prompt(each, hidden.states[start:end], output)
+        if drawing:
+            self._draw(hidden, drawing, places, masks, output)
         if self._device.type == "cuda":
-            draws.done = torch.cuda.Event()
-            draws.done.record()
-        if places and self._group:
-            self._group.broadcast(self._drawn)  # only rank 0 knows the settings and the masks
-        return draws
+            output.done = torch.cuda.Event()
+            output.done.record()
+        return output
 
-    def logits(self, states: Tensor) -> Tensor:
-        with overlapped_launches(), batch_invariant(self._invariant):
-            return self._model.logits(states)
-
-    def _sample(self, states: Tensor, masks: Masks | None, draws: Draws) -> None:
-        pieces, bits = draws.pieces, self._no_masks
-        self._settings["mask_row"] = -1
-        if masks is not None:
-            self._settings["mask_row"][masks.rows] = range(len(masks.rows))
-            bits = masks.bits.to(self._device, non_blocking=True)
-        is_scored = any(piece.spec.logprobs is not None for piece in pieces)
-        at_once = _SCORED_ROWS_AT_ONCE if is_scored else _ROWS_AT_ONCE
-        for start in range(0, len(pieces), at_once):
+    def _draw(
+        self,
+        hidden: Hidden,
+        drawing: list[ScheduledRequest],
+        places: list[int],
+        masks: Masks | None,
+        output: PendingOutput,
+    ) -> None:
+        """For each draw, `drawing` has its request and `places` its token's place in the batch."""
+        if places[-1] == len(places) - 1:
+            states = hidden.states[: len(places)]
+        else:
+            states = hidden.states.index_select(0, upload(np.array(places), self._device))
+        settings = self._settings_of(drawing, places, hidden.arranged, masks)
+        bits = self._no_masks if masks is None else masks.bits.to(self._device, non_blocking=True)
+        draws = settings.new_empty(len(places), 2)
+        is_scored = any(each.spec.logprobs is not None for each in output.requests)
+        at_once = _SCORED_AT_ONCE if is_scored else _AT_ONCE
+        for start in range(0, len(places), at_once):
             some = slice(start, start + at_once)
-            self._sample_some(states[some], pieces[some], bits, draws)
-        draws.drawn = download(self._drawn)
-
-    def _sample_some(self, states: Tensor, pieces: list[Piece], bits: Tensor, draws: Draws) -> None:
-        rows = [piece.row for piece in pieces]
-        settings = self._settings.take(rows)
-        settings["position"] = [piece.start + piece.num_tokens for piece in pieces]
-        records = upload(settings.view(np.int32).reshape(len(rows), -1), self._device)
-        scored = [index for index, piece in enumerate(pieces) if piece.spec.logprobs is not None]
-        with overlapped_launches():
-            logits = self.logits(states)
+            requests, logits = drawing[some], self._model.logits(states[some])
+            scored = [i for i, each in enumerate(requests) if each.spec.logprobs is not None]
             if scored:  # logprobs are of the model's own distribution, and sampling alters it
-                places = upload(np.array([scored, [rows[index] for index in scored]]), self._device)
-                raw_logits = logits.index_select(0, places[0])
+                chosen = upload(np.array(scored), self._device)
+                raw_logits = logits.index_select(0, chosen)
             if self._biases:
-                self._add_biases(logits, rows)
-            sample(logits, records, self._seen, bits, self._drawn)
-        if scored:
-            specs = [pieces[index].spec for index in scored]
-            tokens = self._drawn[:, 0].index_select(0, places[1])
-            scores = Scores(raw_logits, tokens, [spec.logprobs or 0 for spec in specs])
-            draws.scores.append(([spec.id for spec in specs], scores))
+                self._add_biases(logits, requests)
+            sample(logits, settings[some], hidden.tokens, self._seen, bits, draws[some])
+            if scored:
+                specs = [requests[index].spec for index in scored]
+                tokens = draws[some, 0].index_select(0, chosen)
+                pending = PendingLogprobs(raw_logits, tokens, [s.logprobs or 0 for s in specs])
+                output.logprobs.append(([spec.id for spec in specs], pending))
+        accept(draws, settings, hidden.tokens, self._seen, self._progress)
+        output.progress = download(self._progress)
 
-    def _add_biases(self, logits: Tensor, rows: list[int]) -> None:
+    def _settings_of(
+        self,
+        drawing: list[ScheduledRequest],
+        places: list[int],
+        arranged: Arrangement,
+        masks: Masks | None,
+    ) -> Tensor:
+        settings = self._settings.take([each.req_index for each in drawing])
+        settings["batch_index"] = places
+        if (width := arranged.decode_width) > 1:
+            verifying = settings[: len(arranged.decodes) * width].reshape(-1, width)
+            verifying["drafts_before"] = range(width)
+            verifying["drafts_after"] = range(width - 1, -1, -1)
+        if masks is not None:
+            first_mask = np.full(len(self._settings), -1)
+            req_indexes, firsts = np.unique(masks.req_indexes, return_index=True)
+            first_mask[req_indexes] = firsts
+            firsts = first_mask[settings["req_index"]]
+            settings["mask_row"] = np.where(firsts < 0, -1, firsts + settings["drafts_before"])
+        return upload(settings.view(np.int32).reshape(len(drawing), -1), self._device)
+
+    def _add_biases(self, logits: Tensor, requests: list[ScheduledRequest]) -> None:
         biases = [
-            (index, *self._biases[row]) for index, row in enumerate(rows) if row in self._biases
+            (row, *self._biases[each.req_index])
+            for row, each in enumerate(requests)
+            if each.req_index in self._biases
         ]
         if biases:
-            places = np.concatenate(
-                [index * logits.size(1) + tokens for index, tokens, _ in biases]
-            )
+            places = np.concatenate([row * logits.size(1) + tokens for row, tokens, _ in biases])
             amounts = np.concatenate([amounts for *_, amounts in biases])
             logits.view(-1).index_add_(
                 0, upload(places, self._device), upload(amounts, self._device)
             )
 
-    def _score_prompt(self, piece: Piece, states: Tensor, draws: Draws) -> None:
-        spec = piece.spec
-        following = spec.prompt[piece.start + 1 : piece.start + 1 + len(states)]
-        for offset in range(0, len(following), _SCORED_ROWS_AT_ONCE):
-            tokens = np.array(following[offset : offset + _SCORED_ROWS_AT_ONCE], np.int32)
-            logits = self.logits(states[offset : offset + len(tokens)])
+    def _score_prompt(self, chunk: ScheduledRequest, states: Tensor, output: PendingOutput) -> None:
+        spec = chunk.spec
+        following = spec.prompt[chunk.start + 1 : chunk.start + 1 + len(states)]
+        for offset in range(0, len(following), _SCORED_AT_ONCE):
+            tokens = np.array(following[offset : offset + _SCORED_AT_ONCE], np.int32)
+            logits = self._model.logits(states[offset : offset + len(tokens)])
             counts = [spec.prompt_logprobs or 0] * len(tokens)
-            scores = Scores(logits, upload(tokens, self._device), counts)
-            draws.prompt_scores.append((spec.id, piece.start + offset, scores))
+            pending = PendingLogprobs(logits, upload(tokens, self._device), counts)
+            output.prompt_logprobs.append((spec.id, chunk.start + offset, pending))

@@ -1,39 +1,35 @@
 """Decides which tokens each step computes. Plain Python: it knows neither models nor devices.
 
 A step is scheduled before the tokens of the one before it are committed, and never earlier.
-The device runs steps in order, so a freed block or row can be handed out again at once.
+The device runs steps in order, so a freed block or request index can be handed out again at once.
 """
 
 from array import array
 from bisect import insort
-from collections.abc import Iterator
 from itertools import count
 
-from octavo.kv_cache.block_tables import BlockTables
-from octavo.kv_cache.states import States
+from octavo.kv_cache.manager import KVCacheManager
 from octavo.messages import EngineRequest, EngineStats, token_array
+from octavo.request import Request
+from octavo.scheduling.output import NewRequest, ScheduledRequest, SchedulerOutput
 from octavo.scheduling.policy import Policy
-from octavo.scheduling.request import Admission, Piece, Request, Step, TableWrite
 from octavo.scheduling.waiting import WaitingQueue
-
-# Cached blocks cost a step no tokens, but each takes the host about two microseconds.
-_MAX_ADMITTED_BLOCKS = 32_768
 
 
 class Scheduler:
-    def __init__(self, tables: BlockTables, states: States | None, max_num_seqs: int) -> None:
-        self._tables, self._states, self._layout = tables, states, tables.layout
-        self._token_budget = tables.layout.max_chunk
+    def __init__(self, cache: KVCacheManager, max_num_seqs: int, max_model_len: int) -> None:
+        self._cache, self._layout, self._max_model_len = cache, cache.layout, max_model_len
+        self._token_budget = cache.layout.max_chunk
         assert max_num_seqs <= self._token_budget
-        num_blocks = tables.pool.num_blocks
-        pool_tokens = self._layout.longest(num_blocks, num_blocks * self._layout.block_size)
-        self._free_rows = list(reversed(range(max_num_seqs)))
+        self._free_indexes = list(reversed(range(max_num_seqs)))
         self._running: list[Request] = []  # sorted by priority and then arrival
-        self._waiting = WaitingQueue(max_num_seqs, pool_tokens)
+        self._waiting = WaitingQueue(max_num_seqs, cache.capacity)
         self._paused: set[Request] = set()
-        self._policy = Policy(self._running, self._waiting, max_num_seqs, self._token_budget)
+        self._policy = Policy(self._running, self._waiting, cache, max_num_seqs)
         self._arrivals = count()
         self._last_prompt: tuple[object, str | None, list[bytes]] = None, None, []
+        self._scheduled: list[ScheduledRequest] = []  # for the step that is being put together
+        self._admitted: list[NewRequest] = []
         self._num_preemptions = self._prefix_query_tokens = self._prefix_hit_tokens = 0
 
     @property
@@ -42,7 +38,7 @@ class Scheduler:
 
     def add(self, spec: EngineRequest) -> Request:
         prompt = spec.prompt if isinstance(spec.prompt, array) else token_array(spec.prompt)
-        last_prompt, last_salt, hashes = self._last_prompt
+        last_prompt, last_salt, hashes = self._last_prompt  # a prompt's choices come in a row
         if prompt is not last_prompt or spec.cache_salt != last_salt:
             self._last_prompt = prompt, spec.cache_salt, (hashes := [])
         request = Request(spec, (spec.priority, next(self._arrivals)), prompt, hashes, len(prompt))
@@ -52,31 +48,45 @@ class Scheduler:
         self._waiting.push(request)
         return request
 
-    def schedule(self) -> Step:
+    def schedule(self, num_drafts: int = 0) -> SchedulerOutput:
+        """Running requests go first, and waiting ones get what is left of the token budget."""
+        self._scheduled, self._admitted = [], []
         self._policy.begin_step()
-        if claimants := self._policy.claimants():
-            self._make_room(claimants)
-        step, preemptions_before = Step(), self._num_preemptions
-        budget, overtakers = self._continue_running(step)
-        if self._num_preemptions == preemptions_before:  # or else memory is short already
-            self._admit_waiting(step, budget, overtakers)
-        if self._states:
-            self._states.close_step()
-        return step
+        if victims := self._policy.displaced(len(self._free_indexes)):
+            for victim in victims:
+                self._preempt(victim)
+            self._policy.note_displaced(victims)
+        preemptions_before = self._num_preemptions
+        num_drafts = num_drafts and self._drafts_that_fit(num_drafts)
+        budget = self._schedule_running(1 + num_drafts)
+        if self._num_preemptions == preemptions_before:  # if not, memory is short already
+            self._schedule_waiting(budget)
+        return SchedulerOutput(
+            self._scheduled, self._admitted, *self._cache.close_step(), num_drafts
+        )
 
-    def commit(self, request: Request, token: int) -> None:
+    def settle(self, request: Request, num_drafts: int) -> None:
+        """A step that sampled for the request has ended. `commit` then takes its tokens."""
+        request.num_pending -= 1
+        request.num_unsettled -= num_drafts
+        request.scores_prompt = False
+
+    def commit(self, request: Request, token: int) -> bool:
+        """Adds an output. Returns False if any further tokens of the same step are void."""
         request.outputs.append(token)
         request.num_tokens += 1
-        request.num_pending -= 1
-        request.scores_prompt = False
-        if request.num_tokens == self._layout.recompute_past + 1:
-            if request.row is not None:
-                self._requeue(request)
-            request.prompt_hashes, request.output_hashes = [], []
-            self._set_limit(request)
+        if request.is_decoding:  # an accepted draft was computed when it was verified
+            request.num_computed = request.num_tokens - 1 + request.num_pending
+        if request.num_tokens != self._layout.longrope_threshold + 1:
+            return True
+        if request.req_index is not None:
+            self._requeue(request)
+        request.prompt_hashes, request.output_hashes = [], []
+        self._set_limit(request)
+        return False
 
     def pause(self, request: Request) -> None:
-        """Until `resume` it holds neither a row nor blocks, as if it had been preempted."""
+        """Until `resume` it holds neither an index nor blocks, as if it had been preempted."""
         self._take_out(request)
         self._paused.add(request)
 
@@ -89,131 +99,74 @@ class Scheduler:
         self._take_out(request)
         self._waiting.leave_group(request)
         if failed:
-            self._tables.withdraw(request)
-            if self._states:
-                self._states.withdraw(request)
+            self._cache.withdraw(request)
 
     def stats(self) -> EngineStats:
-        pool = self._tables.pool
         return EngineStats(
             len(self._running),
             len(self._waiting) + len(self._paused),
-            1 - pool.num_free / pool.num_blocks,
+            self._cache.usage,
             self._num_preemptions,
             self._prefix_query_tokens,
             self._prefix_hit_tokens,
         )
 
-    def _set_limit(self, request: Request) -> None:
-        """A request runs up to `recompute_past`, and then once more with shifted positions."""
-        spec, turning_point = request.spec, self._layout.recompute_past
-        request.compute_limit = len(spec.prompt) + max(spec.max_tokens - 1, 0)
-        if request.num_tokens > turning_point:
-            request.position_shift = turning_point
-        else:
-            request.compute_limit = min(request.compute_limit, turning_point)
+    def _drafts_that_fit(self, num_drafts: int) -> int:
+        """All decodes verify as many drafts, so the budget and the longest request limit all."""
+        lengths = [each.max_computed for each in self._running if each.is_decoding and each.num_due]
+        if not lengths:
+            return 0
+        most = min(self._token_budget // len(self._running), self._max_model_len - max(lengths))
+        return min(num_drafts, most - 1)
 
-    def _make_room(self, claimants: list[Request]) -> None:
-        """Preempts for rows for all the claimants and for blocks for the first, if that will do."""
-        first, num_free = claimants[0], len(self._free_rows)
-        prefix, _ = self._find_prefix(first)
-        if self._states:  # a sequence needs a slot too, and another for a state that it resumes
-            num_free = min(num_free, self._states.pool.num_free - bool(prefix))
-        if num_free >= len(claimants) and self._tables.num_to_evict(first, prefix, []) == 0:
-            return
-        victims, num_for_rows = self._policy.victims(claimants, num_free)
-        num_for_blocks = self._tables.num_to_evict(first, prefix, victims)
-        if num_for_blocks is not None and (victims := victims[: max(num_for_rows, num_for_blocks)]):
-            for victim in victims:
-                self._preempt(victim)
-            self._policy.note_displaced(victims)
-
-    def _continue_running(self, step: Step) -> tuple[int, list[Request] | None]:
-        """What is left of the budget. Beside a long prompt, also the only ones that may have it."""
-        budget, overtakers, last_to_go = self._token_budget, None, None
+    def _schedule_running(self, tokens_per_decode: int) -> int:
+        """Returns what is left of the token budget."""
+        budget, last_to_go = self._token_budget, None
         for place, request in enumerate(self._running, 1):  # preemption removes only later ones
-            if (num_tokens := request.num_due) > 1:
-                is_long = num_tokens > self._token_budget
-                # Each request behind this one keeps a token, so a prompt stalls no stream.
-                num_tokens = min(num_tokens, budget - (len(self._running) - place))
-                if is_long:
-                    overtakers, num_wanted = self._find_overtakers(request, place)
-                    num_tokens -= min(num_tokens // 2, num_wanted)
-                if self._states:
-                    num_tokens = self._states.cut(request, num_tokens)
-            if num_tokens:
-                num_held = len(request.blocks[0])
-                while not self._tables.grow(request, num_tokens):
-                    victim = last_to_go or self._policy.least_deserving()
-                    if not request < victim:
-                        # This step may use the victim's blocks, so the request sits it out.
-                        last_to_go = victim
-                        break
-                    self._preempt(victim)
-                else:
-                    self._include(step, request, num_tokens, num_held)
-                    budget -= num_tokens
+            if request.is_decoding:
+                num_tokens = request.num_due * tokens_per_decode
+            else:
+                # Each request behind this one keeps its tokens, so a prompt stalls no stream.
+                room = budget - (len(self._running) - place) * tokens_per_decode
+                num_tokens = self._policy.chunk_size(request, place, room, bool(self._free_indexes))
+                num_tokens = self._cache.chunk_size(request, num_tokens)
+            if not num_tokens:
+                continue
+            num_blocks = len(request.blocks[0])
+            while not self._cache.allocate(request, num_tokens):
+                victim = last_to_go or self._policy.least_deserving()
+                if not request < victim:
+                    # The victim may be in this step already, so it is preempted afterwards.
+                    last_to_go = victim
+                    break
+                self._preempt(victim)
+            else:
+                self._add_to_step(request, num_tokens, num_blocks)
+                budget -= num_tokens
         if last_to_go:
             self._preempt(last_to_go)
-        return budget, overtakers
+        return budget
 
-    def _admit_waiting(self, step: Step, budget: int, overtakers: list[Request] | None) -> None:
-        if not self._free_rows or not self._waiting.next_lane():
+    def _schedule_waiting(self, budget: int) -> None:
+        if not self._free_indexes or not self._waiting.next_lane():
             return
-        num_streams = sum(piece.num_tokens == 1 for piece in step.pieces)
-        # Overtakers were given their part of the budget by the long prompt, so none is held back.
-        reserve = self._policy.paced_reserve(num_streams) if overtakers is None else 0
-        num_blocks = 0
-        for request in self._queue_heads() if overtakers is None else overtakers:
+        num_streams = sum(each.tokens is None for each in self._scheduled)
+        reserve = self._policy.paced_reserve(num_streams)
+        for request in self._policy.candidates():
             # A step's first prompt is never held back.
-            room = budget - reserve if len(step.pieces) > num_streams else budget
-            if room <= 0 or not self._free_rows or num_blocks > _MAX_ADMITTED_BLOCKS:
+            room = budget - reserve if len(self._scheduled) > num_streams else budget
+            if room <= 0 or not self._free_indexes or not self._cache.attach(request):
                 return
-            if not self._policy.may_admit(request) or not self._attach(request):
-                return
-            self._waiting.remove(request)
-            budget -= self._admit(step, request, room)
-            num_blocks += len(request.blocks) * len(request.blocks[0])
+            self._admit(request)
+            num_tokens = self._cache.chunk_size(request, min(request.num_due, room))
+            self._cache.allocate(request, num_tokens)  # `attach` made sure that they fit
+            self._add_to_step(request, num_tokens, num_written=0)
+            budget -= num_tokens
 
-    def _queue_heads(self) -> Iterator[Request]:
-        while lane := self._waiting.next_lane():
-            yield lane[0]
-
-    def _find_overtakers(self, long: Request, place: int) -> tuple[list[Request], int]:
-        """The waiting ones, and the tokens that they and the running prompts behind are due."""
-        peers = (each for each in self._running[place:] if each.spec.priority == long.spec.priority)
-        num_wanted = sum(max(request.num_due - 1, 0) for request in peers)
-        if not self._free_rows:
-            return [], num_wanted
-        overtakers, num_due = self._policy.overtakers(long, self._num_uncached)
-        return overtakers, num_wanted + num_due
-
-    def _num_uncached(self, request: Request) -> int:
-        return request.num_tokens - self._find_prefix(request)[0] * self._layout.block_size
-
-    def _find_prefix(self, request: Request) -> tuple[int, int]:
-        """In blocks: the longest prefix that it can resume from, and the longest that matches."""
-        prefix = matched = self._tables.match(request)
-        while prefix and not (
-            (not self._states or self._states.is_saved(request, prefix))
-            and self._tables.has_windows_at(request, prefix)
-        ):
-            prefix -= 1
-        return prefix, matched
-
-    def _attach(self, request: Request) -> bool:
-        prefix, matched = self._find_prefix(request)
-        if self._states and not self._states.can_attach(request, prefix, matched):
-            return False
-        if not self._tables.attach(request, prefix):
-            return False
-        if self._states:
-            self._states.attach(request, prefix, matched)
-        return True
-
-    def _admit(self, step: Step, request: Request, budget: int) -> int:
-        request.row = self._free_rows.pop()
+    def _admit(self, request: Request) -> None:
+        self._waiting.remove(request)
         insort(self._running, request)
+        request.req_index = req_index = self._free_indexes.pop()
         if request.group:
             request.group.num_running += 1
         if request.num_cached is None:
@@ -221,59 +174,59 @@ class Scheduler:
             self._prefix_query_tokens += request.num_tokens
             self._prefix_hit_tokens += request.num_computed
         outputs = request.outputs.tolist()
-        step.admissions.append(
-            Admission(request.spec, request.row, outputs, request.position_shift)
-        )
-        num_tokens = min(request.num_due, budget)
-        if self._states:
-            num_tokens = self._states.cut(request, num_tokens)
-        self._tables.grow(request, num_tokens)
-        self._include(step, request, num_tokens, num_held=0)
-        return num_tokens
+        self._admitted.append(NewRequest(request.spec, req_index, outputs, request.position_shift))
 
-    def _include(self, step: Step, request: Request, num_tokens: int, num_held: int) -> None:
-        row, start = request.row, request.num_computed
-        assert row is not None
-        request.num_computed = end = start + num_tokens
-        samples = end == request.num_tokens + request.num_pending
-        tokens = request.tokens_between(start, end) if start < request.num_tokens else None
-        step.pieces.append(
-            Piece(request.spec, row, start, num_tokens, tokens, samples, request.scores_prompt)
-        )
+    def _add_to_step(self, request: Request, num_tokens: int, num_written: int) -> None:
+        req_index, start, tokens = request.req_index, request.num_computed, None
+        assert req_index is not None
+        if request.is_decoding:
+            request.num_computed += 1
+            request.num_unsettled += num_tokens - 1
+        else:
+            request.num_computed += num_tokens
+            tokens = request.tokens_between(start, request.num_computed)
+            request.is_decoding = request.num_computed == request.num_tokens
+        samples, scores = request.is_decoding, request.scores_prompt and tokens is not None
         request.num_pending += samples
-        if len(request.blocks[0]) > num_held:
-            for table, blocks in enumerate(request.blocks):
-                step.table_writes.append(TableWrite(table, row, num_held, blocks[num_held:]))
-            num_new = len(request.blocks[0]) - self._layout.blocks_for(start)
+        self._scheduled.append(
+            ScheduledRequest(request.spec, req_index, start, num_tokens, tokens, samples, scores)
+        )
+        self._cache.add_to_step(request, start, num_written)
+        if request.group and len(request.blocks[0]) > num_written:
+            num_new = len(request.blocks[0]) - max(self._layout.blocks_for(start), num_written)
             self._waiting.note_growth(request, num_new * self._layout.block_size)
-        if self._states:
-            step.state_moves[row] = self._states.move(request, start, end)
-        self._tables.publish(request)
+
+    def _set_limit(self, request: Request) -> None:
+        """Under LongRoPE a request runs up to the threshold, and then once more from its start."""
+        spec, threshold = request.spec, self._layout.longrope_threshold
+        request.compute_limit = len(spec.prompt) + max(spec.max_tokens - 1, 0)
+        if request.num_tokens > threshold:
+            request.position_shift = threshold
+        else:
+            request.compute_limit = min(request.compute_limit, threshold)
 
     def _preempt(self, request: Request) -> None:
         self._num_preemptions += 1
         self._requeue(request)
 
     def _requeue(self, request: Request) -> None:
-        self._evict(request)
+        self._stop_running(request)
         self._waiting.push(request)
 
     def _take_out(self, request: Request) -> None:
-        if request.row is not None:
-            self._tables.publish(request)
-            self._evict(request)
+        if request.req_index is not None:
+            self._cache.publish(request)
+            self._stop_running(request)
         elif request in self._paused:
             self._paused.remove(request)
         else:
             self._waiting.remove(request)
 
-    def _evict(self, request: Request) -> None:
-        assert request.row is not None
+    def _stop_running(self, request: Request) -> None:
+        assert request.req_index is not None
         self._running.remove(request)
-        self._tables.release(request)
-        if self._states:
-            self._states.release(request)
-        self._free_rows.append(request.row)
-        request.row = None
+        self._cache.free(request)
+        self._free_indexes.append(request.req_index)
+        request.req_index, request.is_decoding = None, False
         if request.group:
             request.group.num_running -= 1

@@ -1,31 +1,31 @@
-"""The queue of waiting sequences, in which no client's request crowds out the others.
+"""The queue of waiting requests, in which no client crowds out the others.
 
-Sequences go by priority and then by arrival. The exception is a large group: one client's request
-that needs much of the batch. It waits in a lane of its own, and its next sequence goes only when no
-other lane's request has a smaller share of the batch. Ordinary requests count as having no share.
-So the choices of a modest `n` still run side by side, and read their common prompt once.
+Requests go by priority and then by arrival. The exception is a large group: choices that a client
+sent together and that need much of the batch. They wait in a lane of their own, whose next request
+goes only when no other lane has a smaller share of the batch. Ordinary requests count as having no
+share. So the choices of a modest `n` still run side by side, and read their common prompt once.
 """
 
 from bisect import insort
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from octavo.scheduling.request import Group, Request
+from octavo.request import ChoiceGroup, Request
 
-# A group is large if it has more than this part of the batch's rows or of the pool's tokens.
-_LARGE_ROWS, _LARGE_TOKENS = 1 / 8, 1 / 4
-_PROMPT_TOKENS = 1 / 4  # a large group's prompt of this part of the pool is worth all the rows
+# A group is large if it has more than this part of the batch's places or of the pool's tokens.
+_LARGE_PLACES, _LARGE_TOKENS = 1 / 8, 1 / 4
+_PROMPT_TOKENS = 1 / 4  # a large group's prompt of this part of the pool is worth the whole batch
 
-Standing = tuple[int, int]  # a priority, then a share of the batch in rows; lower goes first
+Standing = tuple[int, int]  # a priority, then a share of the batch in places; lower goes first
 
 
 class WaitingQueue:
-    def __init__(self, num_rows: int, pool_tokens: int) -> None:
-        self._num_rows, self._pool_tokens = num_rows, pool_tokens
-        self._rows_per_prompt_token = num_rows / (pool_tokens * _PROMPT_TOKENS)
+    def __init__(self, max_num_seqs: int, pool_tokens: int) -> None:
+        self._max_num_seqs, self._pool_tokens = max_num_seqs, pool_tokens
+        self._places_per_prompt_token = max_num_seqs / (pool_tokens * _PROMPT_TOKENS)
         self._ordinary: list[Request] = []  # sorted, like each large group's lane
-        self._groups: dict[int, Group] = {}
-        self.large_groups: list[Group] = []  # by priority and then arrival
+        self._groups: dict[int, ChoiceGroup] = {}
+        self.large_groups: list[ChoiceGroup] = []  # by priority and then arrival
 
     def __len__(self) -> int:
         return len(self._ordinary) + sum(len(group.waiting) for group in self.large_groups)
@@ -45,9 +45,9 @@ class WaitingQueue:
     def standing(self, request: Request) -> Standing:
         group, share = request.group, 0
         if group and group.is_large and (group.num_running or group is not self.large_groups[0]):
-            # A long prompt counts as many rows. Otherwise the pool would fill with many groups'
-            # prompts, each of them used by a single row.
-            prompt_share = int(len(request.prompt) * self._rows_per_prompt_token)
+            # A long prompt counts as many places. Otherwise the pool would fill with many groups'
+            # prompts, each of them used by a single request.
+            prompt_share = int(len(request.prompt) * self._places_per_prompt_token)
             share = max(group.num_running, prompt_share)
         return request.spec.priority, share
 
@@ -59,9 +59,9 @@ class WaitingQueue:
 
     def join_group(self, request: Request) -> None:
         if (key := request.spec.group) is not None:
-            group = request.group = self._groups.setdefault(key, Group(request.order))
+            group = request.group = self._groups.setdefault(key, ChoiceGroup(request.order))
             group.num_open += 1
-            if group.num_open > max(self._num_rows * _LARGE_ROWS, 1):
+            if group.num_open > max(self._max_num_seqs * _LARGE_PLACES, 1):
                 self._give_lane(group)
 
     def leave_group(self, request: Request) -> None:
@@ -73,13 +73,13 @@ class WaitingQueue:
                     self.large_groups.remove(group)
 
     def note_growth(self, request: Request, num_tokens: int) -> None:
-        """A group's first sequence is not counted, since any request may have one."""
+        """A group's first request is not counted, since any request may have one."""
         if (group := request.group) and request.order != group.order:
             group.num_tokens += num_tokens
             if group.num_tokens > self._pool_tokens * _LARGE_TOKENS:
                 self._give_lane(group)
 
-    def _give_lane(self, group: Group) -> None:
+    def _give_lane(self, group: ChoiceGroup) -> None:
         if not group.is_large:
             group.is_large = True
             group.waiting = [each for each in self._ordinary if each.group is group]
@@ -91,9 +91,9 @@ class WaitingQueue:
         return group.waiting if group and group.is_large else self._ordinary
 
     def _lanes(self) -> Iterator[list[Request]]:
-        """Those that are not empty. No more of them could be served than there are rows."""
+        """Those that are not empty. No more of them could be served than there are places."""
         lanes = chain([self._ordinary], (group.waiting for group in self.large_groups))
-        return islice(filter(None, lanes), self._num_rows + 1)
+        return islice(filter(None, lanes), self._max_num_seqs + 1)
 
     def _turn(self, lane: list[Request]) -> tuple[Standing, tuple[int, int]]:
         return self.standing(lane[0]), lane[0].order

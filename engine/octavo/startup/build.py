@@ -8,11 +8,10 @@ from functools import partial
 import torch
 
 from octavo.cgroups import usable_cpus
-from octavo.distributed.rendezvous import Peers
+from octavo.distributed.rendezvous import Rendezvous
 from octavo.errors import StartupError
-from octavo.kv_cache.block_tables import BlockTables
 from octavo.kv_cache.layout import CacheLayout
-from octavo.kv_cache.states import States
+from octavo.kv_cache.manager import KVCacheManager
 from octavo.kv_cache.storage import CacheConfig, CacheRegistry, KVCache
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.quantization import read_quantization
@@ -22,7 +21,7 @@ from octavo.messages import EngineInfo
 from octavo.models import read_family
 from octavo.options import EngineOptions
 from octavo.runner.graphs import most_padded
-from octavo.runner.model_runner import Runner
+from octavo.runner.model_runner import ModelRunner
 from octavo.scheduling.scheduler import Scheduler
 from octavo.startup import memory
 from octavo.startup.defaults import (
@@ -34,15 +33,15 @@ from octavo.startup.defaults import (
 from octavo.startup.feasibility import check_feasible
 from octavo.startup.onednn import limit_onednn_caches
 from octavo.startup.progress import load_with_progress
-from octavo.startup.warmup import Rehearsal
+from octavo.startup.warmup import WarmUp
 from octavo_kernels import compile_only
 
 
-def start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, EngineInfo]:
-    assert peers.num_ranks == options.tensor_parallel_size
+def start(options: EngineOptions, ranks: Rendezvous) -> tuple[Scheduler, ModelRunner, EngineInfo]:
+    assert ranks.num_ranks == options.tensor_parallel_size
     started_at = time.monotonic()
     try:
-        started = _start(options, peers)
+        started = _start(options, ranks)
     except RuntimeError as error:  # the allocators, the driver and cuBLAS each have their words
         if not re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)):
             raise
@@ -54,8 +53,8 @@ def start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Engi
     return started
 
 
-def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, EngineInfo]:
-    device = choose_device(options.device, peers.rank, peers.num_ranks)
+def _start(options: EngineOptions, ranks: Rendezvous) -> tuple[Scheduler, ModelRunner, EngineInfo]:
+    device = choose_device(options.device, ranks.rank, ranks.num_ranks)
     checkpoint = Checkpoint.of(options)
     family = read_family(checkpoint)
     dtype = choose_dtype(options.dtype, family.dtype, device)
@@ -63,13 +62,13 @@ def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Eng
     quantization = read_quantization(checkpoint, options.quantization, device)
     check_feasible(family, dtype, quantization, device, options)
     find_files = list if options.load_format == "dummy" else checkpoint.weight_files
-    if peers.rank == 0:
+    if ranks.rank == 0:
         find_files()  # any download is done once, while the others wait
 
-    shard, files = peers.join(device), find_files()
-    # Ranks must round alike, to choose the same experts.
-    torch.set_num_threads(*peers.least(choose_num_threads(peers.num_ranks)))
-    max_num_seqs, max_num_tokens = peers.least(*choose_batch_limits(options, device, longest))
+    shard, files = ranks.join(device), find_files()
+    # The number of threads affects rounding, and all ranks must choose the same experts.
+    torch.set_num_threads(*ranks.minimum(choose_num_threads(ranks.num_ranks)))
+    max_num_seqs, max_num_tokens = ranks.minimum(*choose_batch_limits(options, device, longest))
     weights = family.weights(dtype, device, quantization, files, shard)
     block_size = math.lcm(options.block_size, family.block_size_multiple)
     cache_config = CacheConfig(
@@ -79,33 +78,35 @@ def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Eng
     )  # fmt: skip
     model = family.build(weights, registry := CacheRegistry(cache_config))
     cache = registry.place()
-    cache.allocate(2, 2)  # a pool of one page would have other strides, and so other kernels
-    runner = Runner(model, cache, shard, max_num_tokens, options.seed)
-    peers.before_parting(runner.drop_graphs)
+    # The warm-up's pool has two blocks. With one it would have other strides, and other kernels.
+    cache.allocate(2, 2)
+    runner = ModelRunner(model, cache, shard, max_num_tokens, options.seed)
+    ranks.before_disconnect(runner.close)
 
     fill_randomly = partial(weights.fill_randomly, options.seed or 0)
     fill_weights = partial(load_with_progress, weights) if files else fill_randomly
     if device.type == "cuda":
-        rehearsal = Rehearsal(runner, model, max_num_seqs, longest)
+        warm_up = WarmUp(runner)
         with compile_only(usable_cpus()):
-            rehearsal.call_each_kernel()
+            warm_up.call_each_kernel()
             fill_weights()
-        room = memory.gpu_room(options, device, rehearsal.measure_worst_step())
+        room = memory.gpu_room(options, device, warm_up.measure_worst_step())
     else:
         limit_onednn_caches()
         fill_weights()
-        if all(peers.least(int(memory.can_spare_a_copy(options, weights)))):  # to round alike
+        # Prepacked weights round differently, so either all ranks prepack or none does.
+        if all(ranks.minimum(int(memory.can_spare_a_copy(options, weights)))):
             weights.prepack()
         room = memory.cpu_room(options, weights)
     layout = CacheLayout(
         block_size, cache.windows, max_num_tokens, family.longrope_threshold(longest)
     )
-    num_blocks, num_states = peers.least(*memory.size_pools(room, options, cache, layout))
+    num_blocks, num_states = ranks.minimum(*memory.size_pools(room, options, cache, layout))
     cache.allocate(num_blocks, num_states)
     if device.type == "cuda" and not options.enforce_eager:
         # The graphs hold collectives, so all ranks must pad a step alike.
-        [max_padded] = peers.least(most_padded(weights.num_bytes / len(model.layers)))
-        runner.capture_graphs(max_num_seqs, max_padded)
+        [max_padded] = ranks.minimum(most_padded(weights.num_bytes / len(model.layers)))
+        runner.capture_graphs(max_padded)
 
     info = EngineInfo(
         device=device.type,
@@ -117,9 +118,8 @@ def _start(options: EngineOptions, peers: Peers) -> tuple[Runner, Scheduler, Eng
         num_blocks=num_blocks // len(layout.windows),
     )
     _log_plan(info, weights, cache, options, num_blocks, num_states)
-    tables = BlockTables(layout, num_blocks, options.enable_prefix_caching)
-    states = States(num_states, block_size, options.enable_prefix_caching)
-    return runner, Scheduler(tables, states if num_states else None, max_num_seqs), info
+    manager = KVCacheManager(layout, num_blocks, num_states, options.enable_prefix_caching)
+    return Scheduler(manager, max_num_seqs, info.max_model_len), runner, info
 
 
 def _log_plan(

@@ -1,6 +1,6 @@
 """Rank 0's handle on the other ranks' processes. The end of any one ends them all.
 
-A follower sends lists of numbers for `least`, and text as its last words.
+A worker sends lists of numbers for `minimum`, and text as its last words.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from octavo.children import EXIT_TIMEOUT_S, describe_exit
-from octavo.distributed.rendezvous import Peers
+from octavo.distributed.rendezvous import Rendezvous
 from octavo.distributed.shard import Shard
 from octavo.errors import StartupError
 from octavo.options import EngineOptions
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _NOTICE_S = 1  # a broken collective may be noticed this long before the death that broke it
 
 
-class Followers(Peers):
+class WorkerPool(Rendezvous):
     """Starts the processes and returns at once."""
 
     def __init__(self, options: EngineOptions) -> None:
@@ -57,15 +57,15 @@ class Followers(Peers):
             channel.send_bytes(message)
 
     def join(self, device: torch.device) -> Shard:
-        self.least()
+        self.minimum()
         with tempfile.TemporaryDirectory(prefix="octavo-") as folder:
             self.send(os.fsencode(store_path := os.path.join(folder, "store")))
             group = self._connect(store_path, device)
-            self.before_parting(group.abort)
-            self.least()
+            self.before_disconnect(group.abort)
+            self.minimum()
         return Shard(0, self.num_ranks, group)
 
-    def least(self, *values: int) -> list[int]:
+    def minimum(self, *values: int) -> list[int]:
         smallest = list(values)
         for _ in self._channels:
             if (theirs := self._inbox.get()) is None:
@@ -74,7 +74,7 @@ class Followers(Peers):
         self.send(msgspec.msgpack.encode(smallest))
         return smallest
 
-    def before_parting(self, release: Callable[[], None]) -> None:
+    def before_disconnect(self, release: Callable[[], None]) -> None:
         self._releases.append(release)
 
     def on_loss(self, report: Callable[[str], None]) -> None:
@@ -127,7 +127,7 @@ class Followers(Peers):
     def _keep(
         self, rank: int, options: EngineOptions, channel: Connection, far_end: Connection
     ) -> None:
-        """A follower's whole life. It dies with the thread that starts it, so that is this one."""
+        """A worker's whole life. It dies with the thread that starts it, so that is this one."""
         try:
             with far_end:
                 process = _spawn(rank, options, far_end)

@@ -1,4 +1,4 @@
-"""The process of a rank after the first. Its standard input is its channel to rank 0.
+"""A worker: the process of a rank after the first. Its standard input is its channel to rank 0.
 
 It starts as rank 0 does, and then runs each step that it is sent. It joins in the logits, but the
 tokens that count are rank 0's, which reach it on the device.
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from octavo.children import die_with_parent, freeze_objects
-from octavo.distributed.rendezvous import Peers
+from octavo.distributed.rendezvous import Rendezvous
 from octavo.distributed.shard import Shard
 from octavo.errors import StartupError
 from octavo.options import EngineOptions
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     import torch
 
 
-class Leader(Peers):
-    """The far side of `Followers`."""
+class RankZeroLink(Rendezvous):
+    """A worker's end of its channel to the `WorkerPool`."""
 
     def __init__(self, channel: Connection, rank: int, num_ranks: int) -> None:
         self._channel, self.rank, self.num_ranks = channel, rank, num_ranks
@@ -35,27 +35,28 @@ class Leader(Peers):
     def join(self, device: torch.device) -> Shard:
         from octavo.distributed.group import Group
 
-        self.least()
+        self.minimum()
         group = Group(os.fsdecode(self._channel.recv_bytes()), self.rank, self.num_ranks, device)
-        self.least()
+        self.minimum()
         return Shard(self.rank, self.num_ranks, group)
 
-    def least(self, *values: int) -> list[int]:
+    def minimum(self, *values: int) -> list[int]:
         self._channel.send_bytes(msgspec.msgpack.encode(values))
         return msgspec.msgpack.decode(self._channel.recv_bytes(), type=list[int])
 
 
-def follow(rank: int, options: EngineOptions, channel: Connection) -> None:
+def run_worker(rank: int, options: EngineOptions, channel: Connection) -> None:
     """Returns when either side has failed or ended."""
     try:
         from octavo.startup.build import start
 
-        leader, steps = Leader(channel, rank, options.tensor_parallel_size), StepDecoder()
-        runner, *_ = start(options, leader)
+        link, steps = RankZeroLink(channel, rank, options.tensor_parallel_size), StepDecoder()
+        _, runner, _ = start(options, link)
         freeze_objects()
-        leader.least()
+        link.minimum()
         while True:
-            runner.sampler.draw(runner.forward(steps.decode(channel.recv_bytes())), None)
+            runner.forward(steps.decode(channel.recv_bytes()))
+            runner.sample(None)
     except Exception as error:
         words = str(error) if isinstance(error, StartupError) else traceback.format_exc().strip()
         with suppress(OSError):
@@ -65,7 +66,7 @@ def follow(rank: int, options: EngineOptions, channel: Connection) -> None:
 def main(parent_id: str, rank: str, options_json: str) -> None:
     die_with_parent(int(parent_id))
     options = msgspec.json.decode(options_json, type=EngineOptions)
-    follow(int(rank), options, Connection(sys.stdin.fileno()))
+    run_worker(int(rank), options, Connection(sys.stdin.fileno()))
     os._exit(1)  # an orderly exit would wait for collectives that never end
 
 

@@ -28,8 +28,8 @@ def best_token(scores: tl.tensor, tokens: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def filtered_token(
-    row: tl.tensor, record: tl.tensor, token: tl.tensor, top: tl.tensor,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr,
+    row: tl.tensor, record: tl.tensor, position: tl.tensor, token: tl.tensor, top: tl.tensor,
+    VOCAB: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The draw under the filters, given the unfiltered draw `token` and the largest logit `top`."""
     temperature, top_p = load_float(record + TEMPERATURE), load_float(record + TOP_P)
@@ -38,30 +38,30 @@ def filtered_token(
     if min_p > 0.0:
         floor = tl.minimum(top + temperature * tl.log(min_p), top)
     if top_k > 0:
-        floor = tl.maximum(floor, _top_k_floor(row, top_k, top, VOCAB, BLOCK))
+        floor = tl.maximum(floor, _top_k_floor(row, top_k, top, VOCAB, TILE))
 
     searching = top == top
     while searching:
         logit = tl.load(row + token)
         searching = logit < floor
         if (logit >= floor) & (top_p < 1.0) & (logit < top):
-            kept, above = _masses(row, floor, logit, top, temperature, VOCAB, BLOCK)
+            kept, above = _masses(row, floor, logit, top, temperature, VOCAB, TILE)
             searching = above >= top_p * kept
         if searching:
-            token = _draw_above(row, record, floor, logit, temperature, VOCAB, BLOCK)
+            token = _draw_above(row, record, position, floor, logit, temperature, VOCAB, TILE)
     return token
 
 
 @triton.jit
 def _masses(
     row: tl.tensor, floor: tl.tensor, logit: tl.tensor, top: tl.tensor, temperature: tl.tensor,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr,
+    VOCAB: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The unnormalized probability from `floor` up, and strictly above `logit`."""
-    kept, above = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    kept, above = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
     rate = 1.4426950408889634 / temperature
-    for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
-        logits = load_logits(row, start + tl.arange(0, BLOCK), VOCAB)
+    for start in tl.range(0, VOCAB, TILE, num_stages=3):
+        logits = load_logits(row, start + tl.arange(0, TILE), VOCAB)
         weights = tl.exp2((logits - top) * rate)
         kept += tl.where(logits >= floor, weights, 0.0)
         above += tl.where(logits > logit, weights, 0.0)
@@ -70,15 +70,15 @@ def _masses(
 
 @triton.jit
 def _draw_above(
-    row: tl.tensor, record: tl.tensor, floor: tl.tensor, logit: tl.tensor, temperature: tl.tensor,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr,
+    row: tl.tensor, record: tl.tensor, position: tl.tensor, floor: tl.tensor, logit: tl.tensor,
+    temperature: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    best = tl.full((BLOCK,), float("-inf"), tl.float32)
-    winners = tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, VOCAB, BLOCK):
-        tokens = start + tl.arange(0, BLOCK)
+    best = tl.full((TILE,), float("-inf"), tl.float32)
+    winners = tl.zeros((TILE,), tl.int32)
+    for start in range(0, VOCAB, TILE):
+        tokens = start + tl.arange(0, TILE)
         logits = load_logits(row, tokens, VOCAB)
-        scores = logits + temperature * gumbel(record, tokens)
+        scores = logits + temperature * gumbel(record, position, tokens)
         better = (logits >= floor) & (logits > logit) & (scores > best)
         best, winners = tl.where(better, scores, best), tl.where(better, tokens, winners)
     return best_token(best, winners)[1]
@@ -86,12 +86,12 @@ def _draw_above(
 
 @triton.jit
 def _top_k_floor(
-    row: tl.tensor, top_k: tl.tensor, top: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+    row: tl.tensor, top_k: tl.tensor, top: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
     """A bound that the k largest logits reach and no smaller one does, by bisection."""
-    lanes = tl.full((BLOCK,), float("-inf"), tl.float32)
-    for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
-        lanes = tl.maximum(lanes, load_logits(row, start + tl.arange(0, BLOCK), VOCAB))
+    lanes = tl.full((TILE,), float("-inf"), tl.float32)
+    for start in tl.range(0, VOCAB, TILE, num_stages=3):
+        lanes = tl.maximum(lanes, load_logits(row, start + tl.arange(0, TILE), VOCAB))
     # The k largest seldom share a lane, so a bound found in registers is seldom too low.
     pivot = tl.full((), LOWEST, tl.float32)
     trial, stride = top - 32.0, 16.0
@@ -103,7 +103,7 @@ def _top_k_floor(
 
     low, high = pivot, top  # the k-th largest lies in [low, high]
     while low < high:
-        count, least_above, most_below = _survey(row, pivot, VOCAB, BLOCK)
+        count, least_above, most_below = _survey(row, pivot, VOCAB, TILE)
         low = tl.where(count >= top_k, least_above, low)
         high = tl.where(count == top_k, low, tl.where(count < top_k, most_below, high))
         pivot = 0.5 * low + 0.5 * high
@@ -112,13 +112,13 @@ def _top_k_floor(
 
 
 @triton.jit
-def _survey(row: tl.tensor, pivot: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+def _survey(row: tl.tensor, pivot: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """How many logits reach `pivot`, the least of them, and the largest of the others."""
-    counts = tl.zeros((BLOCK,), tl.int32)
-    least = tl.full((BLOCK,), float("inf"), tl.float32)
-    most = tl.full((BLOCK,), float("-inf"), tl.float32)
-    for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
-        logits = load_logits(row, start + tl.arange(0, BLOCK), VOCAB)
+    counts = tl.zeros((TILE,), tl.int32)
+    least = tl.full((TILE,), float("inf"), tl.float32)
+    most = tl.full((TILE,), float("-inf"), tl.float32)
+    for start in tl.range(0, VOCAB, TILE, num_stages=3):
+        logits = load_logits(row, start + tl.arange(0, TILE), VOCAB)
         reaches = logits >= pivot
         counts += reaches.to(tl.int32)
         least = tl.where(reaches, tl.minimum(least, logits), least)

@@ -34,10 +34,10 @@ def top_logprobs(logits: Tensor, tokens: Tensor, k: int) -> Logprobs:
     result = Logprobs(
         logits.new_empty(num_rows, 1 + k), tokens.new_empty(num_rows), tokens.new_empty(num_rows, k)
     )
-    block = min(8192, max(launching.power_of_two(vocab_size), 512))
+    tile = min(8192, max(launching.power_of_two(vocab_size), 512))
     launching.launch(
         _logprobs_kernel, gpu, (num_rows,),
-        logits, tokens, k, *result, VOCAB=vocab_size, BLOCK=block, num_warps=block // 512,
+        logits, tokens, k, *result, VOCAB=vocab_size, TILE=tile, num_warps=tile // 512,
     )  # fmt: skip
     return result
 
@@ -53,16 +53,16 @@ def _twin(logits: Tensor, tokens: Tensor, k: int) -> Logprobs:
 def _logprobs_kernel(
     all_logits: tl.tensor, all_tokens: tl.tensor, k: tl.tensor,
     logprobs: tl.tensor, ranks: tl.tensor, top_tokens: tl.tensor,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    VOCAB: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_previous_kernel(PDL)
     index = tl.program_id(0).to(tl.int64)
     row = all_logits + index * VOCAB
     given = tl.load(row + tl.load(all_tokens + index))
-    largest = tl.full((BLOCK,), -1e30, tl.float32)
-    totals, likelier = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
-    for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
-        logits = load_logits(row, start + tl.arange(0, BLOCK), VOCAB)
+    largest = tl.full((TILE,), -1e30, tl.float32)
+    totals, likelier = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.int32)
+    for start in tl.range(0, VOCAB, TILE, num_stages=3):
+        logits = load_logits(row, start + tl.arange(0, TILE), VOCAB)
         new_largest = tl.maximum(largest, logits)
         totals = totals * tl.exp(largest - new_largest) + tl.exp(logits - new_largest)
         largest = new_largest
@@ -75,10 +75,10 @@ def _logprobs_kernel(
     # Each pass finds the successor of the last, by falling logit and then by rising token.
     last_logit, last_token = tl.full((), float("inf"), tl.float32), tl.full((), -1, tl.int32)
     for place in range(k):
-        best = tl.full((BLOCK,), float("-inf"), tl.float32)
-        winners = tl.full((BLOCK,), VOCAB - 1, tl.int32)
-        for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
-            tokens = start + tl.arange(0, BLOCK)
+        best = tl.full((TILE,), float("-inf"), tl.float32)
+        winners = tl.full((TILE,), VOCAB - 1, tl.int32)
+        for start in tl.range(0, VOCAB, TILE, num_stages=3):
+            tokens = start + tl.arange(0, TILE)
             logits = load_logits(row, tokens, VOCAB)
             later = (logits < last_logit) | ((logits == last_logit) & (tokens > last_token))
             better = later & (logits > best)

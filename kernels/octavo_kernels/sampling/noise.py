@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from octavo_kernels.language import tl, triton
-from octavo_kernels.sampling.settings import POSITION, SEED
+from octavo_kernels.sampling.settings import SEED
 
 _FIRST, _SECOND = 0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32
 _BELOW_ONE = 1 - 2**-24
@@ -40,8 +40,7 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def gumbel(record: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    position = tl.load(record + POSITION)
+def gumbel(record: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     inner = _mix(_mix(tl.load(record + SEED)) + position)
     outer = _mix(_mix(tl.load(record + SEED + 1) + position) ^ inner)
     bits = _mix(_mix(tokens ^ inner) + outer)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
+from torch import Tensor
 
 from octavo_kernels.language import tl, triton
 
@@ -16,12 +19,21 @@ SETTINGS = np.dtype(
         ("repetition_penalty", "f4"),  # 1 is off
         ("seed", "i8"),
         ("top_k", "i4"),  # 0 is off
-        ("position", "i4"),  # of the token being drawn
-        ("row", "i4"),  # of `results` and `seen`
+        ("req_index", "i4"),
+        ("batch_index", "i4"),  # where in `StepTokens` the token lies whose logits these are
+        ("drafts_before", "i4"),  # how many tokens up to that one, and with it, are drafts
+        ("drafts_after", "i4"),  # how many drafts follow it
         ("mask_row", "i4"),  # -1 is no mask
     ]
 )
 NUM_WORDS = SETTINGS.itemsize // 4
+
+
+class StepTokens(NamedTuple):
+    """The tokens that a step computed, and their positions. Both are int32 [tokens]."""
+
+    input_ids: Tensor
+    positions: Tensor
 
 
 def _word(name: str) -> tl.constexpr:
@@ -33,10 +45,21 @@ WORDS = tl.constexpr(NUM_WORDS)
 TEMPERATURE, TOP_P, MIN_P, TOP_K = map(_word, ("temperature", "top_p", "min_p", "top_k"))
 PRESENCE, FREQUENCY = _word("presence_penalty"), _word("frequency_penalty")
 REPETITION = _word("repetition_penalty")
-SEED, POSITION, ROW, MASK_ROW = map(_word, ("seed", "position", "row", "mask_row"))
+SEED, REQ_INDEX, MASK_ROW = map(_word, ("seed", "req_index", "mask_row"))
+BATCH_INDEX = _word("batch_index")
+DRAFTS_BEFORE, DRAFTS_AFTER = _word("drafts_before"), _word("drafts_after")
 
 # An entry of `seen` is twice the times that a token was generated, plus one if in the prompt.
 MAX_SEEN = 32766
+
+
+def has_penalties_twin(records: np.ndarray) -> np.ndarray:
+    penalized: np.ndarray = (
+        (records["presence_penalty"] != 0)
+        | (records["frequency_penalty"] != 0)
+        | (records["repetition_penalty"] != 1)
+    )
+    return penalized
 
 
 @triton.jit

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from octavo_kernels.sampling.noise import gumbel_twin
-from octavo_kernels.sampling.settings import MAX_SEEN, SETTINGS
+from octavo_kernels.sampling.settings import SETTINGS, StepTokens, has_penalties_twin
 
 
 def sample_twin(
-    logits: Tensor, settings: Tensor, seen: Tensor, masks: Tensor, results: Tensor
+    logits: Tensor, settings: Tensor, step: StepTokens, seen: Tensor, masks: Tensor, draws: Tensor
 ) -> None:
     records = settings.numpy().view(SETTINGS)[:, 0]
     if (masked := records["mask_row"] >= 0).any():
@@ -17,39 +17,34 @@ def sample_twin(
         bits = (words[:, :, None] >> torch.arange(32, dtype=torch.int32) & 1).flatten(1)
         places = torch.from_numpy(masked)
         logits[places] = logits[places].masked_fill(bits[:, : logits.size(1)] == 0, -torch.inf)
-    penalized = (
-        (records["presence_penalty"] != 0)
-        | (records["frequency_penalty"] != 0)
-        | (records["repetition_penalty"] != 1)
-    )
-    if penalized.any():
-        logits[penalized] = _penalize(logits[penalized], records[penalized], seen)
+    if (penalized := has_penalties_twin(records)).any():
+        logits[penalized] = _penalize(logits[penalized], records[penalized], step.input_ids, seen)
 
     top, tokens = logits.max(1)
     failed = ~(top.abs() <= 1e38)
     if (random := (records["temperature"] > 0) & ~failed.numpy()).any():
-        tokens[random] = _draw(logits[random], records[random], top[random, None])
+        positions = step.positions[records["batch_index"][random]] + 1
+        tokens[random] = _draw(logits[random], records[random], positions, top[random, None])
     tokens[failed] = 0
-    rows = _field(records, "row")
-    results[rows] = torch.stack([tokens.int(), failed.int()], 1)
-    if penalized.any():
-        where = rows[penalized], tokens[penalized]
-        seen[where] += (seen[where] < MAX_SEEN).to(torch.int16) * 2
+    torch.stack([tokens.int(), failed.int()], 1, out=draws)
 
 
 def _field(records: np.ndarray, name: str) -> Tensor:
     return torch.from_numpy(records[name].copy())
 
 
-def _penalize(logits: Tensor, records: np.ndarray, seen: Tensor) -> Tensor:
-    uses = seen[_field(records, "row")]
+def _penalize(logits: Tensor, records: np.ndarray, input_ids: Tensor, seen: Tensor) -> Tensor:
+    uses = seen[_field(records, "req_index")].int()
+    for back in range(records["drafts_before"].max()):
+        rows = (records["drafts_before"] > back).nonzero()[0]
+        uses[rows, input_ids[records["batch_index"][rows] - back]] += 2
     repetition = torch.where(uses > 0, _field(records, "repetition_penalty")[:, None], 1.0)
     logits = torch.where(logits > 0, logits / repetition, logits * repetition)
     logits -= (uses >> 1) * _field(records, "frequency_penalty")[:, None]
     return logits - (uses > 1) * _field(records, "presence_penalty")[:, None]
 
 
-def _draw(logits: Tensor, records: np.ndarray, top: Tensor) -> Tensor:
+def _draw(logits: Tensor, records: np.ndarray, positions: Tensor, top: Tensor) -> Tensor:
     temperature, top_p = _field(records, "temperature")[:, None], _field(records, "top_p")
     if records["min_p"].any():
         floor = top + temperature * _field(records, "min_p").log()[:, None]
@@ -58,7 +53,7 @@ def _draw(logits: Tensor, records: np.ndarray, top: Tensor) -> Tensor:
         top_k = _field(records, "top_k").long().clamp(max=logits.size(1))[:, None]
         kth = logits.topk(int(top_k.max())).values.gather(1, (top_k - 1).clamp(min=0))
         logits = logits.masked_fill((logits < kth) & (top_k > 0), -torch.inf)
-    noise = gumbel_twin(_field(records, "seed"), _field(records, "position"), logits.size(1))
+    noise = gumbel_twin(_field(records, "seed"), positions, logits.size(1))
     scores = noise.mul_(temperature).add_(logits)
     tokens = scores.max(1).indices
 

@@ -1,0 +1,70 @@
+"""What a step yields, on its way from the device to the host."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.messages import TokenLogprobs
+from octavo.runner.transfer import download
+from octavo.scheduling.output import ScheduledRequest
+from octavo_kernels import progress, top_logprobs
+
+
+class ModelRunnerOutput(NamedTuple):
+    # A request's id, its new tokens or none if the draw failed, and the drafts that it verified.
+    sampled: list[tuple[int, list[int], int]]
+    logprobs: dict[int, list[TokenLogprobs]]  # by request id; rejected drafts' come last
+    prompt_logprobs: list[tuple[int, int, list[TokenLogprobs]]]  # request id, first index, entries
+
+
+class PendingLogprobs:
+    """`counts` are the alternatives that each row of logits asked for."""
+
+    def __init__(self, logits: Tensor, tokens: Tensor, counts: list[int]) -> None:
+        self._counts = counts
+        most = min(max(counts), logits.size(1))
+        self._tensors = [download(tensor) for tensor in top_logprobs(logits, tokens, most)]
+
+    def read(self) -> list[TokenLogprobs]:
+        logprobs, ranks, top_ids = (tensor.numpy() for tensor in self._tensors)
+        columns = self._counts, logprobs[:, 0].tolist(), ranks.tolist(), top_ids, logprobs[:, 1:]
+        return [
+            TokenLogprobs(logprob, rank, ids[:count].tobytes(), others[:count].tobytes())
+            for count, logprob, rank, ids, others in zip(*columns, strict=True)
+        ]
+
+
+@dataclass
+class PendingOutput:
+    """Its tensors are copies that the device has yet to make."""
+
+    requests: list[ScheduledRequest]  # those that sample
+    progress: Tensor | None = None
+    logprobs: list[tuple[list[int], PendingLogprobs]] = field(default_factory=list)
+    prompt_logprobs: list[tuple[int, int, PendingLogprobs]] = field(default_factory=list)
+    done: torch.cuda.Event | None = None
+
+    def wait(self) -> ModelRunnerOutput:
+        if self.done is not None:
+            self.done.synchronize()
+        logprobs: dict[int, list[TokenLogprobs]] = {}
+        for request_ids, pending in self.logprobs:
+            for request_id, entry in zip(request_ids, pending.read(), strict=True):
+                logprobs.setdefault(request_id, []).append(entry)
+        of_prompts = [
+            (each, start, pending.read()) for each, start, pending in self.prompt_logprobs
+        ]
+        return ModelRunnerOutput(self._sampled(), logprobs, of_prompts)
+
+    def _sampled(self) -> list[tuple[int, list[int], int]]:
+        if self.progress is None:
+            return []
+        records = self.progress.numpy()[[each.req_index for each in self.requests]]
+        return [
+            (each.spec.id, [*drafts[: count - 1], last] if count else [], each.num_drafts)
+            for each, (count, last, *drafts) in zip(
+                self.requests, records[:, progress.NUM_SAMPLED :].tolist(), strict=True
+            )
+        ]

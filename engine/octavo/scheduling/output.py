@@ -1,0 +1,46 @@
+"""The scheduler output: a plain record of one step's work, and all that the model runner knows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from octavo.kv_cache.layout import StateMove, TableWrite
+from octavo.messages import EngineRequest
+
+
+class ScheduledRequest(NamedTuple):
+    """The tokens that one request computes in this step: a chunk of its prompt, or a decode.
+
+    A decode has no `tokens`. The device holds its last token and its drafts, and also its true
+    position, of which `start` is a lower bound.
+    """
+
+    spec: EngineRequest
+    req_index: int
+    start: int  # the position of the first token
+    num_tokens: int
+    tokens: Sequence[int] | None
+    samples: bool  # whether the tokens reach the request's end, so that the next one is sampled
+    scores_prompt: bool = False
+
+    @property
+    def num_drafts(self) -> int:
+        return self.num_tokens - 1 if self.tokens is None else 0
+
+
+class NewRequest(NamedTuple):
+    """A request that takes over a request index, for the first time or after a preemption."""
+
+    spec: EngineRequest
+    req_index: int
+    outputs: list[int]  # made before it was preempted
+    position_shift: int = 0
+
+
+class SchedulerOutput(NamedTuple):
+    """It stays true whatever becomes of the requests, so it can be sent to other processes."""
+
+    requests: list[ScheduledRequest]
+    new_requests: list[NewRequest]
+    table_writes: list[TableWrite]
+    state_moves: dict[int, StateMove]  # by request index
+    num_drafts: int = 0  # that each decode verifies after its last token

@@ -1,0 +1,47 @@
+"""Runs each step on rank 0, which alone schedules, and has the workers repeat it."""
+
+import weakref
+from collections.abc import Callable
+
+from octavo.runner.model_runner import ModelRunner
+from octavo.runner.output import ModelRunnerOutput
+from octavo.runner.sampler import Masks
+from octavo.scheduling.output import SchedulerOutput
+from octavo.workers.pool import WorkerPool
+from octavo.workers.steps import encode_step
+
+
+class TensorParallelExecutor:
+    def __init__(self, runner: ModelRunner, workers: WorkerPool) -> None:
+        self.runner, self.workers = runner, workers
+        self._is_mid_step = False
+        weakref.finalize(self, workers.end)
+
+    @property
+    def runs_ahead(self) -> bool:
+        return self.runner.runs_ahead
+
+    def forward(self, scheduled: SchedulerOutput) -> None:
+        if self._is_mid_step:  # the workers wait in a collective that rank 0 never joined
+            self.workers.end("Rank 0 failed in an earlier step.")
+        self._is_mid_step = True
+        with self.workers.watched():
+            self.workers.check()
+            self.workers.send(encode_step(scheduled))
+            self.runner.forward(scheduled)
+
+    def blank_masks(self, req_indexes: list[int]) -> Masks:
+        return self.runner.blank_masks(req_indexes)
+
+    def sample(self, masks: Masks | None) -> Callable[[], ModelRunnerOutput]:
+        with self.workers.watched():
+            wait = self.runner.sample(masks)
+        self._is_mid_step = False
+        return self.workers.watched()(wait)
+
+    def on_failure(self, report: Callable[[str], None]) -> None:
+        self.workers.on_loss(report)
+
+    def close(self) -> None:
+        self.workers.end()
+        self.runner.close()

@@ -1,0 +1,116 @@
+"""An executor without a model, which notices when the scheduler has it read the wrong memory."""
+
+import random
+from types import SimpleNamespace
+
+from octavo.engine import Engine
+from octavo.kv_cache.layout import CacheLayout
+from octavo.kv_cache.manager import KVCacheManager
+from octavo.runner.output import ModelRunnerOutput
+from octavo.scheduling.scheduler import Scheduler
+
+BLOCK_SIZE, VOCAB, POISON = 16, 7, 99
+
+
+def next_token(tokens):
+    return None if POISON in tokens else hash(tuple(tokens)) % VOCAB
+
+
+class Device:
+    """A slot or a state holds a token and all before it, so reading a wrong one is noticed."""
+
+    def __init__(self, cache, runs_ahead, max_model_len):
+        self.cache, self.layout, self.runs_ahead = cache, cache.layout, runs_ahead
+        self.max_model_len, self.steps, self.luck = max_model_len, [], random.Random(0)
+        self.tables, self.slots, self.states, self.shifts = {}, {}, {}, {}
+        self.sequences = {}  # by request index: its tokens, of which a decode computes the last
+
+    def forward(self, scheduled):
+        requests = scheduled.requests
+        self.steps.append([(each.spec.id, each.num_tokens) for each in requests])
+        assert sum(each.num_tokens for each in requests) <= self.layout.max_chunk
+        assert len({each.req_index for each in requests}) == len(requests)
+        for new in scheduled.new_requests:
+            self.shifts[new.req_index] = new.position_shift
+            self.sequences[new.req_index] = (*new.spec.prompt, *new.outputs)
+        for table, req_index, first_column, blocks in scheduled.table_writes:
+            self.tables.setdefault((table, req_index), {}).update(enumerate(blocks, first_column))
+        self.scheduled = scheduled
+        self.spans = [self.span_of(each) for each in requests]
+        for table in range(len(self.layout.windows)):
+            for each, start, context in self.spans:
+                for position in range(start, len(context)):
+                    content = table, self.shifts[each.req_index], context[: position + 1]
+                    self.slots[self.slot(table, each.req_index, position)] = content
+        for table, window in enumerate(self.layout.windows):
+            for span in self.spans:
+                self.check_blocks(table, window, *span)
+
+    def span_of(self, each):
+        """The request, the true position of its first token, and all tokens up to its last."""
+        context, start = self.sequences[each.req_index], each.start
+        if each.tokens is None:
+            assert each.num_drafts == self.scheduled.num_drafts and start < len(context)
+            start = len(context) - 1
+            for _ in range(each.num_drafts):
+                is_right = self.luck.random() < 0.7
+                context += ((next_token(context) or 0) if is_right else VOCAB,)
+        else:
+            context = (*context[:start], *each.tokens)
+        assert len(context) == start + each.num_tokens <= self.max_model_len
+        return each, start, context
+
+    def sample(self, masks):
+        sampled, scored = [], []
+        for each, start, context in self.spans:
+            if each.scores_prompt:  # a token stands for its own logprob
+                scored.append((each.spec.id, start, each.spec.prompt[start + 1 : len(context) + 1]))
+            first = end = len(context) - each.num_drafts
+            while end < len(context) and context[end] == next_token(context[:end]):
+                end += 1
+            if self.cache.states:
+                self.move_state(each, context[:start], context[:end])
+            if each.samples:
+                is_long = 0 < self.layout.longrope_threshold < first
+                assert bool(self.shifts[each.req_index]) == is_long
+                token = next_token(context[:end])
+                self.sequences[each.req_index] = (*context[:end], token or 0)
+                tokens = [] if token is None else [*context[first:end], token]
+                sampled.append((each.spec.id, tokens, each.num_drafts))
+        return lambda: ModelRunnerOutput(sampled, {}, scored)
+
+    def slot(self, table, req_index, position):
+        block = self.tables[table, req_index][position // BLOCK_SIZE]
+        assert block >= 0
+        return block, position % BLOCK_SIZE
+
+    def check_blocks(self, table, window, each, start, context):
+        for position in range(max(start + 1 - window, 0) if window else 0, len(context)):
+            content = table, self.shifts[each.req_index], context[: position + 1]
+            assert self.slots[self.slot(table, each.req_index, position)] == content
+
+    def move_state(self, each, before, after):
+        moves = self.scheduled.state_moves
+        source, target = moves[each.req_index]
+        assert sum(target in move for move in moves.values()) == 1  # they all run at once
+        assert (() if source < 0 else self.states[source]) == before
+        self.states[target] = after
+
+
+def start(
+    num_blocks=50,
+    max_num_seqs=8,
+    max_num_tokens=100,
+    runs_ahead=True,
+    caching=True,
+    windows=(0,),
+    num_states=0,
+    longrope_threshold=0,
+    max_drafts=0,
+    max_model_len=10**6,
+):
+    layout = CacheLayout(BLOCK_SIZE, windows, max_num_tokens, longrope_threshold, max_drafts)
+    cache = KVCacheManager(layout, num_blocks, num_states, caching)
+    device = Device(cache, runs_ahead, max_model_len)
+    info = SimpleNamespace(vocab_size=100, max_drafts=max_drafts)
+    return Engine(Scheduler(cache, max_num_seqs, max_model_len), device, info), device
