@@ -206,6 +206,33 @@ def test_fp8_pools(shape, dtype):
     check_mixed(sizes, [130], [], **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "pool_dtype", "window", "names"),
+    [
+        ((16, 2, 64), None, 0, "sinks"),
+        ((16, 2, 64), None, 128, "sinks"),
+        ((5, 1, 64), None, 64, ""),
+        ((16, 2, 64), None, 63, "slopes"),
+        ((6, 2, 64), FP8, 1000, "kv_scales"),
+        ((7, 1, 128), None, 333, "soft_cap kv_scales"),
+        ((8, 2, 128), FP8, 0, "kv_scales"),
+        ((16, 2, 256), None, 0, ""),
+        ((4, 2, 256), None, 1024, "soft_cap"),
+        ((6, 1, 256), FP8, 200, "kv_scales sinks"),
+        ((16, 2, 512), None, 0, ""),
+        ((4, 1, 512), None, 700, "soft_cap sinks"),
+        ((16, 2, 512), FP8, 0, "kv_scales"),
+    ],
+)
+def test_each_of_hoppers_tilings(heads, pool_dtype, window, names):
+    sizes = geometry((*heads, heads[2], 64), HALF, pool_dtype=pool_dtype)
+    options = extras(names, heads[0])
+    chunks = [(1, 1), (13, 13), (70, 200), (2, 129), (1500, 1500), (1700, 2777)]
+    check_mixed(sizes, [1, 64, 65, 1088, 5000, 0, 300], chunks, window, **options)
+    check_mixed(sizes, [], [(3, 5100), (40, 3001)], window, **options)  # whose keys are split
+
+
 @pytest.mark.parametrize(
     "sizes",
     [
@@ -282,6 +309,25 @@ def test_fits_in_shared_memory(gpu, sizes, invariant, monkeypatch):
     assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_KIB[gpu.architecture] << 10
     if gpu is HOPPER:  # the older matmul instructions would take two or three times as long
         assert "wgmma" in compiled[0].asm["ptx"]
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("shape", "pool_dtype", "names"),
+    [((16, 2, 64, 64, 64), None, "window sinks"), ((4, 2, 256, 256, 64), FP8, "window soft_cap")],
+)
+def test_windows_and_caps_take_hoppers_kernels(shape, pool_dtype, names, monkeypatch):
+    compiled = compile_for(HOPPER, monkeypatch)
+    cache = Cache(geometry(shape, HALF, pool_dtype=pool_dtype), [5, 5])
+    batch = PagedBatch(
+        cache.table, ints([5]), plan=ints(cache.attention.plan([Chunk(1, 5, 1, 5)], 6))
+    )
+    cache.attend(randn(6, shape[0], shape[2], dtype=HALF), batch, **extras(names, shape[0]))
+    assert [kernel.name for kernel in compiled[:2]] == [
+        "hopper_prefill_kernel",
+        "hopper_decode_kernel",
+    ]
+    assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_KIB[90] << 10
 
 
 @settings(max_examples=15)

@@ -156,23 +156,33 @@ def test_more_sequences_than_lanes():
     check_delta_rule([1, 2] + [0] * 1100 + [1, 2], SMALL, torch.float32, normed=False)
 
 
-def test_one_key_written_again_and_again():
+# Heads of 64 and 128 have kernels of their own on Hopper.
+each_kernel = pytest.mark.parametrize(
+    "sizes",
+    [SMALL, *(pytest.param(each, marks=pytest.mark.gpu) for each in (REAL, (1, 3, 64, 64)))],
+)
+
+
+@each_kernel
+def test_one_key_written_again_and_again(sizes):
     """The chunk's matrix is then as far from the identity as it can be."""
 
     def repeat(qkv, gates):
-        qkv[:-PADDING, :32] = qkv[0, :32].clone()
+        width = 2 * sizes[0] * sizes[2]
+        qkv[:-PADDING, :width] = qkv[0, :width].clone()
         gates.b.add_(4)
         gates.a_log.fill_(-8)
 
-    check_delta_rule([61], SMALL, HALF, change=repeat)
+    check_delta_rule([61], sizes, HALF, change=repeat)
 
 
-def test_an_overflow_stays_in_its_sequence():
+@each_kernel
+def test_an_overflow_stays_in_its_sequence(sizes):
     def overflow(qkv, gates):
         qkv[5] = torch.inf
         gates.a[6] = gates.b[6] = torch.nan
 
-    check_delta_rule([5, 4, 6], SMALL, HALF, change=overflow)
+    check_delta_rule([5, 4, 6], sizes, HALF, change=overflow)
 
 
 @pytest.mark.gpu

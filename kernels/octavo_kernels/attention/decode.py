@@ -25,7 +25,7 @@ def choose_tile(sizes: PagedGeometry) -> DecodeTile:
     """Small tiles leave room on an SM for the next projection's weights."""
     if sizes.padded_row_bytes > 1024:
         return DecodeTile(16, 8, 1, 1)
-    if sizes.latent and sizes.padded_row_bytes == 1024:
+    if sizes.padded_row_bytes == 1024 and (sizes.latent or sizes.dtype.itemsize == 2):
         return DecodeTile(32, 4, 3, 2)
     if sizes.stored_dtype == FP8 and sizes.padded_row_bytes <= 256:
         return DecodeTile(128, 4, 3, 2)

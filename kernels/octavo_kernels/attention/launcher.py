@@ -24,11 +24,19 @@ class Launcher:
         self._decode_tile = decode.choose_tile(sizes)
         self._hopper_decodes = self._hopper_prefills = False
         if gpu.runs_hopper_kernels:
-            from octavo_kernels.hopper.pages import suits_decode, suits_prefill
+            from octavo_kernels.attention.hopper.pages import suits_decode, suits_prefill
 
             self._hopper_decodes, self._hopper_prefills = suits_decode(sizes), suits_prefill(sizes)
+        tile_rows = self._prefill_tile.rows
+        if self._hopper_prefills:
+            from octavo_kernels.attention.hopper.prefill_tiling import choose_tiling
+
+            # A plan does not know which kernel will take it, so the plain one must hold its tiles.
+            tile_rows = choose_tiling(sizes).rows
+            if tile_rows > self._prefill_tile.rows:
+                self._prefill_tile = prefill.PrefillTile(power_of_two(tile_rows), 64, 8, 2)
         self.planner = Planner(
-            tile_tokens=self._prefill_tile.rows // sizes.group,
+            tile_tokens=tile_rows // sizes.group,
             num_workers=self._workers(1 if self._hopper_prefills else 2),
             max_batch=sizes.max_batch,
             first_part=sizes.max_batch + self._workers(_MOST_PROGRAMS_PER_SM),
@@ -46,21 +54,20 @@ class Launcher:
         )
         # A lone query is bound by latency, where the plain kernel is the quicker.
         lone = num_tokens == 1 and call.plan is None
-        on_hopper = None if lone else self._hopper_arguments(call)
         plain = call.common_arguments(call.k_pool, call.v_pool)
         scratch = self._parts, self._part_lse
         counts, merges, tiles = call.plan or (None, None, None)
         num_seqs = 0 if call.lengths is None else len(call.lengths)
         num_tiles = 0 if tiles is None else len(tiles)
-        hopper_prefills = self._hopper_prefills and num_tiles > 0 and call.kv_scales is None
-        if on_hopper and hopper_prefills:
-            self._hopper_prefill((*on_hopper, counts, tiles, *scratch), shape, num_tiles)
+        on_hopper = not lone and self._suits_hopper(call)
+        hopper_prefills = on_hopper and self._hopper_prefills and num_tiles > 0
+        if hopper_prefills:
+            self._hopper_prefill(call, (counts, tiles, *scratch), shape, num_tiles)
         elif num_tiles:
             self._prefill((*plain, counts, tiles, *scratch), shape, num_tokens, num_tiles)
         work = call.rows, call.lengths, num_seqs, merges, *scratch, self._split_seqs
-        if num_seqs and on_hopper:
-            pools = call.k_pool, call.v_pool
-            self._hopper_decode((*on_hopper, *work, *pools), shape, hopper_prefills)
+        if num_seqs and on_hopper and self._hopper_decodes:
+            self._hopper_decode(call, work, shape, hopper_prefills)
         elif num_seqs:
             self._decode((*plain, *work), shape, lone)
         self._merge(call, shape, num_seqs, lone)
@@ -68,13 +75,12 @@ class Launcher:
     def _workers(self, programs_per_sm: int) -> int:
         return max(programs_per_sm * self._gpu.num_sms // self._sizes.num_groups, 1)
 
-    def _hopper_arguments(self, call: Call) -> tuple[Any, ...] | None:
-        if not self._hopper_decodes or call.window or call.soft_cap or call.slopes is not None:
-            return None
-        from octavo_kernels.hopper.pages import describe_pools
+    def _suits_hopper(self, call: Call) -> bool:
+        if not (self._hopper_decodes or self._hopper_prefills) or call.slopes is not None:
+            return False
+        from octavo_kernels.attention.hopper.pages import consist_of_runs, suits_window
 
-        pools = describe_pools(self._sizes, call.k_pool, call.v_pool)
-        return pools and call.common_arguments(*pools)
+        return suits_window(call.window) and consist_of_runs(self._sizes, call.k_pool, call.v_pool)
 
     def _prefill(
         self, args: tuple[Any, ...], shape: KernelShape, num_tokens: int, max_tiles: int
@@ -118,16 +124,30 @@ class Launcher:
             num_warps=4 if lone else heads, num_stages=1,
         )  # fmt: skip
 
-    def _hopper_prefill(self, args: tuple[Any, ...], shape: KernelShape, max_tiles: int) -> None:
-        from octavo_kernels.hopper.prefill import hopper_prefill_kernel
+    def _hopper_prefill(
+        self, call: Call, work: tuple[Any, ...], shape: KernelShape, max_tiles: int
+    ) -> None:
+        from octavo_kernels.attention.hopper.pages import describe_pools
+        from octavo_kernels.attention.hopper.prefill import hopper_prefill_kernel
+        from octavo_kernels.attention.hopper.prefill_tiling import choose_tiling
 
-        programs = min(max_tiles * self._sizes.num_groups, self._gpu.num_sms)
-        launch(hopper_prefill_kernel, self._gpu, (programs,), *args, SHAPE=shape, maxnreg=168)
+        sizes, tiling = self._sizes, choose_tiling(self._sizes, call.window)
+        pools = describe_pools(sizes, call.k_pool, call.v_pool, tiling.channels)
+        programs = min(max_tiles * sizes.num_groups, self._gpu.num_sms)
+        launch(
+            hopper_prefill_kernel, self._gpu, (programs,), *call.common_arguments(*pools), *work,
+            SHAPE=shape, TILING=tiling.constants(), maxnreg=tiling.registers,
+        )  # fmt: skip
 
-    def _hopper_decode(self, args: tuple[Any, ...], shape: KernelShape, beside: bool) -> None:
-        from octavo_kernels.hopper.decode import choose_occupancy, hopper_decode_kernel
+    def _hopper_decode(
+        self, call: Call, work: tuple[Any, ...], shape: KernelShape, beside: bool
+    ) -> None:
+        from octavo_kernels.attention.hopper.decode import choose_occupancy, hopper_decode_kernel
+        from octavo_kernels.attention.hopper.pages import describe_pools
 
         sizes = self._sizes
+        pools = call.k_pool, call.v_pool
+        args = *call.common_arguments(*describe_pools(sizes, *pools)), *work, *pools
         programs_per_sm, stages, in_flight, registers = choose_occupancy(sizes, beside)
         launch(
             hopper_decode_kernel, self._gpu, (sizes.num_groups, self._workers(programs_per_sm)),

@@ -60,12 +60,13 @@ def count_lanes(batch: StateBatch, programs_per_sequence: int, gpu: launching.Gp
 
 @triton.jit
 def span_of_sequences(
-    starts: tl.tensor, num_sequences: tl.tensor, SHORTEST: tl.constexpr, LONGEST: tl.constexpr
-) -> tl.tuple:
-    """The range that holds all sequences of these lengths."""
+    lanes: tl.tensor, starts: tl.tensor, num_sequences: tl.tensor,
+    SHORTEST: tl.constexpr, LONGEST: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The range that holds all sequences of these lengths. `lanes` count from 0."""
     first, end = num_sequences, 0
-    for base in range(0, num_sequences, 1024):
-        sequences = base + tl.arange(0, 1024)
+    for base in range(0, num_sequences, lanes.shape[0]):
+        sequences = base + lanes
         inside = sequences < num_sequences
         lengths = tl.load(starts + sequences + 1, inside, 0) - tl.load(
             starts + sequences, inside, 0
@@ -79,7 +80,7 @@ def span_of_sequences(
 @triton.jit
 def sequence_of(tokens: tl.tensor, starts: tl.tensor, num_sequences: tl.tensor) -> tl.tensor:
     """By binary search. Padding gets `num_sequences`."""
-    found, candidates = tl.zeros_like(tokens), num_sequences + 1
+    found, candidates = tokens * 0, num_sequences + 1
     while candidates > 1:
         half = candidates // 2
         found = tl.where(tl.load(starts + found + half) <= tokens, found + half, found)

@@ -52,6 +52,18 @@ def _choose_tile(heads: Heads, dtype: torch.dtype, gpu: launching.Gpu) -> _Tile:
     return _Tile(64 if gpu.architecture == 90 else 32, min(heads.VALUE_BLOCK, 64), 4, 3)
 
 
+_REGS = 168
+
+
+def _suits_hopper(qkv: Tensor, heads: Heads, gpu: launching.Gpu) -> bool:
+    return (
+        gpu.runs_hopper_kernels
+        and qkv.dtype != torch.float32
+        and {heads.KEY_DIM, heads.VALUE_DIM} <= {64, 128}
+        and qkv.data_ptr() % 16 == qkv.stride(0) % 16 == 0
+    )
+
+
 def advance_by_chunks(
     qkv: Tensor,
     gates: DeltaGates,
@@ -65,18 +77,26 @@ def advance_by_chunks(
     num_chunks = launching.ceil_div(len(qkv), tile.chunk)
     matrices = qkv.new_empty(num_chunks, heads.VALUE_HEADS, 2, tile.chunk, tile.chunk)
     factors = states.new_empty(num_chunks, heads.VALUE_HEADS, 4, tile.chunk)
-    launching.launch(
-        _delta_prepare_kernel, gpu, (num_chunks * heads.VALUE_HEADS,),
-        qkv, qkv.stride(0), *gates.arguments(), matrices, factors,
-        batch.starts, len(batch.sources), heads.constants(),
-        CHUNK=tile.chunk, LEVELS=tile.chunk.bit_length() - 1,
-    )  # fmt: skip
+    inputs, prepared, sizes = (qkv, qkv.stride(0)), (matrices, factors), heads.constants()
+    preparing = *inputs, *gates.arguments(), *prepared, batch.starts, len(batch.sources), sizes
+    scanning = states, states.stride(0), out, *batch[:3], len(batch.sources), sizes
+    chunk_grid = (num_chunks * heads.VALUE_HEADS,)
     parts = launching.ceil_div(heads.VALUE_DIM, tile.values)
     grid = parts, heads.VALUE_HEADS, count_lanes(batch, parts * heads.VALUE_HEADS, gpu)
+    if _suits_hopper(qkv, heads, gpu):
+        from octavo_kernels.recurrent.hopper.prepare import hopper_delta_prepare_kernel
+        from octavo_kernels.recurrent.hopper.scan import describe_inputs, hopper_delta_scan_kernel
+
+        launching.launch(hopper_delta_prepare_kernel, gpu, chunk_grid, *preparing, maxnreg=_REGS)
+        copied = describe_inputs(qkv, matrices, factors, heads)
+        launching.launch(hopper_delta_scan_kernel, gpu, grid, *copied, factors, *scanning)
+        return
     launching.launch(
-        _delta_scan_kernel, gpu, grid,
-        qkv, qkv.stride(0), matrices, factors, states, states.stride(0), out,
-        *batch[:3], len(batch.sources), heads.constants(),
+        _delta_prepare_kernel, gpu, chunk_grid, *preparing,
+        CHUNK=tile.chunk, LEVELS=tile.chunk.bit_length() - 1,
+    )  # fmt: skip
+    launching.launch(
+        _delta_scan_kernel, gpu, grid, *inputs, *prepared, *scanning,
         CHUNK=tile.chunk, VALUES=tile.values, STAGES=tile.num_stages, num_warps=tile.num_warps,
     )  # fmt: skip
 
@@ -164,7 +184,7 @@ def _delta_scan_kernel(
     values = tl.program_id(0) * VALUES + tl.arange(0, VALUES)[:, None]
     is_key, is_value = keys < HEADS.KEY_DIM, values < HEADS.VALUE_DIM
     cells = (head * HEADS.KEY_DIM + keys) * HEADS.VALUE_DIM + values
-    first, last = span_of_sequences(starts, num_sequences, 2, _ANY_LENGTH)
+    first, last = span_of_sequences(tl.arange(0, 1024), starts, num_sequences, 2, _ANY_LENGTH)
     wait_for_previous_kernel(PDL)
 
     for sequence in range(first + tl.program_id(2), last, tl.num_programs(2)):

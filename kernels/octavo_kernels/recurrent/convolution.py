@@ -17,7 +17,7 @@ from octavo_kernels.dense.activation import activated
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.recurrent.batch import BATCH_ARGUMENTS, StateBatch
 
-_BULK_TOKENS, _BULK_CHANNELS, _EDGE_CHANNELS = 16, 256, 512
+_BULK_TOKENS, _BULK_CHANNELS, _EDGE_CHANNELS = 8, 1024, 512
 
 
 @checks_classes
@@ -77,17 +77,24 @@ def _convolve_bulk_kernel(
 ) -> None:  # fmt: skip
     let_next_kernel_start(PDL)
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    tokens = (tl.program_id(0) // BLOCKS).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    channels = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside = (tokens < num_tokens) & (channels < WIDTH)
+    first = (tl.program_id(0) // BLOCKS).to(tl.int64) * TOKENS
+    channels = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    inside = channels < WIDTH
+    # A thread has the same channels of every token, and so loads each input and weight once.
+    weights, inputs = (), ()
+    for tap in tl.static_range(TAPS):
+        weights += (tl.load(weight + tap * WIDTH + channels, inside, 0.0),)
     wait_for_previous_kernel(PDL)
 
-    total = tl.zeros((TOKENS, BLOCK), tl.float32)
-    for tap in tl.static_range(TAPS):
-        earlier = tl.maximum(tokens + (tap + 1 - TAPS), 0)
-        inputs = tl.load(x + earlier * x_stride + channels, inside, 0.0).to(tl.float32)
-        total += inputs * tl.load(weight + tap * WIDTH + channels, channels < WIDTH, 0.0)
-    tl.store(out + tokens * WIDTH + channels, activated(total, "silu"), inside)
+    for offset in tl.static_range(1 - TAPS, TOKENS):
+        token = tl.minimum(tl.maximum(first + offset, 0), num_tokens - 1)
+        inputs += (tl.load(x + token * x_stride + channels, inside, 0.0).to(tl.float32),)
+    for offset in tl.static_range(TOKENS):
+        total = tl.zeros((BLOCK,), tl.float32)
+        for tap in tl.static_range(TAPS):
+            total += inputs[offset + tap] * weights[tap]
+        place, is_token = out + (first + offset) * WIDTH + channels, first + offset < num_tokens
+        tl.store(place, activated(total, "silu"), channels < tl.where(is_token, WIDTH, 0))
 
 
 @triton.jit(do_not_specialize=BATCH_ARGUMENTS)

@@ -6,7 +6,13 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.dense.norm import Norm
-from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
+from octavo_kernels.language import (
+    let_next_kernel_start,
+    prefetch,
+    tl,
+    triton,
+    wait_for_previous_kernel,
+)
 from octavo_kernels.recurrent.batch import (
     BATCH_ARGUMENTS,
     StateBatch,
@@ -21,6 +27,8 @@ from octavo_kernels.recurrent.heads import (
     log_decay_and_strength,
     unit_scales,
 )
+
+_MODE = 1
 
 
 def advance_by_tokens(
@@ -40,16 +48,35 @@ def advance_by_tokens(
         norm, gate = gated_norm
         epilogue = norm.weight, norm.eps, gate, gate.stride(0)
     grid = heads.VALUE_HEADS, count_lanes(batch, heads.VALUE_HEADS, gpu)
+    at_once = max(16 // _choose_warps(heads) * gpu.num_sms // heads.VALUE_HEADS, 1)
+    if _MODE == 2:
+        grid = heads.VALUE_HEADS, min(at_once, len(batch.sources))
     launching.launch(
         _delta_step_kernel, gpu, grid,
         qkv, qkv.stride(0), *gates.arguments(), states, states.stride(0), *epilogue, out,
         *batch[:3], len(batch.sources), heads.constants(),
+        AHEAD=at_once if gpu.architecture >= 90 and _MODE else 0,
         LONGEST=longest, num_warps=_choose_warps(heads), num_stages=1, maxnreg=128,
     )  # fmt: skip
 
 
 def _choose_warps(heads: Heads) -> int:
     return max(heads.KEY_BLOCK * heads.VALUE_BLOCK // 2048, 1)
+
+
+@triton.jit
+def _warm_l2(
+    states: tl.tensor, slot_stride: tl.tensor, sources: tl.tensor,
+    sequence: tl.tensor, end: tl.tensor, HEADS: Heads,
+) -> None:  # fmt: skip
+    """Ask for a head's state, one piece for each thread, unless `sequence` is past the `end`."""
+    source = tl.load(sources + sequence, sequence < end, -1).to(tl.int64)
+    pieces = tl.arange(0, 256)
+    PIECE: tl.constexpr = HEADS.KEY_DIM * HEADS.VALUE_DIM // 8
+    prefetch(
+        states + source * slot_stride + pieces // 32 * PIECE,
+        tl.where((source >= 0) & (pieces % 32 == 0), PIECE, 0),
+    )
 
 
 @triton.jit(do_not_specialize=BATCH_ARGUMENTS)
@@ -59,7 +86,7 @@ def _delta_step_kernel(
     a_stride: tl.tensor, b_stride: tl.tensor, states: tl.tensor, slot_stride: tl.tensor,
     norm_gain: tl.tensor, eps: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor, out: tl.tensor,
     starts: tl.tensor, sources: tl.tensor, targets: tl.tensor, num_sequences: tl.tensor,
-    HEADS: Heads, LONGEST: tl.constexpr, PDL: tl.constexpr,
+    HEADS: Heads, AHEAD: tl.constexpr, LONGEST: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_kernel_start(PDL)
     head = tl.program_id(0)
@@ -72,13 +99,24 @@ def _delta_step_kernel(
     head_a_log, head_dt_bias = tl.load(a_log + head), tl.load(dt_bias + head)
     if norm_gain is not None:
         gain = tl.load(norm_gain + values, is_value, 0.0)
-    first, last = span_of_sequences(starts, num_sequences, 1, LONGEST)
+    first, last = span_of_sequences(tl.arange(0, 1024), starts, num_sequences, 1, LONGEST)
+    if AHEAD:
+        _warm_l2(
+            states,
+            slot_stride,
+            sources,
+            first + tl.program_id(1),
+            tl.minimum(last, first + AHEAD),
+            HEADS,
+        )
     wait_for_previous_kernel(PDL)
 
     for sequence in range(first + tl.program_id(1), last, tl.num_programs(1)):
         start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
         source = tl.load(sources + sequence).to(tl.int64)
         target = tl.load(targets + sequence).to(tl.int64)
+        if AHEAD:
+            _warm_l2(states, slot_stride, sources, sequence + AHEAD, last, HEADS)
         if (end > start) & (end - start <= LONGEST):
             stored = (keys < tl.where(source < 0, 0, HEADS.KEY_DIM))[:, None] & is_value[None, :]
             state = tl.load(states + source * slot_stride + cells, stored, 0.0)

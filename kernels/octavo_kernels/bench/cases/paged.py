@@ -25,6 +25,16 @@ LLAMA = ops.PagedGeometry(
 )  # fmt: skip
 _FP8 = replace(LLAMA, pool_dtype=torch.float8_e4m3fn)
 _MLA = replace(LLAMA, num_heads=16, num_kv_heads=1, head_dim=576, value_dim=512, latent=True)
+_GPT_OSS = replace(LLAMA, num_heads=64, head_dim=64, value_dim=64)
+_GEMMA = replace(LLAMA, num_heads=16, head_dim=256, value_dim=256)
+_QWEN3_5 = replace(_GEMMA, num_kv_heads=2)
+_OTHER_HEADS = {  # and their windows
+    "heads of 64": (_GPT_OSS, 0),
+    "heads of 64, window 128": (_GPT_OSS, 128),
+    "heads of 256": (_QWEN3_5, 0),
+    "heads of 256, window 1024": (_GEMMA, 1024),
+    "heads of 512": (replace(_QWEN3_5, head_dim=512, value_dim=512), 0),
+}
 _DECODES = {
     "1 x 8192": [8192],
     "32 x 2048": [2048] * 32,
@@ -51,6 +61,8 @@ def cases() -> Iterator[Case]:
             prepare, keys = partial(_attention, sizes, [length] * count, length), count * length
             name = f"{kind}prefill attention {count} x {length}"
             yield Case(name, prepare, keys * token_bytes, keys * length / 2 * pair_flop)
+    for name, (sizes, window) in _OTHER_HEADS.items():
+        yield from _head_cases(name, sizes, window)
     for count, each in ((1, 1), (32, 1), (1, 2048)):
         for length in (8192, 131072):
             yield from _v4_cases(count, each, length)
@@ -61,7 +73,21 @@ def cases() -> Iterator[Case]:
         yield Case(f"delta rule, {count} x {each} tokens", prepare, num_bytes, 6 * tokens * state)
 
 
-def _attention(sizes: ops.PagedGeometry, lengths: list[int], num_queries: int) -> Call:
+def _head_cases(name: str, sizes: ops.PagedGeometry, window: int) -> Iterator[Case]:
+    token_bytes, pair_flop = (
+        sizes.page_bytes / sizes.page_size,
+        4 * sizes.num_heads * sizes.head_dim,
+    )
+    prepare, keys = partial(_attention, sizes, [2048] * 32, 1, window), 32 * (window or 2048)
+    yield Case(f"{name}: decode 32 x 2048", prepare, keys * token_bytes, keys * pair_flop)
+    prepare, reach = partial(_attention, sizes, [8192], 8192, window), window or 8192
+    pairs = reach * (8192 - reach / 2)
+    yield Case(f"{name}: prefill 1 x 8192", prepare, 8192 * token_bytes, pairs * pair_flop)
+
+
+def _attention(
+    sizes: ops.PagedGeometry, lengths: list[int], num_queries: int, window: int = 0
+) -> Call:
     live = torch.arange(sizes.max_pages) * sizes.page_size < torch.tensor(lengths)[:, None]
     pages = torch.randperm(int(live.sum()))
     table = ints(torch.zeros_like(live, dtype=pages.dtype).masked_scatter(live, pages))
@@ -76,7 +102,7 @@ def _attention(sizes: ops.PagedGeometry, lengths: list[int], num_queries: int) -
         batch = ops.PagedBatch(table, plan=ints(attention.plan(chunks, len(q))))
     out = q.new_empty(*q.shape[:2], sizes.value_dim)
     scales = q.new_ones(2, dtype=torch.float32) if sizes.pool_dtype else None
-    return partial(attention, q, k_pool, v_pool, batch, out, kv_scales=scales)
+    return partial(attention, q, k_pool, v_pool, batch, out, window=window, kv_scales=scales)
 
 
 def _v4_cases(count: int, each: int, length: int) -> Iterator[Case]:

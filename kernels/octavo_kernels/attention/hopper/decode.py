@@ -13,10 +13,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
 from octavo_kernels.attention.geometry import PagedGeometry
+from octavo_kernels.attention.hopper.pages import SLOTS, fast_tanh, first_slot, locate
 from octavo_kernels.attention.runs import claim_part, find_run, next_segment
 from octavo_kernels.attention.softmax import LOG2_E, NO_LOGIT
 from octavo_kernels.fp8 import FP8
-from octavo_kernels.hopper.pages import SLOTS, locate, num_zero_rows
 from octavo_kernels.language import let_next_kernel_start, prefetch, wait_for_previous_kernel
 from octavo_kernels.tma import (
     MATRIX_LAYOUT,
@@ -40,7 +40,11 @@ def choose_occupancy(sizes: PagedGeometry, beside_prefill: bool) -> Occupancy:
     if sizes.latent:
         return Occupancy(1, 2, 2, 168)
     if sizes.stored_dtype == FP8:
-        return Occupancy(2, 5, 5, 104)
+        if sizes.head_dim == 512:
+            return Occupancy(1, 3, 3, 240)
+        return Occupancy(2, 3, 3, 128) if sizes.head_dim == 256 else Occupancy(2, 5, 5, 104)
+    if sizes.head_dim == 256:
+        return Occupancy(1, 3, 2, 128)
     if sizes.head_dim == 64:
         return Occupancy(2, 6, 6, 80)
     return Occupancy(2, 3, 3, 80) if beside_prefill else Occupancy(1, 4, 2, 80)
@@ -58,15 +62,16 @@ def _warm_l2(
     while (room > 0) & (cursor[1] < run[1]):
         pages = table + (cursor[0] if rows is None else gl.load(rows + cursor[0])) * table_stride
         cursor, segment = next_segment(cursor, run, lengths, merges, SHAPE, SLOTS)
-        starts, end = segment[0] + keys, gl.minimum(segment[1], segment[0] + room)
-        runs = locate(pages, gl.program_id(0), starts, end, SHAPE)[0]
+        low = segment[0] // SLOTS * SLOTS
+        starts, end = low + keys, gl.minimum(segment[1], low + room)
+        runs = locate(pages, gl.program_id(0), starts, (low, end), SHAPE)[0]
         in_pool = (runs >= 0) & (runs < num_runs)  # the table may not be written yet
         sizes = gl.where(in_pool, gl.minimum(end - starts, SLOTS), 0) * SHAPE.k_slot
         offsets = runs.to(gl.int64) * (SLOTS * SHAPE.k_slot)
         prefetch(memory[0] + offsets, sizes)
         if not SHAPE.tail:
             prefetch(memory[1] + offsets, sizes)
-        room -= gl.maximum(end - segment[0], 0)
+        room -= gl.maximum(end - low, 0)
 
 
 @gluon.jit
@@ -91,8 +96,10 @@ def _produce(
     while cursor[1] < run[1]:
         pages = table + (cursor[0] if rows is None else gl.load(rows + cursor[0])) * table_stride
         cursor, segment = next_segment(cursor, run, lengths, merges, SHAPE, SLOTS)
-        for start in range(segment[0], segment[1], SLOTS):
-            corner = locate(pages, gl.program_id(0), start, segment[1], SHAPE)
+        low, high = segment[0], segment[1]
+        for start in range(low // SLOTS * SLOTS, gl.where(low < high, high, 0), SLOTS):
+            pool_run, slot = locate(pages, gl.program_id(0), start, (low, high), SHAPE)
+            corner = pool_run, slot, 0
             if ring[1].shape[0] > IN_FLIGHT and step >= ring[1].shape[0]:  # the first are in L2
                 take(ring, step - IN_FLIGHT)
             stage, arrival = claim(ring, step, k_pool.block_type.nbytes + v_pool.block_type.nbytes)
@@ -115,9 +122,9 @@ def _operand(
             "=r,=r,r", [tile.load(LAYOUT)], (gl.float16, gl.float16), is_pure=True, pack=2,
         )  # fmt: skip
         if AXIS == 0:
-            joined = gl.join(even, odd).permute(2, 0, 1).reshape([2 * SLOTS, SLOTS])
+            joined = gl.join(even, odd).permute(2, 0, 1).reshape([2 * tile.shape[0], SLOTS])
         else:
-            joined = gl.join(even, odd).permute(0, 2, 1).reshape([SLOTS, 2 * SLOTS])
+            joined = gl.join(even, odd).permute(0, 2, 1).reshape([SLOTS, 2 * tile.shape[1]])
         return gl.convert_layout(joined, LAYOUT, assert_trivial=True)
     else:
         return tile
@@ -127,7 +134,7 @@ def _operand(
 def _channels(WIDTH: gl.constexpr, LAYOUT: gl.constexpr, PAIRED: gl.constexpr) -> gl.tensor:
     """In the order of `_operand`."""
     places = gl.arange(0, WIDTH, LAYOUT)
-    return places % SLOTS * 2 + places // SLOTS if PAIRED else places
+    return places % (WIDTH // 2) * 2 + places // (WIDTH // 2) if PAIRED else places
 
 
 @gluon.jit
@@ -150,11 +157,11 @@ def _attend_segment(
     SHAPE: gl.constexpr, PRODUCTS: gl.constexpr, PAIRED: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     COLUMNS: gl.constexpr = shared_weights.shape[0]
-    slots = gl.arange(0, SLOTS, gl.SliceLayout(1, PRODUCTS))[:, None]
+    rows = gl.arange(0, SLOTS, gl.SliceLayout(1, PRODUCTS))[:, None]
     weighted = gl.zeros([SHAPE.key_dim, COLUMNS], gl.float32, PRODUCTS)
     totals = gl.zeros([SLOTS, COLUMNS], gl.float32, PRODUCTS)
     largest = gl.full([COLUMNS], NO_LOGIT, gl.float32, gl.SliceLayout(0, PRODUCTS))
-    for start in range(low, high, SLOTS):
+    for start in range(low // SLOTS * SLOTS, high, SLOTS):
         stage = take(ring, step)
         k, second = _run_in(ring[0][0], stage), _run_in(ring[0][1], stage)
         unused = gl.zeros([SLOTS, COLUMNS], gl.float32, PRODUCTS)
@@ -163,7 +170,11 @@ def _attend_segment(
         if SHAPE.tail:
             logits = warpgroup_mma(second, queries[1].permute((1, 0)), logits)
         values = _operand((k if SHAPE.tail else second).permute((1, 0)), PRODUCTS, 0, PAIRED)
-        logits = gl.where(slots >= num_zero_rows(start, high), logits * scale, float("-inf"))
+        logits *= scale
+        if SHAPE.soft_cap > 0:
+            logits = fast_tanh(logits * (1.0 / SHAPE.soft_cap)) * SHAPE.soft_cap
+        slots = rows + first_slot(start, (low, high), SHAPE)
+        logits = gl.where((slots >= 0) & (slots < SLOTS), logits, float("-inf"))
         new_largest = gl.maximum(largest, gl.max(logits, 0))
         weights = gl.exp2(logits - new_largest[None, :])
         decay = gl.exp2(largest - new_largest)[None, :]

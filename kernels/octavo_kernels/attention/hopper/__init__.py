@@ -1,0 +1,1 @@
+"""Attention in Gluon, with Hopper's TMA copies and asynchronous matmuls."""
