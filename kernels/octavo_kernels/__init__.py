@@ -28,9 +28,9 @@ from octavo_kernels.experts.route import Routing, route
 from octavo_kernels.launching import batch_invariant, compile_only, overlapped_launches
 from octavo_kernels.positions.frequencies import Frequencies, alibi_slopes
 from octavo_kernels.positions.rope import RaggedPositions, apply_rope
-from octavo_kernels.recurrent.batch import StateBatch
+from octavo_kernels.recurrent.batch import Drafts, StateBatch
 from octavo_kernels.recurrent.convolution import short_convolution
-from octavo_kernels.recurrent.delta_rule import gated_delta_rule
+from octavo_kernels.recurrent.delta_rule import draft_updates_shape, gated_delta_rule
 from octavo_kernels.recurrent.gating import sigmoid_gate
 from octavo_kernels.recurrent.heads import DeltaGates
 from octavo_kernels.sampling.logprobs import top_logprobs
@@ -69,6 +69,7 @@ from octavo_kernels.sampling.settings import StepTokens as StepTokens
 __all__ = [
     "Chunk",
     "DeltaGates",
+    "Drafts",
     "Format",
     "Frequencies",
     "HyperConnection",
@@ -95,6 +96,7 @@ __all__ = [
     "compile_only",
     "compress",
     "compressed_attention",
+    "draft_updates_shape",
     "gated_delta_rule",
     "gather_streams",
     "grouped_linear",

@@ -123,10 +123,12 @@ def extras(names, num_heads):
 
 
 def check_mixed(
-    sizes, decode_lengths, chunks, window=0, spare_pages=3, invariant=False, gap=None, **options
-):
+    sizes, decode_lengths, chunks, window=0, spare_pages=3, invariant=False, gap=None,
+    num_queries=1, **options,
+):  # fmt: skip
     """`chunks` are (queries, length) pairs."""
-    counts = [1] * len(decode_lengths) + [count for count, _ in chunks]
+    sizes = replace(sizes, max_queries=num_queries)
+    counts = [num_queries] * len(decode_lengths) + [count for count, _ in chunks]
     lengths = decode_lengths + [length for _, length in chunks]
     first_keys = [max(n - c + 1 - window, 0) for c, n in zip(counts, lengths, strict=True)]
     cache = Cache(sizes, lengths, 0, first_keys if window else None, spare_pages, invariant)
@@ -140,7 +142,8 @@ def check_mixed(
     if spans:
         plan = ints(cache.attention.plan(spans, sum(counts)))
         assert len(plan) <= cache.attention.max_plan_size(sum(counts))
-    batch = PagedBatch(cache.table, ints(decode_lengths) if decode_lengths else None, plan=plan)
+    decoded = ints(decode_lengths) if decode_lengths else None
+    batch = PagedBatch(cache.table, decoded, plan=plan, num_queries=num_queries)
     cache.check(batch, counts, range(len(lengths)), window=window, **options)
 
 
@@ -169,16 +172,59 @@ def test_few_queries_over_a_long_context(shape, window):
     check_mixed(geometry(shape, HALF), [1100], [(3, 1270)], window)
 
 
-@pytest.mark.parametrize("shape", SHAPES[:3])
-def test_shared_prefix(shape):
-    lengths = [1089, 1200, 1153, 1100, 1090]
-    cache = Cache(geometry(shape, HALF), lengths, shared=1088)
+@pytest.mark.parametrize(
+    ("shape", "each"), [*zip(SHAPES[:3], [1] * 3, strict=True), (SHAPES[0], 3)]
+)
+def test_shared_prefix(shape, each):
+    lengths = [1088 + each, 1200, 1153, 1100, 1094]
+    cache = Cache(geometry(shape, HALF, max_queries=each), lengths, shared=1088)
     rows = [3, 0, 2, 1]
-    spans = [SharedPrefix(1, 3, 2, 1088), Chunk(4, 2, 4, 1090)]
-    plan = ints(cache.attention.plan(spans, 6))
+    spans = [SharedPrefix(each, 3 * each, 2, 1088), Chunk(4 * each, 2 * each, 4, 1094)]
+    plan = ints(cache.attention.plan(spans, 6 * each))
     padded_lengths = ints([lengths[row] for row in rows] + [0, 0])
-    batch = PagedBatch(cache.table, padded_lengths, ints([*rows, 0, 0]), plan)
-    cache.check(batch, [1, 1, 1, 1, 2], [*rows, 4])
+    batch = PagedBatch(cache.table, padded_lengths, ints([*rows, 0, 0]), plan, each)
+    cache.check(batch, [each] * 4 + [2 * each], [*rows, 4])
+
+
+def check_drafts(sizes, num_queries, **options):
+    """The drafts end a block, straddle two, and begin one. A lone sequence has its own kernel."""
+    lengths = [num_queries, 0, 128, 129, 192 + num_queries, 600]
+    check_mixed(sizes, lengths, [], num_queries=num_queries, **options)
+    check_mixed(sizes, [321], [], num_queries=num_queries, **options)
+    check_mixed(sizes, [513, 40], [(9, 70)], num_queries=num_queries, **options)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "num_queries", "names", "invariant"),
+    [
+        (geometry(SHAPES[1], HALF), 4, "window sinks", False),
+        (geometry(SHAPES[2], HALF, pool_dtype=FP8), 11, "slopes kv_scales", False),
+        (replace(LATENT, head_dim=72, value_dim=48), 2, "soft_cap", False),
+        (geometry((6, 1, 16, 16, 64), HALF), 16, "window sinks", True),
+    ],
+)
+def test_drafts(sizes, num_queries, names, invariant):
+    check_drafts(sizes, num_queries, invariant=invariant, **extras(names, sizes.num_heads))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_queries", [2, 4, 7, 16])
+@pytest.mark.parametrize(
+    ("sizes", "window", "names"),
+    [
+        (geometry((16, 2, 64, 64, 64), HALF), 128, "sinks"),
+        (geometry(SHAPES[0], HALF), 0, ""),
+        (geometry((7, 1, 128, 128, 64), HALF, pool_dtype=FP8), 64, "kv_scales soft_cap"),
+        (geometry((16, 2, 256, 256, 64), HALF), 0, ""),
+        (geometry((16, 2, 256, 256, 64), HALF, pool_dtype=FP8), 0, "kv_scales"),
+        (geometry((16, 2, 512, 512, 64), HALF), 0, ""),
+        (replace(LATENT, num_heads=32), 0, ""),
+    ],
+)
+def test_drafts_at_real_sizes(sizes, window, names, num_queries):
+    options = extras(names, sizes.num_heads) | {"window": window}
+    check_drafts(sizes, num_queries, **options)
+    check_mixed(sizes, [5000, 4097, 20], [], num_queries=num_queries, **options)
 
 
 @pytest.mark.parametrize(
@@ -270,7 +316,8 @@ def test_fp8_pools_are_not_batch_invariant():
     ],
 )
 def test_a_query_gets_the_same_bits_decoded_or_in_any_chunk(shape, names):
-    sizes, length = replace(geometry(shape, HALF), max_pages=400), 5000
+    sizes, length = geometry(shape, HALF, max_queries=16), 5000
+    sizes = replace(sizes, max_pages=400)
     cache, options = Cache(sizes, [length], invariant=True), extras(names, shape[0])
     q = randn(length, sizes.num_heads, sizes.head_dim, dtype=HALF)
 
@@ -283,6 +330,11 @@ def test_a_query_gets_the_same_bits_decoded_or_in_any_chunk(shape, names):
         assert torch.equal(chunk(start, end), whole[start:end])
     for positions in ([4999], [0, 63, 64, 255, 256, 1000, 4095, 4096, 4500]):
         batch = PagedBatch(cache.table, ints(positions) + 1, ints([0] * len(positions)))
+        assert torch.equal(cache.attend(q[positions], batch, **options), whole[positions])
+    for each in (2, 5, 16):
+        lengths = ints([16, 129, 257, 2049, 5000])
+        positions = (lengths[:, None] - each + torch.arange(each, device=DEVICE)).flatten()
+        batch = PagedBatch(cache.table, lengths, lengths * 0, num_queries=each)
         assert torch.equal(cache.attend(q[positions], batch, **options), whole[positions])
 
 
@@ -449,6 +501,10 @@ def test_no_queries():
         (
             "batch.lengths",
             lambda call: call.update(batch=replace(call["batch"], lengths=ints([1]))),
+        ),
+        (
+            "batch.num_queries",
+            lambda call: call.update(batch=replace(call["batch"], num_queries=2)),
         ),
         ("batch.plan", lambda call: call.update(batch=replace(call["batch"], plan=ints([0])))),
     ],

@@ -21,9 +21,11 @@ from kernel_checks import (
 )
 from octavo_kernels import (
     DeltaGates,
+    Drafts,
     Norm,
     StateBatch,
     batch_invariant,
+    draft_updates_shape,
     gated_delta_rule,
     overlapped_launches,
     short_convolution,
@@ -217,6 +219,107 @@ def test_batch_invariant_bits_do_not_depend_on_the_cuts():
 
     with batch_invariant():
         assert torch.equal(*outputs(100), torch.cat([*outputs(7, 8, 9, 11, 80, 100)]))
+
+
+def check_drafts(sizes, dtype, steps, exact=False):
+    """Each step is the most drafts, and each sequence's tokens, drafts and those later accepted.
+
+    The result must be that of steps without drafts, whose rejected tokens run on a spare state.
+    """
+    room, count, width = max(most for most, _ in steps), len(steps[0][1]), 2 * sizes[0] * sizes[2]
+    width += sizes[1] * sizes[3]
+    weight = randn(4, width, dtype=dtype)
+    plain = randn(count + 1, 3, width, dtype=dtype), randn(count + 1, *sizes[1:]), None
+    speculating = [
+        torch.full((2 * count, *shape), torch.nan, dtype=kind, device=DEVICE)
+        for shape, kind in (
+            ((3 + room, width), dtype),
+            (sizes[1:], torch.float32),
+            (draft_updates_shape(room, *sizes[1:]), torch.float32),
+        )
+    ]
+    speculating[0][:count, :3], speculating[1][:count] = plain[0][:count], plain[1][:count]
+    lengths = [length for _, sequences in steps for length, _, _ in sequences]
+    qkv, gates, (norm, gate) = delta_inputs(lengths, sizes, dtype)
+
+    def run(pools, start, lengths, sources, targets, drafts=None):
+        cut = slice(start, start + sum(lengths))
+        short = max(lengths) <= 1 + (drafts.most if drafts else 0)
+        batch = StateBatch(
+            ints([0, *accumulate(lengths)]), ints(sources), ints(targets), short, drafts
+        )
+        own_gates = gates._replace(a=gates.a[cut], b=gates.b[cut])
+        with overlapped_launches():
+            mixed = short_convolution(qkv[cut], weight, pools[0], batch)
+            return gated_delta_rule(
+                mixed,
+                own_gates,
+                pools[1],
+                batch,
+                gated_norm=(norm, gate[cut]),
+                draft_updates=pools[2],
+            )
+
+    def compare(actual, expected):
+        assert_near(actual, expected.double(), dtype)
+        assert not exact or torch.equal(actual, expected)
+
+    start, sources, accepted = 0, list(range(count)), [0] * count
+    for most, sequences in steps:
+        lengths, counts, kept = zip(*sequences, strict=True)
+        # Every other sequence moves to a new index, as it does when its state is saved.
+        targets = [
+            (i + count) % (2 * count) if lengths[i % count] and i % 2 else i for i in sources
+        ]
+        drafts = Drafts(ints(counts), ints(accepted), most)
+        outputs = run(speculating, start, lengths, sources, targets, drafts).split(lengths)
+        for i, (length, num_drafts, num_accepted) in enumerate(sequences):
+            if length:
+                compare(outputs[i], run(plain, start, [length], [i], [count]))
+                run(plain, start, [length - num_drafts + num_accepted], [i], [i])
+            start += length
+        sources, accepted = targets, kept
+    assert not any(accepted)
+    assert torch.equal(speculating[0][sources, :3], plain[0][:count])
+    compare(speculating[1][sources], plain[1][:count])
+
+
+# Accepted drafts are followed by more drafts, by fewer, by a prompt, and by no token at all.
+DRAFT_STEPS = [
+    (3, [(4, 3, 3), (4, 3, 0), (4, 3, 1), (3, 0, 0)]),
+    (1, [(2, 1, 1), (2, 1, 1), (19, 0, 0), (2, 1, 0)]),
+    (0, [(1, 0, 0), (0, 0, 0), (1, 0, 0), (0, 0, 0)]),
+]
+
+
+@each_kernel
+def test_drafts(sizes):
+    check_drafts(sizes, torch.float32 if sizes == SMALL else HALF, DRAFT_STEPS)
+
+
+@pytest.mark.gpu
+def test_batch_invariant_bits_do_not_depend_on_drafts():
+    with batch_invariant():
+        check_drafts(REAL, HALF, [(15, [(16, 15, 9)] * 4), *DRAFT_STEPS], exact=True)
+
+
+@st.composite
+def draft_steps(draw):
+    def sequence(most):
+        if draw(st.booleans()):
+            return most + 1, most, draw(st.integers(0, most))
+        return draw(st.integers(0, 20)), 0, 0
+
+    mosts = draw(st.lists(st.integers(0, 5), min_size=1, max_size=4))
+    steps = [(most, [sequence(most), sequence(most), (1, 0, 0)]) for most in mosts]
+    return [*steps, (0, [(1, 0, 0)] * 3)]
+
+
+@pytest.mark.skipif(INTERPRETED, reason="too slow")
+@settings(max_examples=20)
+@given(draft_steps())
+def test_any_drafts(steps):
+    check_drafts(SMALL, torch.float32, steps)
 
 
 @pytest.mark.gpu

@@ -16,6 +16,7 @@ class Call(NamedTuple):
     table: Tensor
     lengths: Tensor | None
     rows: Tensor | None
+    num_queries: int  # of each sequence that decodes
     plan: PlanViews | None
     scale: float
     window: int

@@ -1,4 +1,4 @@
-"""Decode attention: one query for each sequence. A program is one worker of one KV head."""
+"""Decode attention: a few queries for each sequence. A program is one worker of one KV head."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.attention.keys import attend_keys, load_queries, with_value_scale
-from octavo_kernels.attention.runs import claim_part, find_run, next_segment
+from octavo_kernels.attention.runs import claim_part, find_run, next_segment, own_queries
 from octavo_kernels.attention.softmax import empty_state, store_output, store_part, with_sinks
 from octavo_kernels.fp8 import FP8
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
+from octavo_kernels.launching import padded_width
 
 _BRIEF_KEYS = tl.constexpr(128)  # so few for each worker that the kernel is all latency
 
@@ -32,33 +33,40 @@ def choose_tile(sizes: PagedGeometry) -> DecodeTile:
     return DecodeTile(min(64, (16 << 10) // sizes.padded_row_bytes), 4, 3, 4)
 
 
-@triton.jit(do_not_specialize=["num_seqs"])
+def choose_rows(sizes: PagedGeometry, num_queries: int) -> int:
+    """The query heads that a program holds: all of a sequence's, as far as their sums fit."""
+    most = max(min((16 << 10) // sizes.padded_row_bytes, 64), padded_width(sizes.group))
+    return min(padded_width(sizes.group * num_queries), most)
+
+
+@triton.jit(do_not_specialize=["num_seqs", "num_queries"])
 def decode_kernel(
     q: tl.tensor, k_pool: tl.tensor, v_pool: tl.tensor, out: tl.tensor, scale: tl.tensor,
     sinks: tl.tensor, slopes: tl.tensor, kv_scales: tl.tensor,
     table: tl.tensor, table_stride: tl.tensor, rows: tl.tensor, lengths: tl.tensor,
-    num_seqs: tl.tensor, merges: tl.tensor,
+    num_seqs: tl.tensor, num_queries: tl.tensor, merges: tl.tensor,
     parts: tl.tensor, part_lse: tl.tensor, split_seqs: tl.tensor,
     SHAPE: tl.constexpr, SEQS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    cursor, run = find_run(lengths, merges, tl.arange(0, SEQS), num_seqs, SHAPE, KEYS)
+    decodes = lengths, num_queries
+    cursor, run = find_run(decodes, merges, tl.arange(0, SEQS), num_seqs, SHAPE, KEYS)
     if run[2] * KEYS <= _BRIEF_KEYS:
         let_next_kernel_start(PDL)
     kv_head = tl.program_id(0)
-    live = tl.arange(0, ROWS) < SHAPE.group
-    heads = kv_head * SHAPE.group + tl.arange(0, ROWS)
+    offsets, heads, live = own_queries(tl.arange(0, ROWS), num_queries, SHAPE)
     wait_for_previous_kernel(PDL)
 
     while cursor[1] < run[1]:
         seq = cursor[0]
         row = seq if rows is None else tl.load(rows + seq)
-        cursor, segment = next_segment(cursor, run, lengths, merges, SHAPE, KEYS)
+        cursor, segment = next_segment(cursor, run, decodes, merges, SHAPE, KEYS)
         low, high, num_parts, is_first = segment
         if low < high:
-            positions = tl.full((ROWS,), tl.load(lengths + seq) - 1, tl.int32)
+            tokens = seq * num_queries + offsets
+            positions = tl.load(lengths + seq) - num_queries + offsets
             queries = load_queries(
-                q, seq, heads, positions, live, k_pool, scale, slopes, kv_scales, SHAPE
+                q, tokens, heads, positions, live, k_pool, scale, slopes, kv_scales, SHAPE
             )
             state = attend_keys(
                 empty_state(ROWS, SHAPE), queries, k_pool, v_pool, table + row * table_stride,
@@ -68,7 +76,8 @@ def decode_kernel(
             part = claim_part(split_seqs, seq, num_parts, is_first)
             if num_parts == 0:
                 whole = with_sinks(state, sinks, heads, live)
-                store_output(whole, out, seq * SHAPE.heads + heads, live, SHAPE)
+                store_output(whole, out, tokens * SHAPE.heads + heads, live, SHAPE)
             else:
-                store_part(state, parts, part_lse, part * SHAPE.heads + heads, live, SHAPE)
+                part_rows = (part * num_queries + offsets) * SHAPE.heads + heads
+                store_part(state, parts, part_lse, part_rows, live, SHAPE)
     let_next_kernel_start(PDL)

@@ -75,8 +75,8 @@ def _plan_gathers(call: Call) -> list[Gather]:
     groups: dict[tuple[int, int], list[_Span]] = defaultdict(list)
 
     def add(first_token: int, num_tokens: int, row: int, position: int) -> None:
-        if not 0 < (length := position + num_tokens) <= table.size(1) * page_size:
-            raise ValueError(f"batch.lengths holds {length}, which is negative or past max_pages")
+        if not num_tokens <= (length := position + num_tokens) <= table.size(1) * page_size:
+            raise ValueError(f"batch.lengths holds {length}: under num_queries or past max_pages")
         if not 0 <= row < len(table):
             raise ValueError(f"batch.table has {len(table)} rows, so there is no row {row}")
         first_key = max(position + 1 - window, 0) if window else 0
@@ -85,9 +85,9 @@ def _plan_gathers(call: Call) -> list[Gather]:
 
     decode_lengths = [] if lengths is None else lengths.tolist()
     decode_rows = range(len(decode_lengths)) if rows is None else rows.tolist()
-    for token, (length, row) in enumerate(zip(decode_lengths, decode_rows, strict=True)):
+    for seq, (length, row) in enumerate(zip(decode_lengths, decode_rows, strict=True)):
         if length:
-            add(token, 1, row, length - 1)
+            add(seq * call.num_queries, call.num_queries, row, length - call.num_queries)
     if plan is not None:
         for tile in map(Tile._make, plan.tiles[: int(plan.counts[0])].tolist()):
             add(tile.first_token, tile.num_tokens, tile.row, tile.position)

@@ -26,6 +26,7 @@ class PagedGeometry:
     dtype: torch.dtype
     pool_dtype: torch.dtype | None = None  # float8_e4m3fn, or by default `dtype`
     latent: bool = False  # MLA: there is one KV head, and a value is the start of its key
+    max_queries: int = 1  # that a sequence decodes at once: its newest token and the drafts
 
     def __post_init__(self) -> None:
         check_fields(self)

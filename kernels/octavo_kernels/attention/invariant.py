@@ -15,6 +15,7 @@ from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.attention.keys import KernelShape, attend_keys, load_queries, with_value_scale
 from octavo_kernels.attention.plan import Planner
 from octavo_kernels.attention.prefill import load_tile
+from octavo_kernels.attention.runs import own_queries
 from octavo_kernels.attention.softmax import NO_LOGIT, empty_state, store_output, with_sinks
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.launching import Gpu, ceil_div, launch, padded_width, power_of_two
@@ -31,7 +32,7 @@ class InvariantLauncher:
         most_rows = 64 if sizes.padded_row_bytes <= 512 else 32  # a program has two sums
         self._rows = max(min(tile.rows, most_rows), padded_width(sizes.group))
         self.planner = Planner.whole_tiles(self._rows // sizes.group, sizes.max_batch)
-        heads = sizes.max_batch * _LANES, sizes.num_heads
+        heads = sizes.max_batch * sizes.max_queries * _LANES, sizes.num_heads
         self._lanes = [
             torch.empty(shape, dtype=torch.float32, device=device)
             for shape in ((*heads, sizes.value_dim), heads, heads)
@@ -56,15 +57,19 @@ class InvariantLauncher:
             tile = decode.choose_tile(sizes)
             # Twice as many as fit, so that the GPU evens out lanes of different lengths.
             workers = max(2 * tile.programs_per_sm * gpu.num_sms // sizes.num_groups, 1)
+            num_queries, num_decoded = call.num_queries, num_seqs * call.num_queries
+            rows = decode.choose_rows(sizes, num_queries)
+            query_tiles = ceil_div(sizes.group * num_queries, rows)
+            lanes_grid = sizes.num_groups, min(workers, num_seqs * _LANES), query_tiles
             launch(
-                _lanes_kernel, gpu, (sizes.num_groups, min(workers, num_seqs * _LANES)),
-                *common, call.rows, call.lengths, num_seqs, *self._lanes,
+                _lanes_kernel, gpu, lanes_grid,
+                *common, call.rows, call.lengths, num_seqs, num_queries, *self._lanes,
                 SEQS=1 if num_seqs == 1 else power_of_two(sizes.max_batch), KEYS=self._keys,
-                ROWS=padded_width(sizes.group), num_stages=tile.num_stages, **fixed,
+                ROWS=rows, num_stages=tile.num_stages, **fixed,
             )  # fmt: skip
             launch(
-                _join_kernel, gpu, (num_seqs, ceil_div(sizes.num_heads, _MERGED_HEADS)),
-                call.out, call.sinks, call.kv_scales, call.lengths, *self._lanes,
+                _join_kernel, gpu, (num_decoded, ceil_div(sizes.num_heads, _MERGED_HEADS)),
+                call.out, call.sinks, call.kv_scales, call.lengths, num_queries, *self._lanes,
                 HEADS=_MERGED_HEADS, FILLS_EMPTY=call.plan is None, **fixed,
             )  # fmt: skip
 
@@ -128,12 +133,13 @@ def _prefill_kernel(
         store_output(state, out, tokens * SHAPE.heads + heads, live, SHAPE)
 
 
-@triton.jit(do_not_specialize=["num_seqs"])
+@triton.jit(do_not_specialize=["num_seqs", "num_queries"])
 def _lanes_kernel(
     q: tl.tensor, k_pool: tl.tensor, v_pool: tl.tensor, out: tl.tensor, scale: tl.tensor,
     sinks: tl.tensor, slopes: tl.tensor, kv_scales: tl.tensor,
     table: tl.tensor, table_stride: tl.tensor, rows: tl.tensor, lengths: tl.tensor,
-    num_seqs: tl.tensor, lane_sums: tl.tensor, lane_totals: tl.tensor, lane_largest: tl.tensor,
+    num_seqs: tl.tensor, num_queries: tl.tensor,
+    lane_sums: tl.tensor, lane_totals: tl.tensor, lane_largest: tl.tensor,
     SHAPE: tl.constexpr, SEQS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     RUN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -143,8 +149,7 @@ def _lanes_kernel(
     seqs = tl.arange(0, SEQS)
     counts = _num_lanes(tl.load(lengths + seqs, seqs < num_seqs, 0), RUN)
     ends = tl.cumsum(counts, 0)
-    live = tl.arange(0, ROWS) < SHAPE.group
-    heads = tl.program_id(0) * SHAPE.group + tl.arange(0, ROWS)
+    offsets, heads, live = own_queries(tl.arange(0, ROWS), num_queries, SHAPE)
     channels = tl.arange(0, SHAPE.value_block)[None, :]
     wait_for_previous_kernel(PDL)
 
@@ -152,16 +157,16 @@ def _lanes_kernel(
         seq = tl.sum((ends <= item).to(tl.int32), 0)
         lane = item - tl.sum(tl.where(ends <= item, counts, 0), 0)
         length, row = tl.load(lengths + seq), seq if rows is None else tl.load(rows + seq)
-        positions = tl.full((ROWS,), length - 1, tl.int32)
+        tokens, position = seq * num_queries + offsets, length - num_queries
         queries = load_queries(
-            q, seq, heads, positions, live, k_pool, scale, slopes, kv_scales, SHAPE
+            q, tokens, heads, position + offsets, live, k_pool, scale, slopes, kv_scales, SHAPE
         )
-        first_key = tl.maximum(length - SHAPE.window, 0) if SHAPE.window else 0
+        first_key = tl.maximum(position + 1 - SHAPE.window, 0) if SHAPE.window else 0
         weighted, total, largest = _attend_lane(
             queries, k_pool, v_pool, table + row * table_stride, lane, first_key, length,
             SHAPE, ROWS, KEYS, RUN,
         )  # fmt: skip
-        places = (seq * LANES + lane).to(tl.int64) * SHAPE.heads + heads
+        places = (tokens * LANES + lane).to(tl.int64) * SHAPE.heads + heads
         inside = live[:, None] & (channels < SHAPE.value_dim)
         tl.store(lane_sums + places[:, None] * SHAPE.value_dim + channels, weighted, inside)
         tl.store(lane_totals + places, total, live)
@@ -169,17 +174,18 @@ def _lanes_kernel(
     let_next_kernel_start(PDL)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_queries"])
 def _join_kernel(
-    out: tl.tensor, sinks: tl.tensor, kv_scales: tl.tensor, lengths: tl.tensor,
+    out: tl.tensor, sinks: tl.tensor, kv_scales: tl.tensor,
+    lengths: tl.tensor, num_queries: tl.tensor,
     lane_sums: tl.tensor, lane_totals: tl.tensor, lane_largest: tl.tensor,
     SHAPE: tl.constexpr, HEADS: tl.constexpr, FILLS_EMPTY: tl.constexpr, RUN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_kernel_start(PDL)
-    seq, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
+    token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     channels = tl.arange(0, SHAPE.value_block)[None, :]
-    num_lanes = _num_lanes(tl.load(lengths + seq), RUN)
+    num_lanes = _num_lanes(tl.load(lengths + tl.program_id(0) // num_queries), RUN)
     wait_for_previous_kernel(PDL)
 
     if (num_lanes > 0) | FILLS_EMPTY:
@@ -187,7 +193,7 @@ def _join_kernel(
         for first_lane in range(0, num_lanes, 4):
             for ahead in tl.static_range(4):  # so that their loads are in flight together
                 live = heads < tl.where(first_lane + ahead < num_lanes, SHAPE.heads, 0)
-                places = (seq * LANES + first_lane + ahead) * SHAPE.heads + heads
+                places = (token * LANES + first_lane + ahead) * SHAPE.heads + heads
                 inside = live[:, None] & (channels < SHAPE.value_dim)
                 lane_state = (
                     tl.load(lane_sums + places[:, None] * SHAPE.value_dim + channels, inside, 0.0),
@@ -196,4 +202,4 @@ def _join_kernel(
                 )
                 state = _joined(state, lane_state)
         state = with_sinks(with_value_scale(state, kv_scales), sinks, heads, heads < SHAPE.heads)
-        store_output(state, out, seq * SHAPE.heads + heads, heads < SHAPE.heads, SHAPE)
+        store_output(state, out, token * SHAPE.heads + heads, heads < SHAPE.heads, SHAPE)

@@ -39,7 +39,8 @@ class Launcher:
             tile_tokens=tile_rows // sizes.group,
             num_workers=self._workers(1 if self._hopper_prefills else 2),
             max_batch=sizes.max_batch,
-            first_part=sizes.max_batch + self._workers(_MOST_PROGRAMS_PER_SM),
+            first_part=(sizes.max_batch + self._workers(_MOST_PROGRAMS_PER_SM)) * sizes.max_queries,
+            max_queries=sizes.max_queries,
         )
         heads = self.planner.end_part, sizes.num_heads
         self._parts = torch.empty(*heads, sizes.value_dim, dtype=torch.float32, device=device)
@@ -52,8 +53,8 @@ class Launcher:
         shape = KernelShape.of(
             sizes, call.k_pool.stride(), call.v_pool.stride(), call.window, call.soft_cap
         )
-        # A lone query is bound by latency, where the plain kernel is the quicker.
-        lone = num_tokens == 1 and call.plan is None
+        # A lone sequence is bound by latency, where the plain kernel is the quicker.
+        lone = num_tokens == call.num_queries and call.plan is None
         plain = call.common_arguments(call.k_pool, call.v_pool)
         scratch = self._parts, self._part_lse
         counts, merges, tiles = call.plan or (None, None, None)
@@ -65,15 +66,21 @@ class Launcher:
             self._hopper_prefill(call, (counts, tiles, *scratch), shape, num_tiles)
         elif num_tiles:
             self._prefill((*plain, counts, tiles, *scratch), shape, num_tokens, num_tiles)
-        work = call.rows, call.lengths, num_seqs, merges, *scratch, self._split_seqs
+        decodes = call.rows, call.lengths, num_seqs, call.num_queries
+        work = *decodes, merges, *scratch, self._split_seqs
         if num_seqs and on_hopper and self._hopper_decodes:
             self._hopper_decode(call, work, shape, hopper_prefills)
         elif num_seqs:
-            self._decode((*plain, *work), shape, lone)
+            self._decode((*plain, *work), shape, call.num_queries, lone)
         self._merge(call, shape, num_seqs, lone)
 
     def _workers(self, programs_per_sm: int) -> int:
         return max(programs_per_sm * self._gpu.num_sms // self._sizes.num_groups, 1)
+
+    def _decode_grid(self, programs_per_sm: int, rows: int, num_queries: int) -> list[int]:
+        query_tiles = ceil_div(self._sizes.group * num_queries, rows)
+        workers = max(self._workers(programs_per_sm) // query_tiles, 1)
+        return [self._sizes.num_groups, workers, query_tiles]
 
     def _suits_hopper(self, call: Call) -> bool:
         if not (self._hopper_decodes or self._hopper_prefills) or call.slopes is not None:
@@ -93,16 +100,19 @@ class Launcher:
             ROWS=tile.rows, KEYS=tile.keys, num_warps=tile.num_warps, num_stages=tile.num_stages,
         )  # fmt: skip
 
-    def _decode(self, args: tuple[Any, ...], shape: KernelShape, lone: bool) -> None:
+    def _decode(
+        self, args: tuple[Any, ...], shape: KernelShape, num_queries: int, lone: bool
+    ) -> None:
         sizes, tile = self._sizes, self._decode_tile
-        workers = self._workers(min(tile.programs_per_sm, 3) if lone else tile.programs_per_sm)
-        if workers % _LONE_PARTS <= workers // 16:  # not worth another pass of the merge
-            workers -= workers % _LONE_PARTS
+        rows = decode.choose_rows(sizes, num_queries)
+        most_per_sm = 2 if rows > padded_width(sizes.group) else 3 if lone else 4
+        grid = self._decode_grid(min(tile.programs_per_sm, most_per_sm), rows, num_queries)
+        if grid[1] % _LONE_PARTS <= grid[1] // 16:  # not worth another pass of the merge
+            grid[1] -= grid[1] % _LONE_PARTS
         launch(
-            decode.decode_kernel, self._gpu, (sizes.num_groups, workers), *args,
+            decode.decode_kernel, self._gpu, tuple(grid), *args,
             SHAPE=shape, SEQS=1 if lone else power_of_two(sizes.max_batch),
-            ROWS=padded_width(sizes.group), KEYS=tile.keys,
-            num_warps=tile.num_warps, num_stages=tile.num_stages,
+            ROWS=rows, KEYS=tile.keys, num_warps=tile.num_warps, num_stages=tile.num_stages,
         )  # fmt: skip
 
     def _merge(self, call: Call, shape: KernelShape, num_seqs: int, lone: bool) -> None:
@@ -119,7 +129,7 @@ class Launcher:
         launch(
             merge.merge_kernel, self._gpu, grid,
             call.out, call.sinks, self._parts, self._part_lse,
-            call.lengths, self._split_seqs, num_seqs, counts, merges,
+            call.lengths, self._split_seqs, num_seqs, call.num_queries, counts, merges,
             SHAPE=shape, HEADS=heads, PARTS=_LONE_PARTS if lone else 4, CHANNELS=channels,
             num_warps=4 if lone else heads, num_stages=1,
         )  # fmt: skip
@@ -142,16 +152,21 @@ class Launcher:
     def _hopper_decode(
         self, call: Call, work: tuple[Any, ...], shape: KernelShape, beside: bool
     ) -> None:
-        from octavo_kernels.attention.hopper.decode import choose_occupancy, hopper_decode_kernel
+        from octavo_kernels.attention.hopper.decode import (
+            choose_columns,
+            choose_occupancy,
+            hopper_decode_kernel,
+        )
         from octavo_kernels.attention.hopper.pages import describe_pools
 
         sizes = self._sizes
         pools = call.k_pool, call.v_pool
         args = *call.common_arguments(*describe_pools(sizes, *pools)), *work, *pools
-        programs_per_sm, stages, in_flight, registers = choose_occupancy(sizes, beside)
+        columns = choose_columns(sizes, call.num_queries)
+        programs_per_sm, stages, in_flight, registers = choose_occupancy(sizes, columns, beside)
+        grid = self._decode_grid(programs_per_sm, columns, call.num_queries)
         launch(
-            hopper_decode_kernel, self._gpu, (sizes.num_groups, self._workers(programs_per_sm)),
-            *args, SHAPE=shape, SEQS=power_of_two(sizes.max_batch),
-            COLUMNS=max(power_of_two(sizes.group), 8), STAGES=stages, IN_FLIGHT=in_flight,
-            BESIDE_PREFILL=beside, maxnreg=registers,
+            hopper_decode_kernel, self._gpu, tuple(grid), *args,
+            SHAPE=shape, SEQS=power_of_two(sizes.max_batch), COLUMNS=columns,
+            STAGES=stages, IN_FLIGHT=in_flight, BESIDE_PREFILL=beside, maxnreg=registers,
         )  # fmt: skip

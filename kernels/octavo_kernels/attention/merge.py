@@ -10,10 +10,10 @@ MAX_TOKEN_PROGRAMS = 256
 FEW_TOKENS = 64  # up to here, many small programs are the quickest
 
 
-@triton.jit(do_not_specialize=["num_seqs"])
+@triton.jit(do_not_specialize=["num_seqs", "num_queries"])
 def merge_kernel(
     out: tl.tensor, sinks: tl.tensor, parts: tl.tensor, part_lse: tl.tensor,
-    lengths: tl.tensor, split_seqs: tl.tensor, num_seqs: tl.tensor,
+    lengths: tl.tensor, split_seqs: tl.tensor, num_seqs: tl.tensor, num_queries: tl.tensor,
     counts: tl.tensor, merges: tl.tensor,
     SHAPE: tl.constexpr, HEADS: tl.constexpr, PARTS: tl.constexpr, CHANNELS: tl.constexpr,
     PDL: tl.constexpr,
@@ -23,19 +23,21 @@ def merge_kernel(
     heads = tl.minimum(tl.program_id(1) * HEADS + tl.arange(0, HEADS), SHAPE.heads - 1)[:, None]
     channels = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
     inside = channels < SHAPE.value_dim
-    num_tokens = num_seqs
+    num_tokens = num_seqs * num_queries
     if merges is not None:
-        num_tokens = tl.maximum(num_seqs, tl.load(counts + 1))
+        num_tokens = tl.maximum(num_tokens, tl.load(counts + 1))
     wait_for_previous_kernel(PDL)
 
     for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
         decode_first, decode_count, plan_first, plan_count = 0, 0, 0, 0
         decodes = False
         if lengths is not None:
-            in_batch = token < num_seqs
-            decodes = tl.load(lengths + token, in_batch, 0) > 0
-            decode_first = tl.load(split_seqs + 2 * token, in_batch, 0)
-            decode_count = tl.where(decodes, tl.load(split_seqs + 2 * token + 1, in_batch, 0), 0)
+            seq = token // num_queries
+            in_batch = seq < num_seqs
+            decodes = tl.load(lengths + seq, in_batch, 0) > 0
+            first_part = tl.load(split_seqs + 2 * seq, in_batch, 0)
+            decode_first = token + (first_part - seq) * num_queries
+            decode_count = tl.where(decodes, tl.load(split_seqs + 2 * seq + 1, in_batch, 0), 0)
         if merges is not None:
             plan_first = tl.load(merges + token * MERGE_FIELDS)
             plan_count = tl.load(merges + token * MERGE_FIELDS + 1)
@@ -54,7 +56,8 @@ def merge_kernel(
                 total = tl.exp2(sink - largest)
             for start in range(0, count, PARTS):
                 index = start + tl.arange(0, PARTS)[None, :]
-                part = index + tl.where(index < plan_count, plan_first, decode_first - plan_count)
+                decode_part = decode_first + (index - plan_count) * num_queries
+                part = tl.where(index < plan_count, plan_first + index, decode_part)
                 head_rows = part * SHAPE.heads + heads
                 lse = tl.load(part_lse + head_rows, index < count, float("-inf"))
                 values = tl.load(

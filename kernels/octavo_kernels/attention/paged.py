@@ -32,12 +32,16 @@ class PagedBatch:
     Query `b` of the first `len(lengths)` decodes: it is the last of `lengths[b]` tokens, in the
     pages of `table[rows[b]]`. Length 0 marks padding, or a query that the plan covers. Without
     a plan, padding gets zeros. The contents may change between calls, or replays of a CUDA graph.
+
+    To verify drafts, each of those sequences has `num_queries` consecutive queries instead of one.
+    They are its last tokens, and its keys are read once for all of them.
     """
 
     table: Tensor  # [any, max_pages]
     lengths: Tensor | None = None
     rows: Tensor | None = None  # by default 0, 1, 2...
     plan: Tensor | None = None  # from `PagedAttention.plan`
+    num_queries: int = 1
     _gathers: GatherCache = field(default_factory=GatherCache, init=False, repr=False)
 
 
@@ -97,13 +101,13 @@ class PagedAttention:
         sizes = self.geometry
         if len(spans) > sizes.max_batch:
             raise ValueError(f"spans must number at most max_batch ({sizes.max_batch})")
-        end_token = 0
+        end_token, most_decoded = 0, min(num_tokens, sizes.max_batch * sizes.max_queries)
         for span in sorted(spans):
             if span.first_token < end_token or span.num_tokens < 1 or span.row < 0:
                 raise ValueError(f"spans must be apart, not empty and in a table row: {span}")
             end_token = span.first_token + span.num_tokens
             shared = isinstance(span, SharedPrefix)
-            if end_token > (min(num_tokens, sizes.max_batch) if shared else num_tokens):
+            if end_token > (most_decoded if shared else num_tokens):
                 raise ValueError(f"spans must lie within the call's queries: {span}")
             if shared and span.length % sizes.page_size:
                 raise ValueError(f"spans must share whole pages: {span}")
@@ -146,7 +150,7 @@ class PagedAttention:
         if (is_checked := launching.is_checked()) and batch.plan is not None:
             check_tensor("batch.plan", batch.plan, (None,), torch.int32, self.device)
         call = Call(
-            q, k_pool, v_pool, out, batch.table, batch.lengths, batch.rows,
+            q, k_pool, v_pool, out, batch.table, batch.lengths, batch.rows, batch.num_queries,
             None if batch.plan is None else PlanViews.of(batch.plan, len(q)),
             self.geometry.head_dim**-0.5 if scale is None else scale,
             window if window < MAX_WINDOW else 0, soft_cap, sinks, slopes, kv_scales,
@@ -188,12 +192,18 @@ class PagedAttention:
         sizes, device = self.geometry, self.device
         table_shape = None, sizes.max_pages
         check_tensor("batch.table", batch.table, table_shape, torch.int32, device, strided_dims=1)
-        if batch.plan is None and (batch.lengths is None or batch.lengths.numel() != num_tokens):
-            raise ValueError("batch.lengths must have an entry for each query, as there is no plan")
+        if not 1 <= batch.num_queries <= sizes.max_queries:
+            raise ValueError(
+                f"batch.num_queries must be from 1 to max_queries ({sizes.max_queries}), "
+                f"not {batch.num_queries}"
+            )
+        num_seqs = 0 if batch.lengths is None else batch.lengths.numel()
+        num_decoded = num_seqs * batch.num_queries
+        if batch.plan is None and (batch.lengths is None or num_decoded != num_tokens):
+            raise ValueError("batch.lengths must cover every query, as there is no plan")
         if batch.lengths is not None:
-            num_seqs = batch.lengths.numel()
             check_tensor("batch.lengths", batch.lengths, (num_seqs,), torch.int32, device)
-            if num_seqs > min(sizes.max_batch, num_tokens):
+            if num_seqs > sizes.max_batch or num_decoded > num_tokens:
                 raise ValueError(f"batch.lengths has {num_seqs} entries: over max_batch or len(q)")
             if batch.rows is not None:
                 check_tensor("batch.rows", batch.rows, (num_seqs,), torch.int32, device)

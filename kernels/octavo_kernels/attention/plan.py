@@ -37,7 +37,8 @@ class Chunk(NamedTuple):
 class SharedPrefix(NamedTuple):
     """Consecutive decode queries whose first `length` keys are the same pages, read once.
 
-    Each of the sequences is longer than that, and the attention has no window and no ALiBi.
+    The queries are all those of their sequences, and lie past the prefix. The attention has no
+    window and no ALiBi.
     """
 
     first_token: int
@@ -77,6 +78,7 @@ class Planner:
     num_workers: int  # tiles that the device runs at once for each KV head
     max_batch: int
     first_part: int  # the parts before it are the decode kernel's
+    max_queries: int = 1
 
     @classmethod
     def whole_tiles(cls, tile_tokens: int, max_batch: int) -> "Planner":
@@ -85,7 +87,8 @@ class Planner:
 
     @property
     def end_part(self) -> int:
-        return self.first_part + self.max_batch + self.num_workers * self.tile_tokens
+        num_decoded = self.max_batch * self.max_queries
+        return self.first_part + num_decoded + self.num_workers * self.tile_tokens
 
     def max_size(self, num_tokens: int) -> int:
         whole_tiles = num_tokens // self.tile_tokens + min(num_tokens, self.max_batch)

@@ -5,6 +5,7 @@ of workers for each KV head. So one long sequence, many short ones or any mix fi
 and the host plans nothing. A sequence that spans workers leaves one part in each for the merge.
 
 A cursor is (sequence, where it starts in the line); a run is (start, end, length of every run).
+`decodes` is (the sequences' lengths, the number of queries that each has).
 """
 
 from __future__ import annotations
@@ -15,24 +16,29 @@ from octavo_kernels.language import tl, triton
 
 @triton.jit
 def _measure(
-    lengths: tl.tensor, merges: tl.tensor, seq: tl.tensor, live: tl.tensor,
+    decodes: tl.tuple, merges: tl.tensor, seq: tl.tensor, live: tl.tensor,
     SHAPE: tl.constexpr, KEYS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """A sequence's length, shared keys, first key and cost: its tiles, and one for setting up."""
+    lengths, num_queries = decodes
     length = tl.load(lengths + seq, live, 0)
-    shared = length * 0 if merges is None else tl.load(merges + seq * MERGE_FIELDS + 2, live, 0)
-    first_key = tl.maximum(length - SHAPE.window, shared) if SHAPE.window else shared
+    shared = length * 0
+    if merges is not None:
+        shared = tl.load(merges + seq * num_queries * MERGE_FIELDS + 2, live, 0)
+    first_key = shared
+    if SHAPE.window:
+        first_key = tl.maximum(length - num_queries + 1 - SHAPE.window, shared)
     cost = tl.where(length > 0, (length + KEYS - 1) // KEYS - first_key // KEYS + 1, 0)
     return length, shared, first_key, cost
 
 
 @triton.jit
 def find_run(
-    lengths: tl.tensor, merges: tl.tensor, seqs: tl.tensor, num_seqs: tl.tensor,
+    decodes: tl.tuple, merges: tl.tensor, seqs: tl.tensor, num_seqs: tl.tensor,
     SHAPE: tl.constexpr, KEYS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The cursor and run of worker `program_id(1)`. `seqs` counts from 0 to at least `num_seqs`."""
-    costs = _measure(lengths, merges, seqs, seqs < num_seqs, SHAPE, KEYS)[3]
+    costs = _measure(decodes, merges, seqs, seqs < num_seqs, SHAPE, KEYS)[3]
     total = tl.sum(costs, 0)
     share = tl.maximum((total + tl.num_programs(1) - 1) // tl.num_programs(1), 1)
     start = tl.program_id(1) * share
@@ -43,7 +49,7 @@ def find_run(
 
 @triton.jit
 def next_segment(
-    cursor: tl.tuple, run: tl.tuple, lengths: tl.tensor, merges: tl.tensor,
+    cursor: tl.tuple, run: tl.tuple, decodes: tl.tuple, merges: tl.tensor,
     SHAPE: tl.constexpr, KEYS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The cursor after this sequence, and this worker's piece of it.
@@ -53,7 +59,7 @@ def next_segment(
     """
     seq, seq_start = cursor
     run_start, run_end, share = run
-    length, shared, first_key, cost = _measure(lengths, merges, seq, seq >= 0, SHAPE, KEYS)
+    length, shared, first_key, cost = _measure(decodes, merges, seq, seq >= 0, SHAPE, KEYS)
     shift = first_key // KEYS - (seq_start + 1)  # from a place in the line to a tile of `seq`
     low = tl.maximum((run_start + shift) * KEYS, first_key)
     high = tl.minimum((run_end + shift) * KEYS, length)
@@ -66,9 +72,24 @@ def next_segment(
 def claim_part(
     split_seqs: tl.tensor, seq: tl.tensor, num_parts: tl.tensor, is_first: tl.tensor
 ) -> tl.tensor:
-    """The part for this worker's piece of `seq`. The first piece tells the merge of them all."""
+    """The part for this worker's piece of `seq`. The first piece tells the merge of them all.
+
+    Query `i` has the part `part * num_queries + i` of the scratch memory.
+    """
     part = seq + tl.program_id(1)  # along the line neither term falls, so the sum is unique
     if is_first & (tl.program_id(0) == 0):
         tl.store(split_seqs + 2 * seq, part)
         tl.store(split_seqs + 2 * seq + 1, num_parts)
     return part
+
+
+@triton.jit
+def own_queries(rows: tl.tensor, num_queries: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """For each of a program's `rows`: which of a sequence's queries, which head, and if it exists.
+
+    The heads of all queries are laid end to end. Where one program cannot hold them all, axis 2 of
+    the grid counts several. They run at the same time, so all but one find the keys in L2.
+    """
+    rows += tl.program_id(2) * rows.shape[0]
+    offsets = rows // SHAPE.group
+    return offsets, tl.program_id(0) * SHAPE.group + rows % SHAPE.group, offsets < num_queries

@@ -13,41 +13,88 @@ from octavo_kernels.checks import check_starts, check_tensor
 from octavo_kernels.language import tl, triton
 
 # These vary from step to step, in value or in alignment.
-BATCH_ARGUMENTS = ["starts", "sources", "targets", "num_sequences", "num_tokens"]
+BATCH_ARGUMENTS = [
+    *("starts", "sources", "targets", "draft_counts", "accepted_counts"),
+    *("num_sequences", "num_tokens", "longest"),
+]
 ANY_LENGTH = 2**31 - 1
+
+
+class Drafts(NamedTuple):
+    """Tokens that may be taken back, for speculative decoding. The tensors are int32 [sequences].
+
+    The last `counts[i]` tokens of sequence i are drafts. Its target gets the state before them,
+    and beside it a small record of each. The next step first replays the `accepted[i]` records of
+    its source that turned out right. So only an empty sequence that accepts none touches nothing.
+    """
+
+    counts: Tensor
+    accepted: Tensor
+    most: int  # A sequence with drafts has at most this many, and one token before them.
+
+
+class StateSpan(NamedTuple):
+    """One sequence of a `StateBatch`, for the twins."""
+
+    start: int
+    first_draft: int
+    end: int
+    source: int
+    target: int
+    accepted: int
 
 
 class StateBatch(NamedTuple):
     """Sequence i has the tokens from `starts[i]` to `starts[i + 1]`. The tensors are int32.
 
-    It starts from the state in slot `sources[i]`, or afresh if that is -1, and leaves its state
-    in slot `targets[i]`. That may be its source, but no other sequence's source or target. An empty
+    It starts from the state at index `sources[i]`, or afresh if that is -1, and leaves its state
+    at `targets[i]`. That may be its source, but no other sequence's source or target. An empty
     sequence touches nothing. Tokens after the last sequence are padding, with undefined results.
     """
 
     starts: Tensor  # [sequences + 1], from 0
     sources: Tensor
     targets: Tensor
-    decode_only: bool = False  # promises that no sequence has more than one token
+    decode_only: bool = False  # promises that no sequence is longer than `decode_length`
+    drafts: Drafts | None = None
 
-    def check(self, device: torch.device) -> None:
+    @property
+    def decode_length(self) -> int:
+        return 1 + self.drafts.most if self.drafts else 1
+
+    def arguments(self) -> tuple[Tensor | None, ...]:
+        return *self[:3], *(self.drafts[:2] if self.drafts else (None, None))
+
+    def check(self, device: torch.device, room: int) -> None:
+        """A state has `room` for this many drafts."""
         check_tensor("batch.sources", self.sources, (None,), torch.int32, device)
-        check_tensor("batch.targets", self.targets, self.sources.shape, torch.int32, device)
+        shape = self.sources.shape
+        check_tensor("batch.targets", self.targets, shape, torch.int32, device)
         check_tensor("batch.starts", self.starts, (len(self.sources) + 1,), torch.int32, device)
+        if drafts := self.drafts:
+            check_tensor("batch.drafts.counts", drafts.counts, shape, torch.int32, device)
+            check_tensor("batch.drafts.accepted", drafts.accepted, shape, torch.int32, device)
+            if not 0 <= drafts.most <= room:
+                raise ValueError(f"batch.drafts.most must be from 0 to {room}, not {drafts.most}")
 
-    def sequences(self, num_tokens: int) -> Iterator[tuple[slice, int, int]]:
-        """The tokens, source and target of each that is not empty. For the twins."""
-        starts, sources, targets = (
-            self.starts.tolist(),
-            self.sources.tolist(),
-            self.targets.tolist(),
+    def spans(self, num_tokens: int, room: int) -> Iterator[StateSpan]:
+        """The sequences that touch a state."""
+        starts, sources, targets, counts, accepted_counts = (
+            [0] * len(self.sources) if each is None else each.tolist() for each in self.arguments()
         )
         check_starts("batch.starts", starts, num_tokens)
-        for start, end, source, target in zip(starts, starts[1:], sources, targets, strict=False):
-            if self.decode_only and end - start > 1:
-                raise ValueError(f"batch.decode_only is set for a sequence of {end - start} tokens")
-            if start < end:
-                yield slice(start, end), source, target
+        for start, end, source, target, count, accepted in zip(
+            starts, starts[1:], sources, targets, counts, accepted_counts, strict=False
+        ):
+            length = end - start
+            if self.decode_only and length > self.decode_length:
+                raise ValueError(f"batch.decode_only is set for a sequence of {length} tokens")
+            if count and not 0 < count < length <= self.decode_length:
+                raise ValueError(f"batch.drafts.counts holds {count} for {length} tokens")
+            if not 0 <= accepted <= (0 if source < 0 else room):
+                raise ValueError(f"batch.drafts.accepted holds {accepted} for the source {source}")
+            if length or accepted:
+                yield StateSpan(start, end - count, end, source, target, accepted)
 
 
 def count_lanes(batch: StateBatch, programs_per_sequence: int, gpu: launching.Gpu) -> int:
@@ -60,21 +107,42 @@ def count_lanes(batch: StateBatch, programs_per_sequence: int, gpu: launching.Gp
 
 @triton.jit
 def span_of_sequences(
-    lanes: tl.tensor, starts: tl.tensor, num_sequences: tl.tensor,
-    SHORTEST: tl.constexpr, LONGEST: tl.constexpr,
+    lanes: tl.tensor, starts: tl.tensor, accepted_counts: tl.tensor, num_sequences: tl.tensor,
+    shortest: tl.tensor, longest: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
-    """The range that holds all sequences of these lengths. `lanes` count from 0."""
+    """The range that holds all sequences of these lengths, and all that accept drafts.
+
+    `lanes` count from 0.
+    """
     first, end = num_sequences, 0
     for base in range(0, num_sequences, lanes.shape[0]):
         sequences = base + lanes
         inside = sequences < num_sequences
-        lengths = tl.load(starts + sequences + 1, inside, 0) - tl.load(
-            starts + sequences, inside, 0
-        )
-        wanted = (lengths >= SHORTEST) & (lengths <= LONGEST)
+        ends = tl.load(starts + sequences + 1, inside, 0)
+        lengths = ends - tl.load(starts + sequences, inside, 0)
+        wanted = (lengths >= shortest) & (lengths <= longest)
+        if accepted_counts is not None:
+            wanted |= tl.load(accepted_counts + sequences, inside, 0) > 0
         first = tl.minimum(first, tl.min(tl.where(wanted, sequences, num_sequences)))
         end = tl.maximum(end, tl.max(tl.where(wanted, sequences + 1, 0)))
     return first, end
+
+
+@triton.jit
+def count_of(counts: tl.tensor, sequence: tl.tensor) -> tl.tensor:
+    """A sequence's drafts or accepted drafts, which are none in a batch without `Drafts`."""
+    return 0 if counts is None else tl.load(counts + sequence)
+
+
+@triton.jit
+def settled_indexes(
+    sources: tl.tensor, targets: tl.tensor, accepted_counts: tl.tensor, sequence: tl.tensor
+) -> tl.tuple:
+    """A prompt's source and target. Accepted drafts were already replayed into the target."""
+    source, target = tl.load(sources + sequence), tl.load(targets + sequence)
+    if accepted_counts is not None:
+        source = tl.where(tl.load(accepted_counts + sequence) > 0, target, source)
+    return source.to(tl.int64), target.to(tl.int64)
 
 
 @triton.jit

@@ -26,6 +26,7 @@ from octavo_kernels.recurrent.batch import (
     StateBatch,
     count_lanes,
     sequence_of,
+    settled_indexes,
     span_of_sequences,
 )
 from octavo_kernels.recurrent.heads import (
@@ -79,7 +80,9 @@ def advance_by_chunks(
     factors = states.new_empty(num_chunks, heads.VALUE_HEADS, 4, tile.chunk)
     inputs, prepared, sizes = (qkv, qkv.stride(0)), (matrices, factors), heads.constants()
     preparing = *inputs, *gates.arguments(), *prepared, batch.starts, len(batch.sources), sizes
-    scanning = states, states.stride(0), out, *batch[:3], len(batch.sources), sizes
+    accepted = batch.drafts.accepted if batch.drafts else None
+    sequences = *batch[:3], accepted, len(batch.sources), batch.decode_length
+    scanning = states, states.stride(0), out, *sequences, sizes
     chunk_grid = (num_chunks * heads.VALUE_HEADS,)
     parts = launching.ceil_div(heads.VALUE_DIM, tile.values)
     grid = parts, heads.VALUE_HEADS, count_lanes(batch, parts * heads.VALUE_HEADS, gpu)
@@ -172,28 +175,32 @@ def _delta_prepare_kernel(
 @triton.jit(do_not_specialize=BATCH_ARGUMENTS)
 def _delta_scan_kernel(
     qkv: tl.tensor, qkv_stride: tl.tensor, matrices: tl.tensor, factors: tl.tensor,
-    states: tl.tensor, slot_stride: tl.tensor, out: tl.tensor,
-    starts: tl.tensor, sources: tl.tensor, targets: tl.tensor, num_sequences: tl.tensor,
+    states: tl.tensor, state_stride: tl.tensor, out: tl.tensor,
+    starts: tl.tensor, sources: tl.tensor, targets: tl.tensor, accepted_counts: tl.tensor,
+    num_sequences: tl.tensor, longest: tl.tensor,
     HEADS: Heads, CHUNK: tl.constexpr, VALUES: tl.constexpr, STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Everything is transposed, so that each product's left side is already in registers."""
+    """Everything is transposed, so that each product's left side is already in registers.
+
+    Sequences of up to `longest` tokens are the token kernel's.
+    """
     head = tl.program_id(1)
     q_column, k_column, v_column = head_columns(head, HEADS)
     indices, keys = tl.arange(0, CHUNK), tl.arange(0, HEADS.KEY_BLOCK)[None, :]
     values = tl.program_id(0) * VALUES + tl.arange(0, VALUES)[:, None]
     is_key, is_value = keys < HEADS.KEY_DIM, values < HEADS.VALUE_DIM
     cells = (head * HEADS.KEY_DIM + keys) * HEADS.VALUE_DIM + values
-    first, last = span_of_sequences(tl.arange(0, 1024), starts, num_sequences, 2, _ANY_LENGTH)
+    lanes = tl.arange(0, 1024)
+    first, last = span_of_sequences(lanes, starts, None, num_sequences, longest + 1, _ANY_LENGTH)
     wait_for_previous_kernel(PDL)
 
     for sequence in range(first + tl.program_id(2), last, tl.num_programs(2)):
         start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
-        source = tl.load(sources + sequence).to(tl.int64)
-        target = tl.load(targets + sequence).to(tl.int64)
-        if end - start > 1:
+        source, target = settled_indexes(sources, targets, accepted_counts, sequence)
+        if end - start > longest:
             stored = is_value & (keys < tl.where(source < 0, 0, HEADS.KEY_DIM))
-            state = tl.load(states + source * slot_stride + cells, stored, 0.0)
+            state = tl.load(states + source * state_stride + cells, stored, 0.0)
             for chunk in tl.range(start // CHUNK, tl.cdiv(end, CHUNK), num_stages=STAGES):
                 base = tl.cast(chunk, tl.int64) * CHUNK
                 own = (chunk * CHUNK + indices >= start) & (chunk * CHUNK + indices < end)
@@ -220,5 +227,5 @@ def _delta_scan_kernel(
                 WIDTH: tl.constexpr = HEADS.VALUE_HEADS * HEADS.VALUE_DIM
                 place = out + base * WIDTH + head * HEADS.VALUE_DIM
                 tl.store(place + (indices[None, :] * WIDTH + values), result, written)
-            tl.store(states + target * slot_stride + cells, state, is_value & is_key)
+            tl.store(states + target * state_stride + cells, state, is_value & is_key)
     let_next_kernel_start(PDL)

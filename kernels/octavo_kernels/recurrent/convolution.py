@@ -15,9 +15,9 @@ from octavo_kernels.checks import check_activations, check_tensor
 from octavo_kernels.classes import checks_classes
 from octavo_kernels.dense.activation import activated
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
-from octavo_kernels.recurrent.batch import BATCH_ARGUMENTS, StateBatch
+from octavo_kernels.recurrent.batch import BATCH_ARGUMENTS, StateBatch, count_of
 
-_BULK_TOKENS, _BULK_CHANNELS, _EDGE_CHANNELS = 8, 1024, 512
+_BULK_TOKENS, _BULK_CHANNELS, _EDGE_CELLS = 8, 1024, 2048
 
 
 @checks_classes
@@ -25,15 +25,19 @@ def short_convolution(x: Tensor, weight: Tensor, histories: Tensor, batch: State
     """Return the SiLU of each channel's causal convolution, for `x` [tokens, channels].
 
     `weight` is [taps, channels], and its last row multiplies the current token. `histories` is
-    [slots, taps - 1, channels]: a sequence's state is its last inputs, oldest first.
+    [states, taps - 1, channels]: a sequence's state is its last inputs, oldest first. With
+    `batch.drafts`, each history has further rows, one for each draft that it can record.
     """
     check_activations("x", x)
     num_tokens, width = x.shape
     check_tensor("weight", weight, (None, width), x.dtype, x.device)
     if (taps := len(weight)) < 2:
         raise ValueError(f"weight must have at least 2 taps, not {taps}")
-    check_tensor("histories", histories, (None, taps - 1, width), x.dtype, x.device, strided_dims=1)
-    batch.check(x.device)
+    shape = None, None if batch.drafts else taps - 1, width
+    check_tensor("histories", histories, shape, x.dtype, x.device, strided_dims=1)
+    if (room := histories.size(1) - (taps - 1)) < 0:
+        raise ValueError(f"histories must have {taps - 1} rows or more, not {histories.size(1)}")
+    batch.check(x.device, room)
 
     gpu = launching.gpu_of(x.device)
     if gpu is None or not num_tokens or not len(batch.sources):
@@ -46,26 +50,31 @@ def short_convolution(x: Tensor, weight: Tensor, histories: Tensor, batch: State
             x, x.stride(0), weight, out, num_tokens,
             WIDTH=width, TAPS=taps, TOKENS=_BULK_TOKENS, BLOCK=_BULK_CHANNELS,
         )  # fmt: skip
-    grid = len(batch.sources), launching.ceil_div(width, _EDGE_CHANNELS)
+    rows = launching.power_of_two(taps - 1 + room)
+    channels = max(_EDGE_CELLS // rows, 64)
+    grid = len(batch.sources), launching.ceil_div(width, channels)
     launching.launch(
         _convolve_edges_kernel, gpu, grid,
-        x, x.stride(0), weight, histories, histories.stride(0), out, *batch[:3],
-        WIDTH=width, TAPS=taps, ROWS=launching.power_of_two(taps - 1), BLOCK=_EDGE_CHANNELS,
+        x, x.stride(0), weight, histories, histories.stride(0), out, *batch.arguments(),
+        WIDTH=width, TAPS=taps, ROWS=rows, BLOCK=channels,
     )  # fmt: skip
     return out
 
 
 def _twin(x: Tensor, weight: Tensor, histories: Tensor, batch: StateBatch) -> Tensor:
     out, weight = torch.zeros_like(x), weight.float()
-    fresh = histories.new_zeros(histories.shape[1:])
-    for tokens, source, target in batch.sequences(len(x)):
-        inputs = torch.cat([fresh if source < 0 else histories[source], x[tokens]]).float()
-        length = tokens.stop - tokens.start
+    kept = len(weight) - 1
+    fresh = histories.new_zeros(kept, x.size(1))
+    for span in batch.spans(len(x), histories.size(1) - kept):
+        past = fresh if span.source < 0 else histories[span.source, span.accepted :][:kept]
+        tokens, length = slice(span.start, span.end), span.end - span.start
+        inputs = torch.cat([past, x[tokens]]).float()
         total = inputs[:length] * weight[0]
         for tap in range(1, len(weight)):
             total.addcmul_(inputs[tap : tap + length], weight[tap])
         out[tokens] = F.silu(total, inplace=True)
-        histories[target] = inputs[length:]
+        last = inputs[span.first_draft - span.start :]
+        histories[span.target, : len(last)] = last
     return out
 
 
@@ -100,8 +109,9 @@ def _convolve_bulk_kernel(
 @triton.jit(do_not_specialize=BATCH_ARGUMENTS)
 def _convolve_edges_kernel(
     x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor,
-    histories: tl.tensor, slot_stride: tl.tensor, out: tl.tensor,
+    histories: tl.tensor, state_stride: tl.tensor, out: tl.tensor,
     starts: tl.tensor, sources: tl.tensor, targets: tl.tensor,
+    draft_counts: tl.tensor, accepted_counts: tl.tensor,
     WIDTH: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -112,25 +122,27 @@ def _convolve_edges_kernel(
     length = tl.load(starts + sequence + 1) - start
     source = tl.load(sources + sequence).to(tl.int64)
     target = tl.load(targets + sequence).to(tl.int64)
+    accepted = count_of(accepted_counts, sequence)
+    num_kept = KEPT + count_of(draft_counts, sequence)
     rows = tl.arange(0, ROWS)[:, None]
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     wait_for_previous_kernel(PDL)
 
-    if length > 0:
+    if length + accepted > 0:
         # Both are indexed by the distance from the sequence's first token.
         present = x + start * x_stride + channels
-        past = histories + source * slot_stride + KEPT * WIDTH + channels
+        past = histories + source * state_stride + (KEPT + accepted) * WIDTH + channels
         oldest = tl.where(source < 0, 0, -KEPT)
-        kept = (rows < KEPT) & (channels < WIDTH)
-        redone = kept & (rows < length)
+        kept = (rows < num_kept) & (channels < WIDTH)
+        redone = (rows < length) & (channels < WIDTH)
         total = tl.zeros((ROWS, BLOCK), tl.float32)
         for tap in tl.static_range(TAPS):
             inputs = _inputs_at(rows + (tap - KEPT), redone, oldest, past, WIDTH, present, x_stride)
             total += inputs * tl.load(weight + tap * WIDTH + channels, channels < WIDTH, 0.0)
-        last = _inputs_at(rows + (length - KEPT), kept, oldest, past, WIDTH, present, x_stride)
+        last = _inputs_at(rows + (length - num_kept), kept, oldest, past, WIDTH, present, x_stride)
         tl.store(out + (start + rows) * WIDTH + channels, activated(total, "silu"), redone)
         tl.debug_barrier()  # the target may be the source, which other threads read
-        tl.store(histories + target * slot_stride + rows * WIDTH + channels, last, kept)
+        tl.store(histories + target * state_stride + rows * WIDTH + channels, last, kept)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from octavo_kernels.recurrent import twin
 from octavo_kernels.recurrent.batch import ANY_LENGTH, StateBatch
 from octavo_kernels.recurrent.chunks import advance_by_chunks
 from octavo_kernels.recurrent.gating import norm_and_gate, norm_and_gate_twin
-from octavo_kernels.recurrent.heads import DeltaGates, Heads
+from octavo_kernels.recurrent.heads import DECAY_WIDTH, DeltaGates, Heads
 from octavo_kernels.recurrent.step import advance_by_tokens
 
 MAX_DELTA_HEAD_DIM = 128
@@ -27,10 +27,11 @@ def gated_delta_rule(
     batch: StateBatch,
     *,
     gated_norm: tuple[Norm, Tensor] | None = None,
+    draft_updates: Tensor | None = None,
 ) -> Tensor:
     """Advance each sequence's state by its tokens, and return [tokens, value heads * value_dim].
 
-    `qkv` is [tokens, Q | K | V] and `states` is fp32 [slots, value heads, key_dim, value_dim].
+    `qkv` is [tokens, Q | K | V] and `states` is fp32 [states, value heads, key_dim, value_dim].
     Q and K may have fewer heads, each shared by consecutive value heads. They are scaled to the
     length 1, and then for each token and head:
 
@@ -39,26 +40,52 @@ def gated_delta_rule(
     `gated_norm` is an RMS norm for each head's output, and a gate of the result's shape, whose
     SiLU then multiplies it.
 
+    With `batch.drafts`, `draft_updates` is fp32 [states, *draft_updates_shape(...)]. It records
+    what each draft would do to the state.
+
     Under `batch_invariant`, prompts too go token by token. That is slower, and on a GPU gives the
     same bits however a sequence is cut and batched.
     """
     heads = _check(qkv, gates, states, gated_norm)
-    batch.check(qkv.device)
+    batch.check(qkv.device, _check_draft_updates(draft_updates, states, batch))
     gpu = launching.gpu_of(qkv.device)
     if gpu is None or not len(qkv) or not len(batch.sources):
-        out = twin.advance(qkv, gates, states, batch, heads)
+        out = twin.advance(qkv, gates, states, draft_updates, batch, heads)
         return norm_and_gate_twin(out, *gated_norm) if gated_norm else out.flatten(1).to(qkv.dtype)
 
     out = qkv.new_empty(len(qkv), heads.VALUE_HEADS * heads.VALUE_DIM)
+    pools = states, draft_updates if batch.drafts else None
     if (invariant := launching.is_batch_invariant()) or batch.decode_only:
-        longest = ANY_LENGTH if invariant else 1
-        advance_by_tokens(qkv, gates, states, batch, heads, out, gpu, gated_norm, longest)
+        longest = ANY_LENGTH if invariant else batch.decode_length
+        advance_by_tokens(qkv, gates, pools, batch, heads, out, gpu, gated_norm, longest)
         return out
-    advance_by_tokens(qkv, gates, states, batch, heads, out, gpu, None, longest=1)
+    advance_by_tokens(qkv, gates, pools, batch, heads, out, gpu, None, batch.decode_length)
     advance_by_chunks(qkv, gates, states, batch, heads, out, gpu)
     if gated_norm:
         norm_and_gate(out, *gated_norm, gpu)
     return out
+
+
+@checks_classes
+def draft_updates_shape(
+    max_drafts: int, value_heads: int, key_dim: int, value_dim: int
+) -> tuple[int, int, int]:
+    """Of one state's records. Each holds a key, the value written under it, and the decay."""
+    return value_heads, max_drafts, key_dim + value_dim + DECAY_WIDTH
+
+
+def _check_draft_updates(draft_updates: Tensor | None, states: Tensor, batch: StateBatch) -> int:
+    """Returns the number of drafts that a state can record."""
+    if draft_updates is None:
+        if batch.drafts:
+            raise ValueError("draft_updates must be given with batch.drafts")
+        return 0
+    value_heads, _, width = draft_updates_shape(0, *states.shape[1:])
+    shape = len(states), value_heads, None, width
+    check_tensor(
+        "draft_updates", draft_updates, shape, torch.float32, states.device, strided_dims=1
+    )
+    return draft_updates.size(2)
 
 
 def _check(

@@ -11,6 +11,7 @@ from octavo_kernels.language import tl, triton
 
 L2_EPS = 1e-6
 _L2_EPS = tl.constexpr(L2_EPS)
+DECAY_WIDTH = 4  # A draft's record ends with its decay, padded so that the next is aligned.
 
 
 class DeltaGates(NamedTuple):

@@ -17,10 +17,12 @@ from octavo_kernels.recurrent.batch import (
     BATCH_ARGUMENTS,
     StateBatch,
     count_lanes,
+    count_of,
     span_of_sequences,
 )
 from octavo_kernels.recurrent.gating import normed_and_gated
 from octavo_kernels.recurrent.heads import (
+    DECAY_WIDTH,
     DeltaGates,
     Heads,
     head_columns,
@@ -29,12 +31,13 @@ from octavo_kernels.recurrent.heads import (
 )
 
 _MODE = 1
+_DECAY_WIDTH = tl.constexpr(DECAY_WIDTH)
 
 
 def advance_by_tokens(
     qkv: Tensor,
     gates: DeltaGates,
-    states: Tensor,
+    pools: tuple[Tensor, Tensor | None],
     batch: StateBatch,
     heads: Heads,
     out: Tensor,
@@ -42,105 +45,149 @@ def advance_by_tokens(
     gated_norm: tuple[Norm, Tensor] | None,
     longest: int,
 ) -> None:
-    """Leaves sequences of more than `longest` tokens alone."""
+    """Of a sequence with more than `longest` tokens, this only replays the accepted drafts."""
+    states, records = pools
+    recording = (None, 0, 0) if records is None else (records, *records.stride()[:2])
     epilogue: tuple[Tensor | float | None, ...] = None, 0.0, None, 0
     if gated_norm:
         norm, gate = gated_norm
         epilogue = norm.weight, norm.eps, gate, gate.stride(0)
+    num_warps = max(heads.KEY_BLOCK * heads.VALUE_BLOCK // 2048, 1)
     grid = heads.VALUE_HEADS, count_lanes(batch, heads.VALUE_HEADS, gpu)
-    at_once = max(16 // _choose_warps(heads) * gpu.num_sms // heads.VALUE_HEADS, 1)
-    if _MODE == 2:
+    at_once = max(16 // num_warps * gpu.num_sms // heads.VALUE_HEADS, 1)
+    if _MODE >= 2:
         grid = heads.VALUE_HEADS, min(at_once, len(batch.sources))
+    aligned = (heads.KEY_DIM | heads.VALUE_DIM | states.stride(0) | states.data_ptr()) % 16 == 0
     launching.launch(
         _delta_step_kernel, gpu, grid,
-        qkv, qkv.stride(0), *gates.arguments(), states, states.stride(0), *epilogue, out,
-        *batch[:3], len(batch.sources), heads.constants(),
-        AHEAD=at_once if gpu.architecture >= 90 and _MODE else 0,
-        LONGEST=longest, num_warps=_choose_warps(heads), num_stages=1, maxnreg=128,
+        qkv, qkv.stride(0), *gates.arguments(), states, states.stride(0), *recording, *epilogue,
+        out, *batch.arguments(), len(batch.sources), longest, heads.constants(),
+        AHEAD=at_once if gpu.architecture >= 90 and aligned and _MODE % 3 else 0,
+        SINGLE=longest == 1 and records is None, num_warps=num_warps, num_stages=1, maxnreg=128,
     )  # fmt: skip
-
-
-def _choose_warps(heads: Heads) -> int:
-    return max(heads.KEY_BLOCK * heads.VALUE_BLOCK // 2048, 1)
 
 
 @triton.jit
 def _warm_l2(
-    states: tl.tensor, slot_stride: tl.tensor, sources: tl.tensor,
+    states: tl.tensor, state_stride: tl.tensor, sources: tl.tensor,
     sequence: tl.tensor, end: tl.tensor, HEADS: Heads,
 ) -> None:  # fmt: skip
-    """Ask for a head's state, one piece for each thread, unless `sequence` is past the `end`."""
+    """Ask for a head's state, one piece for each warp, unless `sequence` is past the `end`."""
     source = tl.load(sources + sequence, sequence < end, -1).to(tl.int64)
     pieces = tl.arange(0, 256)
     PIECE: tl.constexpr = HEADS.KEY_DIM * HEADS.VALUE_DIM // 8
     prefetch(
-        states + source * slot_stride + pieces // 32 * PIECE,
+        states + source * state_stride + pieces // 32 * PIECE,
         tl.where((source >= 0) & (pieces % 32 == 0), PIECE, 0),
     )
+
+
+@triton.jit
+def _written(decayed: tl.tensor, k: tl.tensor, update: tl.tensor) -> tl.tensor:
+    """The rounding is spelled out, so that a replayed draft leaves the same bits as a token."""
+    keys, updates = tl.broadcast(k[:, None], update[None, :])
+    return tl.fma(keys, updates, decayed)
+
+
+@triton.jit
+def _replay(state: tl.tensor, record: tl.tensor, HEADS: Heads) -> tl.tensor:
+    keys, values = tl.arange(0, HEADS.KEY_BLOCK), tl.arange(0, HEADS.VALUE_BLOCK)
+    k = tl.load(record + keys, keys < HEADS.KEY_DIM, 0.0)
+    update = tl.load(record + HEADS.KEY_DIM + values, values < HEADS.VALUE_DIM, 0.0)
+    return _written(state * tl.load(record + HEADS.KEY_DIM + HEADS.VALUE_DIM), k, update)
+
+
+@triton.jit
+def _advance(
+    state: tl.tensor, token: tl.tensor, inputs: tl.tuple, out: tl.tensor,
+    norm: tl.tuple, gate: tl.tensor, record: tl.tensor, HEADS: Heads,
+) -> tl.tensor:  # fmt: skip
+    """Write a token's output, and its `record` if it is a draft. Returns the new state."""
+    qkv, qkv_stride, a, a_stride, b, b_stride, a_log, dt_bias = inputs
+    gain, eps, gate_stride = norm
+    head, row = tl.program_id(0), qkv + token * qkv_stride
+    q_column, k_column, v_column = head_columns(head, HEADS)
+    keys, values = tl.arange(0, HEADS.KEY_BLOCK), tl.arange(0, HEADS.VALUE_BLOCK)
+    is_key, is_value = keys < HEADS.KEY_DIM, values < HEADS.VALUE_DIM
+    columns = head * HEADS.VALUE_DIM + values
+    q = tl.load(row + q_column + keys, is_key, 0.0)
+    k = tl.load(row + k_column + keys, is_key, 0.0)
+    v = tl.load(row + v_column + values, is_value, 0.0)
+    if gate is not None:
+        gates = tl.load(gate + token * gate_stride + columns, is_value, 0.0)
+    log_decay, strength = log_decay_and_strength(
+        tl.load(a + token * a_stride + head), tl.load(b + token * b_stride + head), a_log, dt_bias
+    )
+    q_scale, k_scale = unit_scales(q, k, HEADS.KEY_DIM)
+    q, k, decay = q * q_scale, k * k_scale, tl.exp(log_decay)
+
+    state *= decay
+    update = strength * (v - tl.sum(k[:, None] * state, 0))
+    state = _written(state, k, update)
+    result = tl.sum(q[:, None] * state, 0)
+    if gate is not None:
+        result = normed_and_gated(result, gain, eps, gates, HEADS.VALUE_DIM)
+    tl.store(out + token * (HEADS.VALUE_HEADS * HEADS.VALUE_DIM) + columns, result, is_value)
+    if record is not None:
+        tl.store(record + keys, k, is_key)
+        tl.store(record + HEADS.KEY_DIM + values, update, is_value)
+        tl.store(record + HEADS.KEY_DIM + HEADS.VALUE_DIM, decay)
+    return state
 
 
 @triton.jit(do_not_specialize=BATCH_ARGUMENTS)
 def _delta_step_kernel(
     qkv: tl.tensor, qkv_stride: tl.tensor,
     a: tl.tensor, b: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor,
-    a_stride: tl.tensor, b_stride: tl.tensor, states: tl.tensor, slot_stride: tl.tensor,
+    a_stride: tl.tensor, b_stride: tl.tensor, states: tl.tensor, state_stride: tl.tensor,
+    records: tl.tensor, record_stride: tl.tensor, record_head_stride: tl.tensor,
     norm_gain: tl.tensor, eps: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor, out: tl.tensor,
-    starts: tl.tensor, sources: tl.tensor, targets: tl.tensor, num_sequences: tl.tensor,
-    HEADS: Heads, AHEAD: tl.constexpr, LONGEST: tl.constexpr, PDL: tl.constexpr,
+    starts: tl.tensor, sources: tl.tensor, targets: tl.tensor,
+    draft_counts: tl.tensor, accepted_counts: tl.tensor,
+    num_sequences: tl.tensor, longest: tl.tensor,
+    HEADS: Heads, AHEAD: tl.constexpr, SINGLE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`AHEAD` is the number of sequences that run at once. `SINGLE` says that `longest` is 1."""
     let_next_kernel_start(PDL)
+    RECORD: tl.constexpr = HEADS.KEY_DIM + HEADS.VALUE_DIM + _DECAY_WIDTH
     head = tl.program_id(0)
-    q_column, k_column, v_column = head_columns(head, HEADS)
-    keys, values = tl.arange(0, HEADS.KEY_BLOCK), tl.arange(0, HEADS.VALUE_BLOCK)
-    is_key, is_value = keys < HEADS.KEY_DIM, values < HEADS.VALUE_DIM
+    keys, values = tl.arange(0, HEADS.KEY_BLOCK)[:, None], tl.arange(0, HEADS.VALUE_BLOCK)
+    is_value = values < HEADS.VALUE_DIM
     states += head * (HEADS.KEY_DIM * HEADS.VALUE_DIM)
-    cells = keys[:, None] * HEADS.VALUE_DIM + values[None, :]
-    columns = head * HEADS.VALUE_DIM + values
+    cells = keys * HEADS.VALUE_DIM + values[None, :]
     head_a_log, head_dt_bias = tl.load(a_log + head), tl.load(dt_bias + head)
-    if norm_gain is not None:
-        gain = tl.load(norm_gain + values, is_value, 0.0)
-    first, last = span_of_sequences(tl.arange(0, 1024), starts, num_sequences, 1, LONGEST)
+    inputs = qkv, qkv_stride, a, a_stride, b, b_stride, head_a_log, head_dt_bias
+    norm = eps if gate is None else tl.load(norm_gain + values, is_value, 0.0), eps, gate_stride
+    lanes = tl.arange(0, 1024)
+    first, last = span_of_sequences(lanes, starts, accepted_counts, num_sequences, 1, longest)
     if AHEAD:
-        _warm_l2(
-            states,
-            slot_stride,
-            sources,
-            first + tl.program_id(1),
-            tl.minimum(last, first + AHEAD),
-            HEADS,
-        )
+        end_of_wave = tl.minimum(last, first + AHEAD)
+        _warm_l2(states, state_stride, sources, first + tl.program_id(1), end_of_wave, HEADS)
     wait_for_previous_kernel(PDL)
 
     for sequence in range(first + tl.program_id(1), last, tl.num_programs(1)):
-        start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+        start = tl.load(starts + sequence).to(tl.int64)
+        length = (tl.load(starts + sequence + 1) - start).to(tl.int32)
+        length = tl.where(length <= longest, length, 0)
         source = tl.load(sources + sequence).to(tl.int64)
         target = tl.load(targets + sequence).to(tl.int64)
+        accepted, num_drafts = count_of(accepted_counts, sequence), count_of(draft_counts, sequence)
         if AHEAD:
-            _warm_l2(states, slot_stride, sources, sequence + AHEAD, last, HEADS)
-        if (end > start) & (end - start <= LONGEST):
-            stored = (keys < tl.where(source < 0, 0, HEADS.KEY_DIM))[:, None] & is_value[None, :]
-            state = tl.load(states + source * slot_stride + cells, stored, 0.0)
-            for offset in range(1 if LONGEST == 1 else end - start):
-                token = start.to(tl.int64) + offset
-                row = qkv + token * qkv_stride
-                q = tl.load(row + q_column + keys, is_key, 0.0)
-                k = tl.load(row + k_column + keys, is_key, 0.0)
-                v = tl.load(row + v_column + values, is_value, 0.0)
-                if norm_gain is not None:
-                    gates = tl.load(gate + token * gate_stride + columns, is_value, 0.0)
-                log_decay, strength = log_decay_and_strength(
-                    tl.load(a + token * a_stride + head), tl.load(b + token * b_stride + head),
-                    head_a_log, head_dt_bias,
-                )  # fmt: skip
-                q_scale, k_scale = unit_scales(q, k, HEADS.KEY_DIM)
-                q, k = (q * q_scale)[:, None], (k * k_scale)[:, None]
-
-                state *= tl.exp(log_decay)
-                state += k * (strength * (v - tl.sum(k * state, 0)))[None, :]
-                result = tl.sum(q * state, 0)
-                if norm_gain is not None:
-                    result = normed_and_gated(result, gain, eps, gates, HEADS.VALUE_DIM)
-                place = out + token * (HEADS.VALUE_HEADS * HEADS.VALUE_DIM)
-                tl.store(place + columns, result, is_value)
-            inside = is_key[:, None] & is_value[None, :]
-            tl.store(states + target * slot_stride + cells, state, inside)
+            _warm_l2(states, state_stride, sources, sequence + AHEAD, last, HEADS)
+        if length + accepted > 0:
+            stored = (keys < tl.where(source < 0, 0, HEADS.KEY_DIM)) & is_value[None, :]
+            state = tl.load(states + source * state_stride + cells, stored, 0.0)
+            if records is not None:
+                recorded = records + source * record_stride + head * record_head_stride
+                for draft in range(accepted):
+                    state = _replay(state, recorded + draft * RECORD, HEADS)
+            for offset in range(1 if SINGLE else length - num_drafts):
+                state = _advance(state, start + offset, inputs, out, norm, gate, None, HEADS)
+            inside = (keys < HEADS.KEY_DIM) & is_value[None, :]
+            tl.store(states + target * state_stride + cells, state, inside)
+            if records is not None:
+                tl.debug_barrier()  # The new records may replace those that other threads read.
+                recorded = records + target * record_stride + head * record_head_stride
+                for draft in range(num_drafts):
+                    token, record = start + length - num_drafts + draft, recorded + draft * RECORD
+                    state = _advance(state, token, inputs, out, norm, gate, record, HEADS)

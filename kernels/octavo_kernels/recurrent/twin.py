@@ -7,14 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo_kernels.recurrent.batch import StateBatch
-from octavo_kernels.recurrent.heads import L2_EPS, DeltaGates, Heads
+from octavo_kernels.recurrent.heads import DECAY_WIDTH, L2_EPS, DeltaGates, Heads
 
 _CHUNK = 64
 _FORGOTTEN = -30.0  # lower log decays are cut off: a CPU is slow with subnormal numbers
 
 
 def advance(
-    qkv: Tensor, gates: DeltaGates, states: Tensor, batch: StateBatch, heads: Heads
+    qkv: Tensor,
+    gates: DeltaGates,
+    states: Tensor,
+    draft_updates: Tensor | None,
+    batch: StateBatch,
+    heads: Heads,
 ) -> Tensor:
     """Return fp32 [tokens, value heads, value_dim]."""
     queries_and_keys, v = qkv.float().tensor_split([2 * heads.KEY_HEADS * heads.KEY_DIM], 1)
@@ -27,26 +32,52 @@ def advance(
     inputs = q, k, v, log_decay[..., None], gates.b.float().sigmoid()[..., None]
     by_head, out_by_head = [each.transpose(0, 1) for each in inputs], out.transpose(0, 1)
 
-    for tokens, source, target in batch.sequences(len(qkv)):
-        state = states[target]
-        if source < 0:
+    def inputs_of(start: int, end: int) -> tuple[Tensor, ...]:
+        q, k, *others = (each[:, start:end] for each in by_head)
+        q, k = (each.repeat_interleave(heads.VALUE_HEADS // len(each), 0) for each in (q, k))
+        return q, k, *others
+
+    records = states[:, :, :0] if draft_updates is None else draft_updates
+    for span in batch.spans(len(qkv), records.size(2)):
+        state = states[span.target]
+        if span.source < 0:
             state.zero_()
-        elif source != target:
-            state.copy_(states[source])
-        for start in range(tokens.start, tokens.stop, _CHUNK):
-            end = min(start + _CHUNK, tokens.stop)
+        elif span.source != span.target:
+            state.copy_(states[span.source])
+        for draft in range(span.accepted):
+            _replay(state, records[span.source, :, draft, None])
+        for start in range(span.start, span.first_draft, _CHUNK):
+            end = min(start + _CHUNK, span.first_draft)
             rule = _one_token if end - start == 1 else _chunk
-            q, k, *others = (each[:, start:end] for each in by_head)
-            q, k = (each.repeat_interleave(len(state) // len(each), 0) for each in (q, k))
-            out_by_head[:, start:end] = rule(state, q, k, *others)
+            out_by_head[:, start:end] = rule(state, *inputs_of(start, end))
+        for draft, token in enumerate(range(span.first_draft, span.end)):
+            state = state if draft else state.clone()
+            record = records[span.target, :, draft, None]
+            out_by_head[:, token, None] = _one_token(
+                state, *inputs_of(token, token + 1), record=record
+            )
     return out.mul_(heads.KEY_DIM**-0.5)
 
 
 def _one_token(
-    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor
+    state: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    strength: Tensor,
+    record: Tensor | None = None,
 ) -> Tensor:
-    state.mul_(log_decay.exp())
-    return q @ state.addcmul_(k.mT, strength * (v - k @ state))
+    state.mul_(decay := log_decay.exp())
+    update = strength * (v - k @ state)
+    if record is not None:
+        record.copy_(torch.cat([k, update, decay.expand(-1, -1, DECAY_WIDTH)], 2))
+    return q @ state.addcmul_(k.mT, update)
+
+
+def _replay(state: Tensor, record: Tensor) -> None:
+    k, update, decay = record.split([*state.shape[1:], DECAY_WIDTH], 2)
+    state.mul_(decay[..., :1]).addcmul_(k.mT, update)
 
 
 def _chunk(

@@ -14,10 +14,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.attention.hopper.pages import SLOTS, fast_tanh, first_slot, locate
-from octavo_kernels.attention.runs import claim_part, find_run, next_segment
+from octavo_kernels.attention.runs import claim_part, find_run, next_segment, own_queries
 from octavo_kernels.attention.softmax import LOG2_E, NO_LOGIT
 from octavo_kernels.fp8 import FP8
 from octavo_kernels.language import let_next_kernel_start, prefetch, wait_for_previous_kernel
+from octavo_kernels.launching import power_of_two
 from octavo_kernels.tma import (
     MATRIX_LAYOUT,
     claim,
@@ -27,6 +28,8 @@ from octavo_kernels.tma import (
     take,
 )
 
+_MANY = gl.constexpr(1 << 20)  # More than a sequence's queries, and far from overflowing.
+
 
 class Occupancy(NamedTuple):
     programs_per_sm: int
@@ -35,18 +38,29 @@ class Occupancy(NamedTuple):
     registers: int
 
 
-def choose_occupancy(sizes: PagedGeometry, beside_prefill: bool) -> Occupancy:
+def choose_columns(sizes: PagedGeometry, num_queries: int) -> int:
+    """The query heads that a program holds: all of a sequence's, as far as their sums fit."""
+    most = {64: 64, 128: 64, 256: 32, 512: 16, 576: 32}[sizes.head_dim]
+    return min(max(power_of_two(sizes.group * num_queries), 8), most)
+
+
+def choose_occupancy(sizes: PagedGeometry, columns: int, beside_prefill: bool) -> Occupancy:
     """Rings leave no room for a further program, or some SMs would get more than their share."""
+    wide = columns > 16  # Many queries take registers, and some of the ring's shared memory.
     if sizes.latent:
         return Occupancy(1, 2, 2, 168)
     if sizes.stored_dtype == FP8:
         if sizes.head_dim == 512:
             return Occupancy(1, 3, 3, 240)
-        return Occupancy(2, 3, 3, 128) if sizes.head_dim == 256 else Occupancy(2, 5, 5, 104)
+        if sizes.head_dim == 256:
+            return Occupancy(2, 2, 2, 128) if wide else Occupancy(2, 3, 3, 128)
+        return Occupancy(2, 5, 5, 128 if wide else 104)
     if sizes.head_dim == 256:
         return Occupancy(1, 3, 2, 128)
     if sizes.head_dim == 64:
-        return Occupancy(2, 6, 6, 80)
+        return Occupancy(2, 5, 5, 128) if wide else Occupancy(2, 6, 6, 80)
+    if wide:
+        return Occupancy(2, 3, 3, 128) if columns == 32 else Occupancy(2, 2, 2, 128)
     return Occupancy(2, 3, 3, 80) if beside_prefill else Occupancy(1, 4, 2, 80)
 
 
@@ -56,12 +70,12 @@ def _warm_l2(
     rows: gl.tensor, work: gl.tuple, SHAPE: gl.constexpr, merges: gl.tensor,
 ) -> None:  # fmt: skip
     """Asks for a ring's worth of the first tiles while the previous kernel runs."""
-    ring, cursor, run, lengths = work
+    ring, cursor, run, decodes = work
     keys = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) * SLOTS
     room = gl.to_tensor(ring[1].shape[0] * SLOTS)
     while (room > 0) & (cursor[1] < run[1]):
         pages = table + (cursor[0] if rows is None else gl.load(rows + cursor[0])) * table_stride
-        cursor, segment = next_segment(cursor, run, lengths, merges, SHAPE, SLOTS)
+        cursor, segment = next_segment(cursor, run, decodes, merges, SHAPE, SLOTS)
         low = segment[0] // SLOTS * SLOTS
         starts, end = low + keys, gl.minimum(segment[1], low + room)
         runs = locate(pages, gl.program_id(0), starts, (low, end), SHAPE)[0]
@@ -91,11 +105,11 @@ def _produce(
     rows: gl.tensor, work: gl.tuple, SHAPE: gl.constexpr, IN_FLIGHT: gl.constexpr,
     merges: gl.tensor,
 ) -> None:  # fmt: skip
-    ring, cursor, run, lengths = work
+    ring, cursor, run, decodes = work
     step = 0
     while cursor[1] < run[1]:
         pages = table + (cursor[0] if rows is None else gl.load(rows + cursor[0])) * table_stride
-        cursor, segment = next_segment(cursor, run, lengths, merges, SHAPE, SLOTS)
+        cursor, segment = next_segment(cursor, run, decodes, merges, SHAPE, SLOTS)
         low, high = segment[0], segment[1]
         for start in range(low // SLOTS * SLOTS, gl.where(low < high, high, 0), SLOTS):
             pool_run, slot = locate(pages, gl.program_id(0), start, (low, high), SHAPE)
@@ -139,25 +153,46 @@ def _channels(WIDTH: gl.constexpr, LAYOUT: gl.constexpr, PAIRED: gl.constexpr) -
 
 @gluon.jit
 def _fetch_queries(
-    first: gl.tensor, SHAPE: gl.constexpr, COLUMNS: gl.constexpr, WIDTH: gl.constexpr,
-    PAIRED: gl.constexpr,
+    first: gl.tensor, num_queries: gl.tensor,
+    SHAPE: gl.constexpr, COLUMNS: gl.constexpr, WIDTH: gl.constexpr, PAIRED: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     LANES: gl.constexpr = min(WIDTH // 8, 32)
     LOADS: gl.constexpr = gl.BlockedLayout([1, 8], [32 // LANES, LANES], [4, 1], [1, 0])
-    members = gl.arange(0, COLUMNS, gl.SliceLayout(1, LOADS))[:, None]
+    columns = gl.arange(0, COLUMNS, gl.SliceLayout(1, LOADS))
+    offsets, heads, live = own_queries(columns, num_queries, SHAPE)
     channels = _channels(WIDTH, gl.SliceLayout(0, LOADS), PAIRED)[None, :]
-    pointers = first + members * (SHAPE.key_dim + SHAPE.tail) + channels
-    return gl.load(pointers, members < SHAPE.group, 0.0)
+    starts = (offsets * SHAPE.heads + heads) * (SHAPE.key_dim + SHAPE.tail)
+    return gl.load(first + (starts[:, None] + channels), live[:, None], 0.0)
+
+
+@gluon.jit
+def _hide(
+    logits: gl.tensor, start: gl.tensor, keys: gl.tuple, position: gl.tensor, SHAPE: gl.constexpr
+) -> gl.tensor:
+    """Keep each key of the run at `start` for the range of columns whose queries see it.
+
+    `position` is that of the sequence's first query.
+    """
+    LAYOUT: gl.constexpr = logits.type.layout
+    COLUMNS: gl.constexpr = logits.shape[1]
+    slots = gl.arange(0, SLOTS, gl.SliceLayout(1, LAYOUT))[:, None] + first_slot(start, keys, SHAPE)
+    columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+    ahead, skipped = start + slots - position, gl.program_id(2) * COLUMNS
+    lowest = gl.maximum(ahead, 0) * SHAPE.group - skipped
+    visible = columns >= gl.where((slots >= 0) & (slots < SLOTS), lowest, COLUMNS)
+    if SHAPE.window:
+        visible &= columns < gl.minimum(ahead + SHAPE.window, _MANY) * SHAPE.group - skipped
+    return gl.where(visible, logits, float("-inf"))
 
 
 @gluon.jit
 def _attend_segment(
     queries: gl.tuple, scale: gl.tensor, ring: gl.tuple, step: gl.tensor,
-    low: gl.tensor, high: gl.tensor, shared_weights: gl.tensor,
+    segment: gl.tuple, shared_weights: gl.tensor,
     SHAPE: gl.constexpr, PRODUCTS: gl.constexpr, PAIRED: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     COLUMNS: gl.constexpr = shared_weights.shape[0]
-    rows = gl.arange(0, SLOTS, gl.SliceLayout(1, PRODUCTS))[:, None]
+    low, high, position = segment
     weighted = gl.zeros([SHAPE.key_dim, COLUMNS], gl.float32, PRODUCTS)
     totals = gl.zeros([SLOTS, COLUMNS], gl.float32, PRODUCTS)
     largest = gl.full([COLUMNS], NO_LOGIT, gl.float32, gl.SliceLayout(0, PRODUCTS))
@@ -173,8 +208,7 @@ def _attend_segment(
         logits *= scale
         if SHAPE.soft_cap > 0:
             logits = fast_tanh(logits * (1.0 / SHAPE.soft_cap)) * SHAPE.soft_cap
-        slots = rows + first_slot(start, (low, high), SHAPE)
-        logits = gl.where((slots >= 0) & (slots < SLOTS), logits, float("-inf"))
+        logits = _hide(logits, start, (low, high), position, SHAPE)
         new_largest = gl.maximum(largest, gl.max(logits, 0))
         weights = gl.exp2(logits - new_largest[None, :])
         decay = gl.exp2(largest - new_largest)[None, :]
@@ -185,7 +219,35 @@ def _attend_segment(
         weighted = warpgroup_mma(values, operand, weighted * decay)
         give_back(ring, step)
         step += 1
-    return weighted, gl.sum(totals, 0), largest, step
+    return (weighted, gl.sum(totals, 0), largest), step
+
+
+@gluon.jit
+def _store_result(
+    sums: gl.tuple, results: gl.tuple, piece: gl.tuple, num_queries: gl.tensor,
+    value_scale: gl.tensor, sinks: gl.tensor, SHAPE: gl.constexpr, PAIRED: gl.constexpr,
+) -> None:  # fmt: skip
+    weighted, total, largest = sums
+    out, parts, part_lse, split_seqs = results
+    seq, num_parts, is_first = piece
+    WIDTH: gl.constexpr = SHAPE.key_dim
+    columns = gl.arange(0, weighted.shape[1], total.type.layout)
+    offsets, heads, live = own_queries(columns, num_queries, SHAPE)
+    rows = offsets * SHAPE.heads + heads
+    channels = _channels(WIDTH, gl.SliceLayout(1, weighted.type.layout), PAIRED)
+    cells = rows[None, :] * WIDTH + channels[:, None]
+    if sinks is not None:
+        sink = gl.load(sinks + heads)
+        total += gl.where(num_parts == 0, gl.exp2(sink * LOG2_E - largest), 0.0)
+    total = gl.maximum(total, 1e-30)
+    weighted *= (value_scale / total)[None, :]
+    part = claim_part(split_seqs, seq, num_parts, is_first)
+    if num_parts == 0:
+        gl.store(out + seq * num_queries * (SHAPE.heads * WIDTH) + cells, weighted, live[None, :])
+    else:
+        first_row = part * num_queries * SHAPE.heads
+        gl.store(parts + first_row * WIDTH + cells, weighted, live[None, :])
+        gl.store(part_lse + first_row + rows, largest + gl.log2(total), live)
 
 
 @gluon.jit
@@ -194,8 +256,8 @@ def _consume(
     SHAPE: gl.constexpr, COLUMNS: gl.constexpr,
     merges: gl.tensor, sinks: gl.tensor, kv_scales: gl.tensor,
 ) -> None:  # fmt: skip
-    ring, cursor, run, lengths = work
-    out, parts, part_lse, split_seqs = results
+    ring, cursor, run, decodes = work
+    lengths, num_queries = decodes
     WIDTH: gl.constexpr = SHAPE.key_dim
     DTYPE: gl.constexpr = ring[0][0].dtype
     PAIRED: gl.constexpr = ring[0][0].shape[3] < WIDTH
@@ -205,11 +267,6 @@ def _consume(
     if SHAPE.tail:
         tails = gl.allocate_shared_memory(DTYPE, [COLUMNS, SHAPE.tail], MATRIX_LAYOUT)
     shared_weights = gl.allocate_shared_memory(DTYPE, [COLUMNS, SLOTS], MATRIX_LAYOUT)
-    columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, PRODUCTS))
-    offsets = (
-        columns[None, :] * WIDTH + _channels(WIDTH, gl.SliceLayout(1, PRODUCTS), PAIRED)[:, None]
-    )
-    first_head, live = gl.program_id(0) * SHAPE.group, columns < SHAPE.group
     value_scale = 1.0
     if kv_scales is not None:
         scale, value_scale = scale * gl.load(kv_scales), gl.load(kv_scales + 1)
@@ -217,48 +274,31 @@ def _consume(
     step = 0
     while cursor[1] < run[1]:
         seq = cursor[0]
-        first_row = seq * SHAPE.heads + first_head
-        first_query = q + first_row * (WIDTH + SHAPE.tail)
-        fetched = _fetch_queries(first_query, SHAPE, COLUMNS, WIDTH, PAIRED)
-        cursor, segment = next_segment(cursor, run, lengths, merges, SHAPE, SLOTS)
+        first = q + seq * num_queries * (SHAPE.heads * (WIDTH + SHAPE.tail))
+        fetched = _fetch_queries(first, num_queries, SHAPE, COLUMNS, WIDTH, PAIRED)
+        position = gl.load(lengths + seq) - num_queries
+        cursor, segment = next_segment(cursor, run, decodes, merges, SHAPE, SLOTS)
         low, high, num_parts, is_first = segment
         if low < high:
             if SHAPE.tail:
-                tails.store(_fetch_queries(first_query + WIDTH, SHAPE, COLUMNS, SHAPE.tail, PAIRED))
+                first += WIDTH
+                tails.store(_fetch_queries(first, num_queries, SHAPE, COLUMNS, SHAPE.tail, PAIRED))
             queries.store(fetched.to(DTYPE))
             fence_async_shared()
-            weighted, total, largest, step = _attend_segment(
-                (queries, tails),
-                scale,
-                ring,
-                step,
-                low,
-                high,
-                shared_weights,
-                SHAPE,
-                PRODUCTS,
-                PAIRED,
+            operands, keys = (queries, tails), (low, high, position)
+            sums, step = _attend_segment(
+                operands, scale, ring, step, keys, shared_weights, SHAPE, PRODUCTS, PAIRED
             )
-            if sinks is not None:
-                sink = gl.load(sinks + first_head + columns, live, 0.0)
-                total += gl.where(num_parts == 0, gl.exp2(sink * LOG2_E - largest), 0.0)
-            total = gl.maximum(total, 1e-30)
-            weighted *= (value_scale / total)[None, :]
-            part = claim_part(split_seqs, seq, num_parts, is_first)
-            if num_parts == 0:
-                gl.store(out + first_row * WIDTH + offsets, weighted, live[None, :])
-            else:
-                part_row = part * SHAPE.heads + first_head
-                gl.store(parts + part_row * WIDTH + offsets, weighted, live[None, :])
-                gl.store(part_lse + part_row + columns, largest + gl.log2(total), live)
+            piece = seq, num_parts, is_first
+            _store_result(sums, results, piece, num_queries, value_scale, sinks, SHAPE, PAIRED)
 
 
-@gluon.jit(do_not_specialize=["num_seqs"])
+@gluon.jit(do_not_specialize=["num_seqs", "num_queries"])
 def hopper_decode_kernel(
     q: gl.tensor, k_pool: gl.tensor, v_pool: gl.tensor, out: gl.tensor, scale: gl.tensor,
     sinks: gl.tensor, slopes: gl.tensor, kv_scales: gl.tensor,
     table: gl.tensor, table_stride: gl.tensor, rows: gl.tensor, lengths: gl.tensor,
-    num_seqs: gl.tensor, merges: gl.tensor,
+    num_seqs: gl.tensor, num_queries: gl.tensor, merges: gl.tensor,
     parts: gl.tensor, part_lse: gl.tensor, split_seqs: gl.tensor,
     k_memory: gl.tensor, v_memory: gl.tensor,
     SHAPE: gl.constexpr, SEQS: gl.constexpr, COLUMNS: gl.constexpr, STAGES: gl.constexpr,
@@ -272,9 +312,10 @@ def hopper_decode_kernel(
     """
     let_next_kernel_start(PDL)
     seqs = gl.arange(0, SEQS, gl.BlockedLayout([(SEQS + 127) // 128], [32], [4], [0]))
-    cursor, run = find_run(lengths, merges, seqs, num_seqs, SHAPE, SLOTS)
+    decodes = lengths, num_queries
+    cursor, run = find_run(decodes, merges, seqs, num_seqs, SHAPE, SLOTS)
     ring = new_ring((_new_buffers(k_pool, STAGES), _new_buffers(v_pool, STAGES)), STAGES, 1, 1)
-    work, results = (ring, cursor, run, lengths), (out, parts, part_lse, split_seqs)
+    work, results = (ring, cursor, run, decodes), (out, parts, part_lse, split_seqs)
     if PDL and not BESIDE_PREFILL:
         memory = k_memory, v_memory  # the pools again, as plain pointers
         _warm_l2(memory, k_pool.shape[0], table, table_stride, rows, work, SHAPE, merges)

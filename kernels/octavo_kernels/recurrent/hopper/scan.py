@@ -20,7 +20,12 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from octavo_kernels.attention.hopper.prefill_feed import sync_warps
 from octavo_kernels.language import let_next_kernel_start, wait_for_previous_kernel
-from octavo_kernels.recurrent.batch import ANY_LENGTH, BATCH_ARGUMENTS, span_of_sequences
+from octavo_kernels.recurrent.batch import (
+    ANY_LENGTH,
+    BATCH_ARGUMENTS,
+    settled_indexes,
+    span_of_sequences,
+)
 from octavo_kernels.recurrent.heads import Heads, head_columns
 from octavo_kernels.recurrent.hopper.prepare import CHUNK, CHUNK_TOKENS, SQUARE, WHOLE_ROWS, operand
 from octavo_kernels.tma import (
@@ -48,11 +53,15 @@ def describe_inputs(qkv: Tensor, matrices: Tensor, factors: Tensor, heads: Heads
     ]
 
 
+@gluon.constexpr_function
+def _stages_of(shape: list[int]) -> list[int]:
+    return [_STAGES.value, *shape]
+
+
 @gluon.jit
 def _new_buffers(source: gl.tensor) -> gl.tensor:
-    return gl.allocate_shared_memory(
-        source.dtype, [_STAGES] + source.block_type.shape, source.layout
-    )
+    SHAPE: gl.constexpr = _stages_of(source.block_type.shape)
+    return gl.allocate_shared_memory(source.dtype, SHAPE, source.layout)
 
 
 @gluon.jit
@@ -69,7 +78,7 @@ def _produce(
     v_column += gl.program_id(0) * _VALUES
     for sequence in range(span[0] + gl.program_id(2), span[1], gl.num_programs(2)):
         start, end = gl.load(starts + sequence), gl.load(starts + sequence + 1)
-        for base in range(start // CHUNK * CHUNK, gl.where(end - start > 1, end, 0), CHUNK):
+        for base in range(start // CHUNK * CHUNK, gl.where(end - start > span[2], end, 0), CHUNK):
             stage, arrival = claim(ring, step, NUM_BYTES)
             prepared = base * HEADS.VALUE_HEADS + head * CHUNK
             copy_to_shared(keys, [base, q_column], arrival, q.index(stage))
@@ -162,7 +171,8 @@ def _load_decay(factors: gl.tensor, base: gl.tensor, end: gl.tensor, HEADS: Head
 @gluon.jit
 def _consume(
     ring: gl.tuple, span: gl.tuple, batch: gl.tuple, factors: gl.tensor,
-    states: gl.tensor, slot_stride: gl.tensor, out: gl.tensor, HEADS: Heads,
+    states: gl.tensor, state_stride: gl.tensor, out: gl.tensor, accepted_counts: gl.tensor,
+    HEADS: Heads,
 ) -> None:  # fmt: skip
     starts, sources, targets = batch
     STATE: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEADS.KEY_DIM, 16])
@@ -173,12 +183,11 @@ def _consume(
     out += head * HEADS.VALUE_DIM + first_value
     for sequence in range(span[0] + gl.program_id(2), span[1], gl.num_programs(2)):
         start, end = gl.load(starts + sequence), gl.load(starts + sequence + 1)
-        source = gl.load(sources + sequence).to(gl.int64)
-        target = gl.load(targets + sequence).to(gl.int64)
-        if end - start > 1:
+        source, target = settled_indexes(sources, targets, accepted_counts, sequence)
+        if end - start > span[2]:
             values = gl.arange(0, _VALUES, gl.SliceLayout(1, STATE))[:, None]
             state = gl.load(
-                states + source * slot_stride + values + keys * HEADS.VALUE_DIM, source >= 0, 0.0
+                states + source * state_stride + values + keys * HEADS.VALUE_DIM, source >= 0, 0.0
             )
             decay = _load_decay(factors, start // CHUNK * CHUNK, end, HEADS)
             for base in range(start // CHUNK * CHUNK, end, CHUNK):
@@ -187,26 +196,30 @@ def _consume(
                 state = _advance(state, decay, ring[0], take(ring, step), place, own, WIDTH)
                 give_back(ring, step)
                 decay, step = next_decay, step + 1
-            gl.store(states + target * slot_stride + values + keys * HEADS.VALUE_DIM, state)
+            gl.store(states + target * state_stride + values + keys * HEADS.VALUE_DIM, state)
 
 
 @gluon.jit(do_not_specialize=BATCH_ARGUMENTS)
 def hopper_delta_scan_kernel(
     keys: gl.tensor, values: gl.tensor, matrices: gl.tensor, vectors: gl.tensor,
-    factors: gl.tensor, states: gl.tensor, slot_stride: gl.tensor, out: gl.tensor,
-    starts: gl.tensor, sources: gl.tensor, targets: gl.tensor, num_sequences: gl.tensor,
-    HEADS: Heads, PDL: gl.constexpr,
+    factors: gl.tensor, states: gl.tensor, state_stride: gl.tensor, out: gl.tensor,
+    starts: gl.tensor, sources: gl.tensor, targets: gl.tensor, accepted_counts: gl.tensor,
+    num_sequences: gl.tensor, longest: gl.tensor, HEADS: Heads, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """The first four are from `describe_inputs`."""
     lanes = gl.arange(0, 1024, gl.BlockedLayout([1], [32], [4], [0]))
-    span = span_of_sequences(lanes, starts, num_sequences, 2, _ANY_LENGTH)
+    first, last = span_of_sequences(lanes, starts, None, num_sequences, longest + 1, _ANY_LENGTH)
+    span = first, last, longest
     copied = keys, keys, values, matrices, matrices, vectors, vectors, vectors
     ring = new_ring([_new_buffers(each) for each in copied], _STAGES, 1, 1)
     wait_for_previous_kernel(PDL)
     batch = starts, sources, targets
     gl.warp_specialize(
         [
-            (_consume, (ring, span, batch, factors, states, slot_stride, out, HEADS)),
+            (
+                _consume,
+                (ring, span, batch, factors, states, state_stride, out, accepted_counts, HEADS),
+            ),
             (_produce, ((keys, values, matrices, vectors), ring, span, starts, HEADS)),
         ],
         [1],  # the producer's warps and registers
