@@ -3,16 +3,16 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import octavo
 from octavo.errors import StartupError
 from octavo.streams import reopen_closed_streams
 from octavo_server.cluster import command as cluster
-from octavo_server.commands import bench, chat, config_file, serve
-from octavo_server.commands.parsing import Parser, parse, sort_out
-
-_ReadArgs = Callable[[argparse.Namespace], object]
+from octavo_server.cluster import flags as cluster_flags
+from octavo_server.commands import bench, chat, serve
+from octavo_server.commands.config_file import ReadArgs, parse_with_config
+from octavo_server.commands.parsing import Parser, parse
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -43,35 +43,12 @@ def parse_args(words: Sequence[str]) -> argparse.Namespace:
         run=lambda args: print(octavo.__version__) if args.version else parser.print_help()
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    configurable: dict[str, tuple[argparse.ArgumentParser, _ReadArgs]] = {
+    configurable: dict[str, tuple[argparse.ArgumentParser, ReadArgs]] = {
         "serve": (serve.add_parser(commands), serve.read_args),
-        "cluster": (cluster.add_parser(commands), cluster.read_args),
+        "cluster": (cluster.add_parser(commands), cluster_flags.read_args),
     }
     chat.add_parser(commands)
     bench.add_parser(commands)
     if words and words[0] in configurable:
-        return _parse_with_config(words[1:], *configurable[words[0]])
+        return parse_with_config(words[1:], *configurable[words[0]])
     return parse(parser, words)
-
-
-def _parse_with_config(
-    words: Sequence[str],
-    command: argparse.ArgumentParser,
-    read_args: _ReadArgs,
-) -> argparse.Namespace:
-    """If a flag cannot be parsed, the others are still checked, for one report of all problems."""
-    words, typos = sort_out(command, words)
-    problems: list[str] = []
-    if paths := parse(command, words).config:
-        from_file, problems = config_file.read_args(command, paths)
-        command.set_defaults(**vars(from_file))
-    args = parse(command, words)
-    if not (typos or problems):
-        return args
-    args.model = args.model or "MODEL"  # it may have been left out with a bad flag
-    try:
-        read_args(args)
-    except StartupError as error:
-        problems.append(str(error))
-    report = "\n".join(problems + typos)
-    raise argparse.ArgumentError(None, report) if typos else StartupError(report)

@@ -1,19 +1,23 @@
 """Prometheus metrics under vLLM's names, so that its dashboards and routers work unchanged.
 
-Everything happens on the event loop, so the counts are plain numbers without locks. The text is
-written here because routers scrape every 50 ms, and prometheus-client takes 6 ms to write it.
+Everything happens on the event loop, so the counts are plain numbers: prometheus-client's own
+counters would take a lock for every token. The library collects them at a scrape and writes the
+text.
 """
 
 import time
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from octavo.messages import EngineInfo, EngineStats, Update
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+CONTENT_TYPE = CONTENT_TYPE_PLAIN_0_0_4
 
-_LABEL_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+_Labels = dict[str, str]
 
 
 def _one_two_five(lowest_power: int, highest_power: int) -> list[float]:
@@ -38,29 +42,39 @@ class Timeline:
         self.sent_at = self.first_token_at = self.last_token_at = time.monotonic()
 
 
-def _heading(name: str, kind: str, meaning: str) -> str:
-    return f"# HELP vllm:{name} {meaning}\n# TYPE vllm:{name} {kind}\n"
+class _Families(list[Metric]):
+    """What `generate_latest` takes."""
+
+    def collect(self) -> Iterable[Metric]:
+        return self
 
 
 class _Histogram:
-    def __init__(self, name: str, meaning: str, bounds: list[float], labels: str) -> None:
-        self._bounds = bounds
+    def __init__(self, name: str, meaning: str, bounds: list[float], labels: _Labels) -> None:
+        self._name, self._meaning, self._bounds, self._labels = name, meaning, bounds, labels
         self._counts = [0] * (len(bounds) + 1)
         self._sum = 0.0
-        self._heading = _heading(name, "histogram", meaning)
-        self._series = [
-            *(f'vllm:{name}_bucket{{{labels},le="{bound}"}}' for bound in (*bounds, "+Inf")),
-            *(f"vllm:{name}_{part}{{{labels}}}" for part in ("count", "sum")),
-        ]
+        self._text = b""
+        self._counts_in_text: list[int] = []
 
     def observe(self, value: float) -> None:
         self._counts[bisect_left(self._bounds, value)] += 1
         self._sum += value
 
-    def render(self) -> str:
-        totals = list(accumulate(self._counts))
-        samples = zip(self._series, [*totals, totals[-1], self._sum], strict=True)
-        return self._heading + "".join(f"{series} {value}\n" for series, value in samples)
+    def collect(self) -> Metric:
+        family = HistogramMetricFamily(f"vllm:{self._name}", self._meaning, labels=[*self._labels])
+        names = [*map(str, self._bounds), "+Inf"]
+        buckets = list(zip(names, accumulate(self._counts), strict=True))
+        family.add_metric([*self._labels.values()], buckets, self._sum)
+        return family
+
+    def render(self) -> bytes:
+        """Routers scrape every 50 ms, and the histograms are most of that work. Few change so
+        often, so the text is kept."""
+        if self._counts_in_text != self._counts:
+            self._counts_in_text = self._counts.copy()
+            self._text = generate_latest(_Families([self.collect()]))
+        return self._text
 
 
 class Metrics:
@@ -68,7 +82,7 @@ class Metrics:
         self.engine = EngineStats()
         self.num_prompt_tokens = 0
         self.num_output_tokens = 0
-        self._labels = f'engine="0",model_name="{model_name.translate(_LABEL_ESCAPES)}"'
+        self._labels = {"engine": "0", "model_name": model_name}
         self._info = info
         self._finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self._histograms: list[_Histogram] = []
@@ -115,11 +129,16 @@ class Metrics:
     def record_longest_choice(self, num_tokens: int) -> None:
         self._longest.observe(num_tokens)
 
-    def render(self) -> str:
+    def render(self) -> bytes:
         """In Prometheus's text format."""
-        return "".join(self._pieces())
+        text = generate_latest(_Families(self._gauges_and_counters()))
+        return text + b"".join(histogram.render() for histogram in self._histograms)
 
-    def _pieces(self) -> Iterator[str]:
+    def collect(self) -> list[Metric]:
+        """The numbers, for `render_engines`."""
+        return [*self._gauges_and_counters(), *(each.collect() for each in self._histograms)]
+
+    def _gauges_and_counters(self) -> Iterator[Metric]:
         engine, labels, info = self.engine, self._labels, self._info
         for name, meaning, value in (
             ("num_requests_running", "Sequences in the batch.", engine.num_running),
@@ -132,20 +151,38 @@ class Metrics:
             ("prefix_cache_hits_total", "Tokens found cached.", engine.prefix_hit_tokens),
             ("num_preemptions_total", "Sequences put back in the queue.", engine.num_preemptions),
         ):
-            yield _heading(name, "counter" if name.endswith("_total") else "gauge", meaning)
-            yield f"vllm:{name}{{{labels}}} {value}\n"
-
-        yield _heading("request_success_total", "counter", "Sequences that ended.")
-        for reason, count in self._finished.items():
-            yield f'vllm:request_success_total{{{labels},finished_reason="{reason}"}} {count}\n'
-
-        yield _heading("cache_config_info", "gauge", "The shape of the KV cache.")
-        shape = f'block_size="{info.block_size}",num_gpu_blocks="{info.num_blocks}"'
-        yield f"vllm:cache_config_info{{{shape}}} 1\n"
-        yield from (histogram.render() for histogram in self._histograms)
+            yield _family(name, meaning, [(labels, value)])
+        by_reason = [
+            (labels | {"finished_reason": reason}, count)
+            for reason, count in self._finished.items()
+        ]
+        yield _family("request_success_total", "Sequences that ended.", by_reason)
+        shape = {"block_size": str(info.block_size), "num_gpu_blocks": str(info.num_blocks)}
+        yield _family("cache_config_info", "The shape of the KV cache.", [(shape, 1)])
 
     def _add_histogram(
         self, name: str, meaning: str, bounds: list[float] = _DURATIONS_S
     ) -> _Histogram:
         self._histograms.append(_Histogram(name, meaning, bounds, self._labels))
         return self._histograms[-1]
+
+
+def render_engines(collected: Mapping[int, Iterable[Metric]]) -> bytes:
+    """One page for several engines, on which the label `engine` is each one's key."""
+    merged: dict[str, Metric] = {}
+    for engine, families in sorted(collected.items()):
+        for family in families:
+            empty = Metric(family.name, family.documentation, family.type)
+            merged.setdefault(family.name, empty).samples += [
+                sample._replace(labels=sample.labels | {"engine": str(engine)})
+                for sample in family.samples
+            ]
+    return generate_latest(_Families(merged.values()))
+
+
+def _family(name: str, meaning: str, series: list[tuple[_Labels, float]]) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"vllm:{name}", meaning, labels=[*series[0][0]])
+    for labels, value in series:
+        family.add_metric([*labels.values()], value)
+    return family

@@ -1,16 +1,19 @@
 """The parts of `octavo cluster` that need no Ray."""
 
 import json
+import os
 import random
 import subprocess
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
+from octavo.errors import StartupError
 from octavo_server.cli import main, parse_args
-from octavo_server.cluster.metrics import join_metrics
+from octavo_server.cluster.flags import read_args, read_mapping
+from octavo_server.cluster.local_ray import start_local_ray
 from octavo_server.cluster.placement import MAX_KEYS, Placement
 from octavo_server.cluster.prefixes import prefix_keys
 
@@ -106,19 +109,40 @@ def test_old_prompts_and_lost_replicas_are_forgotten():
     assert placement.rank(kept, {"a": 1, "b": 0})[0] == "b"
 
 
-def test_joined_metrics_keep_awkward_labels_and_whole_families():
-    page = (
-        "# HELP a One.\n# TYPE a gauge\n"
-        'a{engine="0",model_name="x} 1\\n# HELP engine=\\"0\\""} 3\n'
-        '# HELP b Two.\n# TYPE b gauge\nb{size="64"} 1\n'
-        "# HELP c Three.\n# TYPE c gauge\nc 2\n"
-    )
-    families = list(text_string_to_metric_families(join_metrics({2: page, 0: page})))
-    name = 'x} 1\n# HELP engine="0"'
-    assert [[(sample.labels, sample.value) for sample in each.samples] for each in families] == [
-        [({"engine": rank, **labels}, value) for rank in "02"]
-        for labels, value in [({"model_name": name}, 3), ({"size": "64"}, 1), ({}, 2)]
-    ]
+@pytest.mark.parametrize("change", ["none", "version", "node", "replica", "module"])
+def test_a_ray_that_cannot_be_kept_private_is_not_started(monkeypatch, change):
+    started = []
+
+    def init(**_):
+        node.Node().start_api_server(include_dashboard=False)
+        started.append("ray")
+        return SimpleNamespace(address_info={"gcs_address": "127.0.0.1:1"})
+
+    methods = {"start_api_server": lambda *_, **__: started.append("dashboard")}
+    node = SimpleNamespace(Node=type("Node", (), {} if change == "node" else methods))
+    replica = SimpleNamespace(**{"moved" if change == "replica" else "add_port_to_grpc_server": id})
+    for name, module in {
+        "ray": SimpleNamespace(
+            __version__="2.610.0" if change == "version" else "2.61.1", init=init
+        ),
+        "ray._private.node": node,
+        "ray.serve._private.replica": None if change == "module" else replica,
+    }.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    if change == "none":
+        start_local_ray(1)
+        assert started == ["ray"]
+    else:
+        with pytest.raises(StartupError, match="cannot be kept off the network"):
+            start_local_ray(1)
+        assert started == []
+
+
+def test_a_serve_config_gives_the_same_flags():
+    values = {"model": "m", "num-replicas": 8, "device": "cuda", "api_key": ["a", "b"]}
+    words = "cluster m --num-replicas 8 --device cuda --api-key a b"
+    assert read_mapping(values) == read_args(parse_args(words.split()))
 
 
 def test_the_command_line_wins_over_the_config_file(tmp_path):

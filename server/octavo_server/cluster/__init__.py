@@ -1,7 +1,9 @@
 """Replicas on Ray Serve. The other commands never import Ray.
 
 command      `octavo cluster`
+flags        its flags, which a Serve config can also give
 local_ray    a private Ray on this machine
+ray_patches  the two changes inside Ray that keep that one private
 proxy        gives Ray's HTTP proxy the connections of `octavo serve`
 application  the two deployments, and what they ask of Ray
 ingress      guards the API, and passes each request to a replica
@@ -9,5 +11,4 @@ replica      the ordinary app and engine process, inside an actor
 router       tells Ray what `placement` decides
 placement    weighs a replica's cache against its load
 prefixes     the keys by which a prompt's beginning is recognised
-metrics      joins the replicas' metrics
 """

@@ -8,12 +8,10 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from octavo.options import EngineOptions
-from octavo_server.cli import parse_args
-from octavo_server.cluster.command import read_args
+from octavo_server.cluster.flags import read_mapping
 from octavo_server.cluster.ingress import Ingress
 from octavo_server.cluster.replica import Replica
 from octavo_server.cluster.router import PrefixRouter
-from octavo_server.commands.config_file import as_flags
 from octavo_server.settings import Settings
 
 _ROOM_FOR_REFUSALS = 64  # so that a full replica still gets the requests that it answers with 503
@@ -22,7 +20,7 @@ _MOST_AT_AN_INGRESS = 2**20  # the replicas' queues are the limit
 
 def build(args: dict[str, Any]) -> serve.Application:
     """For `import_path` in a Serve config, whose `args` are the lines of a `--config` file."""
-    return bind(*read_args(parse_args(["cluster", *as_flags(args, args)])))
+    return bind(*read_mapping(args))
 
 
 def bind(options: EngineOptions, settings: Settings, num_replicas: int) -> serve.Application:

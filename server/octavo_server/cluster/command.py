@@ -8,14 +8,15 @@ import os
 import re
 import signal
 import time
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from octavo.cgroups import usable_cpus
 from octavo.errors import StartupError
 from octavo.logs import log_to_stderr, logger
 from octavo.options import EngineOptions
-from octavo_server.commands import serve as serve_command
+from octavo_server.cluster.flags import add_flags, read_args
+from octavo_server.cluster.local_ray import start_local_ray
+from octavo_server.commands.serve import listen
 from octavo_server.settings import Settings
 
 if TYPE_CHECKING:
@@ -32,25 +33,8 @@ def add_parser(commands: "argparse._SubParsersAction[Any]") -> argparse.Argument
         "cluster", help=summary, description=summary, usage="octavo cluster MODEL [options]"
     )
     parser.set_defaults(run=run)
-    add = parser.add_argument_group("cluster").add_argument
-    add("--num-replicas", type=int, default=2, metavar="N", help="default: 2")
-    add(
-        "--ray-address",
-        metavar="HOST:PORT",
-        help="deploy to this running Ray and exit (default: start one on this machine, and stay)",
-    )
-    serve_command.add_flags(parser)
+    add_flags(parser)
     return parser
-
-
-def read_args(args: argparse.Namespace) -> tuple[EngineOptions, Settings, int]:
-    options, settings = serve_command.read_args(args, partial(_check_replicas, args.num_replicas))
-    return options, settings, args.num_replicas
-
-
-def _check_replicas(num_replicas: int) -> None:
-    if num_replicas < 1:
-        raise StartupError("--num-replicas must be at least 1.")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -78,10 +62,8 @@ def _connect(address: str) -> None:
 def _run_locally(
     options: EngineOptions, settings: Settings, num_replicas: int, host: str, port: int
 ) -> None:
-    from octavo_server.cluster.local_ray import start_local_ray
-
     # Ray's proxy would share a busy port with another Ray's, and does not say which one 0 became.
-    with serve_command.listen(host, port) as listener:
+    with listen(host, port) as listener:
         port = listener.getsockname()[1]
     num_ranks = num_replicas * options.tensor_parallel_size
     # Ray would give each engine one thread.

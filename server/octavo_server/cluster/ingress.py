@@ -19,12 +19,11 @@ from octavo_server.api.auth import TENANT
 from octavo_server.api.openai import shapes as openai
 from octavo_server.api.root_path import route_path
 from octavo_server.api.sending import data_event
-from octavo_server.cluster.local_ray import keep_actor_on_loopback
-from octavo_server.cluster.metrics import join_metrics
 from octavo_server.cluster.prefixes import prefix_keys
+from octavo_server.cluster.ray_patches import keep_actor_on_loopback
 from octavo_server.cluster.replica import Call
 from octavo_server.errors import ApiError
-from octavo_server.metrics import CONTENT_TYPE
+from octavo_server.metrics import CONTENT_TYPE, render_engines
 from octavo_server.settings import Settings
 
 _SCOPE_FIELDS = ("type", "method", "scheme", "path", "root_path", "query_string", TENANT)
@@ -72,10 +71,10 @@ class Ingress:
 
     async def _metrics(self, _: Request) -> Response:
         try:
-            pages = dict(await self._ask_all("metrics"))
+            by_rank = dict(await self._ask_all("metrics"))
         except TimeoutError:
             raise ApiError(503, "A replica does not answer.") from None
-        return Response(join_metrics(pages), media_type=CONTENT_TYPE)
+        return Response(render_engines(by_rank), media_type=CONTENT_TYPE)
 
     async def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
         """The answers of the replicas that are alive. Raises `TimeoutError` if one is silent."""

@@ -7,13 +7,14 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
+from prometheus_client import Metric
 from ray import serve
 from starlette.types import Message
 
 from octavo.logs import log_to_stderr, logger
 from octavo.options import EngineOptions
 from octavo.process.client import EngineProcess
-from octavo_server.cluster.local_ray import keep_actor_on_loopback
+from octavo_server.cluster.ray_patches import keep_actor_on_loopback
 from octavo_server.commands.serve import keep_front_end_light
 from octavo_server.settings import Settings
 
@@ -82,8 +83,8 @@ class Replica:
             self._num_calls -= 1
             answering.cancel()
 
-    async def metrics(self) -> tuple[int, str]:
-        return serve.get_replica_context().rank.rank, self._service.metrics.render()
+    async def metrics(self) -> tuple[int, list[Metric]]:
+        return serve.get_replica_context().rank.rank, self._service.metrics.collect()
 
     async def fail_all(self, reason: str) -> None:
         self._service.fail_all(reason)

@@ -3,12 +3,14 @@
 import argparse
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from octavo.errors import StartupError
 from octavo_server.commands.parsing import parse, sort_out
+
+ReadArgs = Callable[[argparse.Namespace], object]
 
 _SLIPS = [
     (rb"^```", "is a Markdown fence: remove it"),
@@ -19,7 +21,28 @@ _SLIPS = [
 ]
 
 
-def read_args(
+def parse_with_config(
+    words: Sequence[str], command: argparse.ArgumentParser, read_args: ReadArgs
+) -> argparse.Namespace:
+    """If a flag cannot be parsed, the others are still checked, for one report of all problems."""
+    words, typos = sort_out(command, words)
+    problems: list[str] = []
+    if paths := parse(command, words).config:
+        from_file, problems = _read_file(command, paths)
+        command.set_defaults(**vars(from_file))
+    args = parse(command, words)
+    if not (typos or problems):
+        return args
+    args.model = args.model or "MODEL"  # it may have been left out with a bad flag
+    try:
+        read_args(args)
+    except StartupError as error:
+        problems.append(str(error))
+    report = "\n".join(problems + typos)
+    raise argparse.ArgumentError(None, report) if typos else StartupError(report)
+
+
+def _read_file(
     command: argparse.ArgumentParser, paths: Sequence[Path]
 ) -> tuple[argparse.Namespace, list[str]]:
     """The settings that `command` takes, and a message for each of the others."""

@@ -1,0 +1,40 @@
+"""The cluster's flags, from the command line or from the `args` of a Serve config."""
+
+import argparse
+from functools import partial
+from typing import Any
+
+from octavo.errors import StartupError
+from octavo.options import EngineOptions
+from octavo_server.commands import serve
+from octavo_server.commands.config_file import as_flags, parse_with_config
+from octavo_server.commands.parsing import Parser
+from octavo_server.settings import Settings
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("cluster").add_argument
+    add("--num-replicas", type=int, default=2, metavar="N", help="default: 2")
+    add(
+        "--ray-address",
+        metavar="HOST:PORT",
+        help="deploy to this running Ray and exit (default: start one on this machine, and stay)",
+    )
+    serve.add_flags(parser)
+
+
+def read_args(args: argparse.Namespace) -> tuple[EngineOptions, Settings, int]:
+    """The last result is the number of replicas."""
+    options, settings = serve.read_args(args, partial(_check_replicas, args.num_replicas))
+    return options, settings, args.num_replicas
+
+
+def read_mapping(values: dict[str, Any]) -> tuple[EngineOptions, Settings, int]:
+    """`read_args` for the lines of a `--config` file that has been parsed already."""
+    add_flags(parser := Parser())
+    return read_args(parse_with_config(as_flags(values, values), parser, read_args))
+
+
+def _check_replicas(num_replicas: int) -> None:
+    if num_replicas < 1:
+        raise StartupError("--num-replicas must be at least 1.")
