@@ -7,7 +7,7 @@ text.
 
 import time
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
@@ -180,7 +180,7 @@ def render_engines(collected: Mapping[int, Iterable[Metric]]) -> bytes:
     return generate_latest(_Families(merged.values()))
 
 
-def _family(name: str, meaning: str, series: list[tuple[_Labels, float]]) -> Metric:
+def _family(name: str, meaning: str, series: Sequence[tuple[_Labels, float]]) -> Metric:
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"vllm:{name}", meaning, labels=[*series[0][0]])
     for labels, value in series:

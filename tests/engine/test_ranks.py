@@ -87,7 +87,7 @@ def test_followers_go_on_from_the_tokens_that_rank_0_draws(llama):
     ]
     limits = {"block_size": 16, "num_gpu_blocks_override": 8, "max_num_batched_tokens": 19}
     one, two = (start_ranks(llama, size, **limits) for size in (1, 2))
-    two._executor.runner.runs_ahead = True  # as on a GPU, so that a step carries no drawn token
+    two._executor.runs_ahead = True  # as on a GPU, so that a step carries no drawn token
     check_alike(run(two, specs), run(one, specs))
     assert two.stats().num_preemptions > 0
 

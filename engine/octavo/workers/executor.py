@@ -14,12 +14,9 @@ from octavo.workers.steps import encode_step
 class TensorParallelExecutor:
     def __init__(self, runner: ModelRunner, workers: WorkerPool) -> None:
         self.runner, self.workers = runner, workers
+        self.runs_ahead = runner.runs_ahead
         self._is_mid_step = False
         weakref.finalize(self, workers.end)
-
-    @property
-    def runs_ahead(self) -> bool:
-        return self.runner.runs_ahead
 
     def forward(self, scheduled: SchedulerOutput) -> None:
         if self._is_mid_step:  # the workers wait in a collective that rank 0 never joined

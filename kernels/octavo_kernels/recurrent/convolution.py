@@ -92,12 +92,12 @@ def _convolve_bulk_kernel(
     # A thread has the same channels of every token, and so loads each input and weight once.
     weights, inputs = (), ()
     for tap in tl.static_range(TAPS):
-        weights += (tl.load(weight + tap * WIDTH + channels, inside, 0.0),)
+        weights += (tl.load(weight + tap * WIDTH + channels, inside, 0.0),)  # type: ignore[assignment]
     wait_for_previous_kernel(PDL)
 
     for offset in tl.static_range(1 - TAPS, TOKENS):
         token = tl.minimum(tl.maximum(first + offset, 0), num_tokens - 1)
-        inputs += (tl.load(x + token * x_stride + channels, inside, 0.0).to(tl.float32),)
+        inputs += (tl.load(x + token * x_stride + channels, inside, 0.0).to(tl.float32),)  # type: ignore[assignment]
     for offset in tl.static_range(TOKENS):
         total = tl.zeros((BLOCK,), tl.float32)
         for tap in tl.static_range(TAPS):

@@ -53,9 +53,8 @@ def advance(
         for draft, token in enumerate(range(span.first_draft, span.end)):
             state = state if draft else state.clone()
             record = records[span.target, :, draft, None]
-            out_by_head[:, token, None] = _one_token(
-                state, *inputs_of(token, token + 1), record=record
-            )
+            q, k, v, log_decay, strength = inputs_of(token, token + 1)
+            out_by_head[:, token, None] = _one_token(state, q, k, v, log_decay, strength, record)
     return out.mul_(heads.KEY_DIM**-0.5)
 
 
