@@ -170,7 +170,7 @@ def test_turns_are_changed_no_more_than_the_template_needs(name, roles, expected
     assert re.sub("<(assistant|｜Assistant｜)>$", "", prompt) == expected
 
 
-@pytest.mark.parametrize("name", TEMPLATES.keys() - {"STRICT"})
+@pytest.mark.parametrize("name", sorted(TEMPLATES.keys() - {"STRICT"}))
 def test_an_agents_prompt_only_grows(name):
     """So the prefix stays cached. Mistral's templates move the system message themselves."""
     messages, prompt = turns("system", "user", "system"), ""
