@@ -7,17 +7,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from octavo.async_llm import AsyncLLM as AsyncLLM
+    from octavo.engine_args import AsyncEngineArgs as AsyncEngineArgs
+    from octavo.errors import EngineDeadError as EngineDeadError
+    from octavo.errors import EngineGenerateError as EngineGenerateError
     from octavo.errors import InvalidRequest as InvalidRequest
     from octavo.errors import StartupError as StartupError
     from octavo.llm import LLM as LLM
     from octavo.outputs import CompletionOutput as CompletionOutput
     from octavo.outputs import Logprob as Logprob
     from octavo.outputs import RequestOutput as RequestOutput
+    from octavo.sampling_params import RequestOutputKind as RequestOutputKind
     from octavo.sampling_params import SamplingParams as SamplingParams
     from octavo.sampling_params import StructuredOutputsParams as StructuredOutputsParams
 
 _MODULES = {
     "LLM": "llm",
+    "AsyncLLM": "async_llm",
+    "AsyncEngineArgs": "engine_args",
+    "RequestOutputKind": "sampling_params",
     "SamplingParams": "sampling_params",
     "StructuredOutputsParams": "sampling_params",
     "RequestOutput": "outputs",
@@ -25,6 +33,8 @@ _MODULES = {
     "Logprob": "outputs",
     "InvalidRequest": "errors",
     "StartupError": "errors",
+    "EngineGenerateError": "errors",
+    "EngineDeadError": "errors",
 }
 __all__ = list(_MODULES)
 

@@ -1,4 +1,4 @@
-"""The two kinds of failure that are the user's to mend."""
+"""The failures that a caller may meet."""
 
 from typing import NamedTuple
 
@@ -23,3 +23,11 @@ class InvalidRequest(ValueError):
         super().__init__(message)
         self.param = param
         self.overflow = overflow
+
+
+class EngineGenerateError(RuntimeError):
+    """One request failed. The engine goes on with the others."""
+
+
+class EngineDeadError(RuntimeError):
+    """The engine is stuck, has failed or is shutting down."""

@@ -3,10 +3,13 @@
 import ctypes
 import gc
 import os
+import random
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -23,6 +26,14 @@ def default_environment(defaults: Mapping[str, str]) -> Iterator[None]:
     finally:
         for name in added:
             os.environ.pop(name, None)
+
+
+def import_rich() -> None:
+    """Importing it draws a number from the global generator, which the caller may have seeded."""
+    if "rich.style" not in sys.modules:
+        state = random.getstate()
+        import_module("rich.style")
+        random.setstate(state)
 
 
 @contextmanager

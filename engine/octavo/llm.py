@@ -8,89 +8,55 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from msgspec.structs import replace
-
-from octavo.constraints import StructuredOutputsConfig
+from octavo.engine_args import read_options
 from octavo.errors import InvalidRequest
-from octavo.frontend.chat import Conversation, render_chat
-from octavo.frontend.inputs.builder import RequestBuilder, naming_prompt
-from octavo.frontend.inputs.generation_config import read_generation_config
-from octavo.frontend.tokenizer import Tokenizer
-from octavo.guest import TorchSettings, log_shown, release_memory, signals_held, torch_isolated
+from octavo.frontend.chat import Conversation
+from octavo.frontend.frontend import Frontend, Prompt
+from octavo.frontend.inputs.builder import naming_prompt
+from octavo.frontend.output.choice import Choice
+from octavo.guest import (
+    TorchSettings,
+    import_rich,
+    log_shown,
+    release_memory,
+    signals_held,
+    torch_isolated,
+)
 from octavo.launch import launch_engine
-from octavo.loading.checkpoint import Checkpoint
-from octavo.messages import EngineRequest
+from octavo.logs import logger
+from octavo.messages import EngineInfo
 from octavo.options import EngineOptions
 from octavo.outputs import OutputCollector, RequestOutput
 from octavo.sampling_params import SamplingParams
-from octavo.vllm_options import VLLM_OPTIONS, review_vllm_option
 
-Prompt = str | Mapping[str, Any] | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
+_Running = dict[int, tuple[Choice, OutputCollector]]  # by the engine's request id
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """Loads a model. `options` are the fields of `EngineOptions`, which are vLLM's names."""
+    """Loads a model. `options` are the fields of `EngineOptions` and `FrontendOptions`."""
 
     @log_shown()
-    def __init__(
-        self,
-        model: str,
-        *,
-        generation_config: str = "auto",
-        override_generation_config: Mapping[str, Any] | None = None,
-        structured_outputs_config: Mapping[str, Any] | None = None,
-        disable_log_stats: bool = True,  # for vLLM's scripts; only the server logs statistics
-        **options: Any,
-    ) -> None:
-        for name in [name for name in options if name in VLLM_OPTIONS]:
-            value = options.pop(name)
-            review_vllm_option(name, value, f"{name}={value!r}")
-        if options.get("max_model_len") in (-1, "auto"):
-            del options["max_model_len"]
-        if "dtype" in options:
-            options["dtype"] = str(options["dtype"]).removeprefix("torch.")
-        chosen = EngineOptions(model=str(model), **options)
-        grammar_config = StructuredOutputsConfig.from_mapping(structured_outputs_config or {})
-        checkpoint = Checkpoint.of(chosen)
-        self._generation = read_generation_config(
-            checkpoint, generation_config, override_generation_config
-        )
-        tokenizer = None
-        if chosen.skip_tokenizer_init:
-            self._generation.stop_strings = None
-        else:
-            tokenizer = Tokenizer.load(checkpoint, chosen.tokenizer)
-        gc.collect()  # an earlier `LLM` that is only part of a cycle by now still holds its memory
-        with torch_isolated() as callers:
-            self._engine = launch_engine(chosen)
-            self._torch_settings = TorchSettings.current()
-        self._follows_threads = (
-            chosen.tensor_parallel_size == 1
-            and self._torch_settings.num_threads == callers.num_threads
-        )
-        self._builder = RequestBuilder(
-            self._engine.info,
-            tokenizer,
-            checkpoint.end_token_ids(),
-            self._generation,
-            grammar_config,
-        )
+    def __init__(self, model: str, **options: Any) -> None:
+        import_rich()
+        chosen, frontend_options = read_options(model, **options)
+        self._frontend = Frontend(chosen, frontend_options, lambda: self._launch(chosen))
         self._lock = threading.Lock()
 
     def __del__(self) -> None:
         if hasattr(self, "_engine") and not sys.is_finalizing():
+            self._engine.close()
             del self._engine
             release_memory()
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
-        return self._builder.need_tokenizer("get_tokenizer").lend()
+        return self._frontend.builder.need_tokenizer("get_tokenizer").lend()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses: the model's `generation_config.json`."""
-        return self._generation.params({})
+        return self._frontend.default_params()
 
     def generate(
         self,
@@ -122,7 +88,6 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each in a list of them."""
-        tokenizer = self._builder.need_tokenizer("messages")
         is_batch = bool(messages) and isinstance(messages[0], (list, tuple))
         batch: Sequence[Any] = messages if is_batch else [messages]
         shared = Conversation(
@@ -136,8 +101,19 @@ class LLM:
         for index, each in enumerate(batch):
             with naming_prompt(index, len(batch)):
                 conversation = dataclasses.replace(shared, messages=each)
-                prompts.append(render_chat(tokenizer, conversation, chat_template))
+                prompts.append(self._frontend.render(conversation, template=chat_template))
         return self._run(prompts, sampling_params, use_tqdm, None, add_special_tokens=False)
+
+    def _launch(self, options: EngineOptions) -> EngineInfo:
+        gc.collect()  # an earlier `LLM` that is only part of a cycle by now still holds its memory
+        with torch_isolated() as callers:
+            self._engine = launch_engine(options)
+            self._torch_settings = TorchSettings.current()
+        self._follows_threads = (
+            options.tensor_parallel_size == 1
+            and self._torch_settings.num_threads == callers.num_threads
+        )
+        return self._engine.info
 
     @log_shown()
     def _run(
@@ -160,87 +136,61 @@ class LLM:
                     f"{name} has {len(values)} entries for {len(prompts)} prompts.", name
                 )
 
-        tokenizer = self._builder.tokenizer
-        outputs: list[RequestOutput] = []
-        requests: list[EngineRequest] = []
-        collectors: dict[int, OutputCollector] = {}
-        templates: dict[int, EngineRequest] = {}  # by the identity of their parameters
-        for index, (prompt, params) in enumerate(zip(prompts, sampling_params, strict=True)):
-            with naming_prompt(index, len(prompts)):
-                content, cache_salt = _unpack(prompt)
-                if (template := templates.get(id(params))) is None:
-                    template = templates[id(params)] = self._builder.template(params)
-                # Sequences with one object for their rules share a limit on their grammar's time.
-                choices = self._builder.choices(
-                    replace(template, rules=template.rules and replace(template.rules)),
-                    content,
-                    params,
-                    add_special_tokens=add_special_tokens,
-                    shorten_to_fit=True,
-                    priority=priorities[index],
-                    cache_salt=cache_salt,
-                )
-            text = content if isinstance(content, str) else None
-            tokens = choices[0].prompt
-            # The caller's own integers are much quicker to list than new ones.
-            token_ids = content[-len(tokens) :] if isinstance(content, list) else list(tokens)
-            output = RequestOutput(str(choices[0].id), text, token_ids, None, [])
-            for choice in choices:
-                collectors[choice.id] = OutputCollector(output, choice, params, tokenizer)
-            outputs.append(output)
-            requests += choices
+        plans = self._frontend.plan_prompts(
+            prompts, sampling_params, priorities, add_special_tokens
+        )
+        tokenizer = self._frontend.tokenizer
+        collectors = []
+        running: _Running = {}
+        for prompt, plan in zip(prompts, plans, strict=True):
+            collectors.append(OutputCollector(str(plan.requests[0].id), prompt, plan, tokenizer))
+            for index, request in enumerate(plan.requests):
+                running[request.id] = Choice(index, request, plan.params, tokenizer), collectors[-1]
 
-        if tokenizer and any(request.has_grammar for request in requests):
+        if tokenizer and any(plan.requests[0].has_grammar for plan in plans):
             self._engine.use_vocabulary(tokenizer.vocabulary)
         with (
             self._lock,
             torch_isolated() as callers,
-            _progress_bar(len(requests), show_progress) as advance,
+            _progress_bar(len(running), show_progress) as advance,
         ):
             settings = self._torch_settings
             if self._follows_threads:
                 settings = settings._replace(num_threads=callers.num_threads)
             settings.apply()
-            self._drive(requests, collectors, advance)
-        return outputs
+            self._drive(running, advance)
+        return [collector.take() for collector in collectors]
 
-    def _drive(
-        self,
-        requests: list[EngineRequest],
-        collectors: dict[int, OutputCollector],
-        advance: Callable[[], None],
-    ) -> None:
+    def _drive(self, running: _Running, advance: Callable[[], None]) -> None:
         engine = self._engine
         try:
             with signals_held():
-                for request in requests:
-                    engine.add(request)
+                for choice, _ in running.values():
+                    engine.add(choice.request)
             while engine.has_work:
                 with signals_held() as arrived:
                     while engine.has_work and not arrived:
-                        self._step(collectors, advance)
+                        self._step(running, advance)
         finally:
             with signals_held():
-                for request_id in collectors:
+                for request_id in running:
                     engine.abort(request_id)
 
-    def _step(self, collectors: dict[int, OutputCollector], advance: Callable[[], None]) -> None:
+    def _step(self, running: _Running, advance: Callable[[], None]) -> None:
         for update in self._engine.step():
-            request_id = update.request_id
-            if collectors[request_id].push(update):
-                del collectors[request_id]
-                if update.finish_reason is None:
+            if (request_id := update.request_id) not in running:
+                continue  # a stop string ended it at an earlier token of this step
+            choice, collector = running[request_id]
+            if update.start and choice.index == 0:
+                collector.start(update.start.num_cached_tokens, update.start.prompt_logprobs)
+            collector.add(delta := choice.push(update))
+            if delta.finish_reason:
+                del running[request_id]
+                if update.error:
+                    logger.warning("Request %s failed: %s", request_id - choice.index, update.error)
+                elif update.finish_reason is None:
                     self._engine.abort(request_id)
                 advance()
-
-
-def _unpack(prompt: Prompt) -> tuple[str | Iterable[int], str | None]:
-    """The text or the token ids, and the cache salt."""
-    if not isinstance(prompt, Mapping):
-        return prompt, None
-    if unknown := set(prompt) - {"prompt", "prompt_token_ids", "cache_salt"}:
-        raise InvalidRequest(f"A prompt cannot have {unknown.pop()!r}.", "prompt")
-    return prompt.get("prompt_token_ids", prompt.get("prompt", ())), prompt.get("cache_salt")
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """What the user may choose about an engine. The names are vLLM's."""
 
 import os
-from dataclasses import Field, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
 import msgspec
@@ -57,8 +58,8 @@ class EngineOptions:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            object.__setattr__(self, field.name, _plain(field, getattr(self, field.name)))
+        for each in fields(self):
+            object.__setattr__(self, each.name, _plain(each, getattr(self, each.name)))
         for name, choices in (
             ("device", DEVICES),
             ("load_format", LOAD_FORMATS),
@@ -95,6 +96,19 @@ class EngineOptions:
                 "--gpu-memory-utilization must be above 0 and at most 1, "
                 f"not {self.gpu_memory_utilization}."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontendOptions:
+    """How requests are written for the model, and how its answers are read."""
+
+    chat_template: str | None = None
+    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    generation_config: str = "auto"
+    override_generation_config: Mapping[str, Any] | None = None
+    structured_outputs_config: Mapping[str, Any] | None = None
 
 
 def _plain(field: Field[Any], value: Any) -> Any:

@@ -1,13 +1,14 @@
-"""What `LLM` returns, under vLLM's names, and how it is put together from the engine's updates."""
+"""What `LLM` and `AsyncLLM` return, under vLLM's names, and how it is put together from deltas."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 
-from octavo.frontend.output.answer import Answer
+from octavo.frontend.frontend import Plan, Prompt, unpack_prompt
+from octavo.frontend.output.delta import Delta
 from octavo.frontend.tokenizer import Tokenizer
-from octavo.logs import logger
-from octavo.messages import EngineRequest, Start, TokenLogprobs, Update
-from octavo.sampling_params import SamplingParams
+from octavo.messages import TokenLogprobs
+from octavo.sampling_params import RequestOutputKind
 
 
 @dataclass(slots=True)
@@ -24,8 +25,11 @@ class CompletionOutput:
     token_ids: list[int]  # with the token that ended the answer
     cumulative_logprob: float | None = None
     logprobs: list[dict[int, Logprob]] | None = None  # for each step, by token id
-    finish_reason: str | None = None  # "stop", "length" or "error"
+    finish_reason: str | None = None  # "stop", "length", "abort" or "error"
     stop_reason: str | int | None = None  # the caller's stop string or token id that matched
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
 
 
 @dataclass
@@ -61,51 +65,73 @@ def prompt_logprobs_by_id(
 
 
 class OutputCollector:
-    """Adds the next choice to `output`, and fills it in."""
+    """Gathers the deltas of one prompt's choices."""
 
     def __init__(
-        self,
-        output: RequestOutput,
-        request: EngineRequest,
-        params: SamplingParams,
-        tokenizer: Tokenizer | None,
+        self, request_id: str, prompt: Prompt, plan: Plan, tokenizer: Tokenizer | None
     ) -> None:
-        self._output = output
-        self._tokenizer = tokenizer if params.detokenize else None
-        self._answer = Answer(request, params, tokenizer)
-        self._pieces: list[str] = []
-        self._choice = CompletionOutput(len(output.outputs), "", [])
+        content, tokens, params = unpack_prompt(prompt)[0], plan.requests[0].prompt, plan.params
+        self._params, self._tokenizer = params, tokenizer if params.detokenize else None
+        # The caller's own integers are much quicker to list than new ones.
+        token_ids = content[-len(tokens) :] if isinstance(content, list) else list(tokens)
+        choices = [CompletionOutput(index, "", []) for index in range(params.n)]
         if params.logprobs is not None:
-            self._choice.logprobs, self._choice.cumulative_logprob = [], 0.0
-        output.outputs.append(self._choice)
+            for choice in choices:
+                choice.logprobs, choice.cumulative_logprob = [], 0.0
+        text = content if isinstance(content, str) else None
+        self._output = RequestOutput(request_id, text, token_ids, None, choices)
+        self._new_text: dict[int, list[str]] = {}  # of the choices that changed since `take`
+        self._num_open = params.n
 
-    def push(self, update: Update) -> bool:
-        """True when the choice is finished."""
-        choice, answer = self._choice, self._answer
-        if update.start and choice.index == 0:
-            self._record_prompt(update.start)
-        if (token := update.token) is not None:
-            choice.token_ids.append(token)
-            if update.logprobs and choice.logprobs is not None:
-                choice.logprobs.append(logprobs_by_id(token, update.logprobs, self._tokenizer))
-                so_far = choice.cumulative_logprob or 0.0
-                choice.cumulative_logprob = so_far + update.logprobs.logprob
-        if text := answer.push(update):
-            self._pieces.append(text)
-        if answer.finish_reason is None:
-            return False
-        if update.error:
-            logger.warning("Request %s failed: %s", self._output.request_id, update.error)
-        choice.text = "".join(self._pieces)
-        choice.finish_reason, choice.stop_reason = answer.finish_reason, answer.stop_reason
-        return True
+    @property
+    def is_finished(self) -> bool:
+        return not self._num_open
 
-    def _record_prompt(self, start: Start) -> None:
+    def start(self, num_cached_tokens: int, scored: list[TokenLogprobs] | None) -> None:
+        """What the first choice has learnt about the prompt."""
         output = self._output
-        output.num_cached_tokens = start.num_cached_tokens
-        if start.prompt_logprobs is not None:
-            output.prompt_logprobs = list(
-                prompt_logprobs_by_id(
-                    output.prompt_token_ids, start.prompt_logprobs, self._tokenizer
-                )
-            )
+        output.num_cached_tokens = num_cached_tokens
+        if self._params.prompt_logprobs is not None:
+            prompt = output.prompt_token_ids
+            output.prompt_logprobs = [*prompt_logprobs_by_id(prompt, scored or [], self._tokenizer)]
+
+    def add(self, delta: Delta) -> None:
+        choice = self._output.outputs[delta.index]
+        self._new_text.setdefault(delta.index, []).append(delta.text)
+        if (token := delta.token) is not None:
+            choice.token_ids.append(token)
+            if delta.logprobs and choice.logprobs is not None:
+                choice.logprobs.append(logprobs_by_id(token, delta.logprobs, self._tokenizer))
+                so_far = choice.cumulative_logprob or 0.0
+                choice.cumulative_logprob = so_far + delta.logprobs.logprob
+        if delta.finish_reason:
+            choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
+            self._num_open -= 1
+
+    def abort_unfinished(self) -> None:
+        for choice in self._output.outputs:
+            if not choice.finished():
+                choice.finish_reason = "abort"
+                self._new_text.setdefault(choice.index, [])
+        self._num_open = 0
+
+    def take(self) -> RequestOutput:
+        """An output of the kind that was asked for. Later deltas leave it as it is."""
+        output, new_text, self._new_text = self._output, self._new_text, {}
+        for index, pieces in new_text.items():
+            output.outputs[index].text += "".join(pieces)
+        if self._params.output_kind == RequestOutputKind.DELTA:
+            taken = [copy(output.outputs[index]) for index in sorted(new_text)]
+            for index in new_text:
+                choice = output.outputs[index]
+                choice.text, choice.token_ids = "", []
+                choice.logprobs = None if choice.logprobs is None else []
+            scored, output.prompt_logprobs = output.prompt_logprobs, None
+            return replace(output, prompt_logprobs=scored, outputs=taken, finished=self.is_finished)
+        if self.is_finished:
+            return output
+        copies = [
+            replace(each, token_ids=copy(each.token_ids), logprobs=copy(each.logprobs))
+            for each in output.outputs
+        ]
+        return replace(output, outputs=copies, finished=False)

@@ -2,8 +2,17 @@
 
 import copy
 from dataclasses import dataclass
+from enum import Enum
 
 from octavo.constraints import StructuredOutputsParams as StructuredOutputsParams
+
+
+class RequestOutputKind(Enum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0  # everything so far
+    DELTA = 1  # what came since the output before
+    FINAL_ONLY = 2  # everything, in a single output at the end
 
 
 @dataclass(kw_only=True)
@@ -40,6 +49,7 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True  # for vLLM's scripts; no space is ever added
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def clone(self) -> "SamplingParams":
         return copy.deepcopy(self)

@@ -1,6 +1,6 @@
 """A request's failure, apart from the shape that each protocol gives it."""
 
-from octavo.errors import InvalidRequest, Overflow
+from octavo.errors import EngineDeadError, EngineGenerateError, InvalidRequest, Overflow
 
 
 class ApiError(Exception):
@@ -15,5 +15,15 @@ class ApiError(Exception):
         self.overflow = overflow
 
     @classmethod
-    def from_invalid(cls, error: InvalidRequest) -> "ApiError":
-        return cls(400, str(error), error.param, error.overflow)
+    def of(cls, error: Exception) -> "ApiError":
+        """For any of `REQUEST_ERRORS`."""
+        match error:
+            case ApiError():
+                return error
+            case InvalidRequest():
+                return cls(400, str(error), error.param, error.overflow)
+        return cls(503 if isinstance(error, EngineDeadError) else 500, str(error))
+
+
+# Their messages are meant for the client.
+REQUEST_ERRORS = ApiError, InvalidRequest, EngineGenerateError, EngineDeadError

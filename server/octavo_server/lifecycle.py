@@ -18,9 +18,8 @@ from octavo.options import EngineOptions
 from octavo.process.client import EngineProcess
 from octavo_server.api.app import build_app
 from octavo_server.connection import MAX_SILENCE_S, Connection
-from octavo_server.generation.model import ServedModel
-from octavo_server.generation.service import Service
 from octavo_server.metrics import Metrics
+from octavo_server.service import Service
 from octavo_server.settings import Settings
 
 _SHUTTING_DOWN = "The server is shutting down."
@@ -43,10 +42,9 @@ def serve(
     listener: socket.socket, engine: EngineProcess, options: EngineOptions, settings: Settings
 ) -> None:
     """Returns after a clean shutdown, and raises `SystemExit` if the engine fails."""
-    model = ServedModel(options, settings, engine.wait_until_started)
-    service = Service(model, settings, engine.send)
+    service = Service(engine, options, settings)
     config = uvicorn.Config(
-        build_app(service, settings, engine.describe_stall),
+        build_app(service, settings),
         http=Connection,
         ws="none",
         lifespan="off",
@@ -61,7 +59,7 @@ def serve(
     _allow_many_connections()
     gc.freeze()  # or each full collection would walk every imported module
     gc.set_threshold(20_000)  # tokens make many objects, which die young and form no cycles
-    failure = uvloop.run(_run(_HttpServer(config), listener, engine, service, settings))
+    failure = uvloop.run(_run(_HttpServer(config), listener, service, settings))
     for child in psutil.Process().children():  # a grammar's trial would hold up the exit
         with contextlib.suppress(psutil.NoSuchProcess):
             child.kill()
@@ -70,32 +68,27 @@ def serve(
 
 
 async def _run(
-    server: uvicorn.Server,
-    listener: socket.socket,
-    engine: EngineProcess,
-    service: Service,
-    settings: Settings,
+    server: uvicorn.Server, listener: socket.socket, service: Service, settings: Settings
 ) -> str | None:
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     host, port = listener.getsockname()[:2]
     address = f"[{host}]" if ":" in host else host
-    logger.info("Serving %s at http://%s:%d", service.model.names[0], address, port)
+    logger.info("Serving %s at http://%s:%d", service.names[0], address, port)
 
     # A failure in any of these tasks ends the process, for its supervisor to restart.
     async with asyncio.TaskGroup() as group:
         http = group.create_task(server.serve([listener.dup() for _ in range(_NUM_ACCEPTORS)]))
-        device = service.model.info.device
-        death = group.create_task(engine.wait_until_failed(settings.engine_timeout, device))
+        death = group.create_task(service.llm.wait_until_failed())
         drain = group.create_task(_drain_on_signal(signals, service, settings.shutdown_timeout))
-        tasks = [death, drain, group.create_task(engine.listen(service.on_step))]
+        tasks = [death, drain]
         if not settings.disable_log_stats:
             tasks.append(group.create_task(_log_status(service.metrics)))
         await asyncio.wait([death, drain], return_when=asyncio.FIRST_COMPLETED)
 
-        failure = f"{death.result()} while serving." if death.done() else None
-        service.fail_all(failure or _SHUTTING_DOWN)
+        failure = death.result() if death.done() else None
+        service.llm.fail_all(failure or _SHUTTING_DOWN)
         listener.close()
         server.should_exit = True
         await http
@@ -109,7 +102,7 @@ async def _drain_on_signal(
 ) -> None:
     """Returns when the open requests are done, the time is up, or a second signal comes."""
     await signals.get()
-    service.stop_admitting(_SHUTTING_DOWN)
+    service.llm.stop_admitting(_SHUTTING_DOWN)
     if service.num_open:
         logger.info(
             "Shutting down when %d open requests finish, or in %g s. Signal again to stop now.",

@@ -5,7 +5,6 @@ counters would take a lock for every token. The library collects them at a scrap
 text.
 """
 
-import time
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -13,6 +12,7 @@ from itertools import accumulate
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
+from octavo.dispatch.stats import StatLogger, Timeline
 from octavo.messages import EngineInfo, EngineStats, Update
 
 CONTENT_TYPE = CONTENT_TYPE_PLAIN_0_0_4
@@ -29,17 +29,6 @@ def _one_two_five(lowest_power: int, highest_power: int) -> list[float]:
 _TOKEN_GAPS_S = sorted([*_one_two_five(-3, 1), 0.0005, 0.0075, 0.015, 0.03, 0.075, 0.15, 0.3])
 _DURATIONS_S = _one_two_five(-3, 3)
 _TOKEN_COUNTS = _one_two_five(0, 5)
-
-
-class Timeline:
-    """When things happened to one sequence."""
-
-    __slots__ = ("arrived_at", "first_token_at", "last_token_at", "num_prompt_tokens", "sent_at")
-
-    def __init__(self, arrived_at: float, num_prompt_tokens: int) -> None:
-        self.arrived_at = arrived_at
-        self.num_prompt_tokens = num_prompt_tokens
-        self.sent_at = self.first_token_at = self.last_token_at = time.monotonic()
 
 
 class _Families(list[Metric]):
@@ -77,7 +66,7 @@ class _Histogram:
         return self._text
 
 
-class Metrics:
+class Metrics(StatLogger):
     def __init__(self, model_name: str, info: EngineInfo) -> None:
         self.engine = EngineStats()
         self.num_prompt_tokens = 0
@@ -102,6 +91,9 @@ class Metrics:
             "request_max_num_generation_tokens", "A request's longest answer.", _TOKEN_COUNTS
         )
 
+    def record_step(self, stats: EngineStats) -> None:
+        self.engine = stats
+
     def record_update(self, timeline: Timeline, update: Update, now: float) -> None:
         if start := update.start:
             timeline.first_token_at = now
@@ -109,7 +101,7 @@ class Metrics:
             self._first_token.observe(now - timeline.arrived_at)
             self._queue.observe(start.queued_s)
             self._prefill.observe(max(0.0, now - timeline.sent_at - start.queued_s))
-        else:
+        elif now > timeline.last_token_at:  # the tokens of one step have no gap between them
             self._gap.observe(now - timeline.last_token_at)
         timeline.last_token_at = now
         self.num_output_tokens += update.token is not None

@@ -1,16 +1,18 @@
-"""What the user may choose about the front end. Each field is a flag of `octavo serve`."""
+"""What the user may choose about the server. Each field is a flag of `octavo serve`."""
 
 import argparse
 import dataclasses
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 from octavo.errors import StartupError
+from octavo.options import FrontendOptions
+from octavo.process.watchdog import DEFAULT_TIMEOUT_S
 
 _KEY_VARIABLES = ("OCTAVO_API_KEY", "VLLM_API_KEY")
 _BLANK_KEYS = ("", '""', "''")  # Docker's env files keep a value's quotes
@@ -21,24 +23,17 @@ _ROOT_PATH = re.compile(r"(/[\w.~@:+=,-]+)*", re.ASCII)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(FrontendOptions):
     api_key: Sequence[str] = field(default=(), repr=False)
     allowed_origins: Sequence[str] = ()
     root_path: str = ""
     max_num_queued_reqs: int = 4096
     shutdown_timeout: float = 25.0  # inside the 30 seconds that Kubernetes allows by default
-    engine_timeout: float = 30.0
+    engine_timeout: float = DEFAULT_TIMEOUT_S
     disable_log_stats: bool = False
     enable_log_requests: bool = False
 
     served_model_name: Sequence[str] = ()
-    chat_template: str | None = None
-    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    tool_call_parser: str | None = None
-    reasoning_parser: str | None = None
-    generation_config: str = "auto"
-    override_generation_config: Mapping[str, Any] | None = None
-    structured_outputs_config: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.max_num_queued_reqs < 1:

@@ -148,9 +148,9 @@ def test_bytes_that_a_token_keeps(fields, kv_dtype, formula):
     request = Request(EngineRequest(0, [0] * length, 1), (0, 0), [0] * length, [], length)
     assert tables.attach(request, 0)
     while request.num_computed < length:
-        assert tables.grow(request, chunk)
+        assert tables.grow(request, request.num_computed + chunk)
         request.num_computed += chunk
-    assert tables.grow(request, 1)
+    assert tables.grow(request, length + 1)
     measured = ((4000 - tables.pool.num_free) * cache.block_bytes + cache.state_bytes) / length
     assert formula <= measured < 1.1 * formula
 

@@ -48,9 +48,10 @@ llm.generate(["a", "b"], SamplingParams(max_tokens=8, structured_outputs=shape))
 changed = [name for name, value in state().items() if value != before[name]]
 
 gc.disable()
-model = llm._engine._executor.model
-parts = [weakref.ref(each) for each in (llm._engine, llm._engine._executor, model, model.embedding)]
-del llm, model
+runner = getattr(llm._engine._executor, "runner", llm._engine._executor)
+model = runner.model
+parts = [weakref.ref(each) for each in (llm._engine, runner, model, model.embedding)]
+del llm, runner, model
 for thread in set(threading.enumerate()) - {threading.current_thread()}:
     thread.join(20)
 print(json.dumps([len(steps), changed, [p() is None for p in parts], threading.active_count()]))

@@ -7,6 +7,8 @@ import re
 from collections import Counter, defaultdict
 from urllib.parse import quote
 
+from server.described import Description
+
 _SCHEMA = {"type": "object", "properties": {"city": {"enum": ["Oslo", 1]}}, "required": ["city"]}
 _FUNCTION = {"name": "f", "parameters": _SCHEMA}
 _CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"city": 1}'}}
@@ -67,7 +69,8 @@ class Fuzzer:
     def __init__(self, server, seed):
         self._server = server
         self._rng = random.Random(seed)
-        self._paths = server.call("/openapi.json")[1]["paths"]
+        self._description = Description(server)
+        self._paths = self._description.paths
         self._accepted = defaultdict(list)
         self.statuses = {path: Counter() for path in self._paths}
 
@@ -76,24 +79,25 @@ class Fuzzer:
         for _ in range(num_rounds):
             for template, methods in self._paths.items():
                 path = re.sub("{.*}", quote(self._rng.choice(_ORDINARY["string"])), template)
-                body = self._body(path, methods["post"]) if "post" in methods else None
+                body = self._body(path) if "post" in methods else None
                 content = None if body is None else self._encode(body)
                 status, answer = self._server.call(path, content)
                 self.statuses[template][status] += 1
-                if fault := _fault(body, status, answer):
+                misfit = self._description.misfit(template, status, answer)
+                if fault := _fault(body, status, answer) or misfit:
                     yield path, body, status, fault
                 elif body and status == 200:
                     self._accepted[path].append(body)
 
-    def _body(self, path, operation):
+    def _body(self, path):
         """Mostly builds on one that was accepted, as few fresh ones get past every check."""
         rng, accepted = self._rng, self._accepted[path]
-        schema = operation["requestBody"]["content"]["application/json"]["schema"]
+        schema = self._description.body(path)
         fields = schema["properties"]
         if accepted and rng.random() < 0.8:
             body = copy.deepcopy(rng.choice(accepted))
         else:
-            body = {name: self._valid(fields[name], name) for name in schema["required"]}
+            body = {name: self._valid(fields[name], name) for name in schema.get("required", [])}
         names = rng.choices(list(fields), k=rng.randint(1, 2))
         names += [name for name in _FAVOURED if name in fields and rng.random() < 0.15]
         body |= {name: self._valid(fields[name], name) for name in names}
@@ -113,9 +117,11 @@ class Fuzzer:
         rng = self._rng
         if name in _PLAUSIBLE and rng.random() < 0.8:
             return copy.deepcopy(rng.choice(_PLAUSIBLE[name]))
-        if "anyOf" in schema:
-            options = [option for option in schema["anyOf"] if option.get("type") != "null"]
-            return self._valid(rng.choice(options))
+        schema = self._description.resolve(schema) if isinstance(schema, dict) else {}
+        if options := schema.get("anyOf") or schema.get("oneOf"):
+            return self._valid(rng.choice([each for each in options if each.get("type") != "null"]))
+        if "const" in schema:
+            return schema["const"]
         if "enum" in schema:
             return rng.choice(schema["enum"])
         kind = schema.get("type") or rng.choice(list(_ORDINARY))

@@ -3,7 +3,6 @@
 import json
 from typing import Literal
 
-import msgspec
 import pydantic
 
 from octavo_server.api.anthropic import request as messages
@@ -54,8 +53,8 @@ def calling(name, **arguments):
 def shown_to_model(path, body):
     """The conversation that a Responses or Messages request gives the chat template."""
     if path == "/v1/responses":
-        return responses.to_job(msgspec.convert(body, responses.ResponsesRequest), Tools()).source
-    return messages.to_job(msgspec.convert(body, messages.MessagesRequest)).source
+        return responses.to_job(responses.ResponsesRequest.model_validate(body), Tools()).source
+    return messages.to_job(messages.MessagesRequest.model_validate(body)).source
 
 
 def events_of(stream):

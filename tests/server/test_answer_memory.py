@@ -5,25 +5,24 @@ import json
 import random
 import tracemalloc
 from array import array
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from octavo import InvalidRequest, SamplingParams
+from octavo.dispatch.dispatcher import Dispatcher
+from octavo.dispatch.generation import MAX_BACKLOG
+from octavo.dispatch.stats import StatLogger
+from octavo.frontend.frontend import Plan
 from octavo.frontend.job import Job
 from octavo.frontend.output.delta import Delta
 from octavo.frontend.parsing import Arguments, CallStart, Content, Reasoning
-from octavo.messages import EngineInfo, EngineRequest, EngineStats, Start, TokenLogprobs, Update
+from octavo.messages import EngineRequest, EngineStats, Start, TokenLogprobs, Update
 from octavo.process.wire import Add, Pause, Resume, Step
+from octavo_server import budget
+from octavo_server.api.delta_log import ChoiceLog, DeltaLog
 from octavo_server.api.lazy_json import LazyList, json_pieces
-from octavo_server.generation import budget
-from octavo_server.generation.delta_log import ChoiceLog, DeltaLog
-from octavo_server.generation.generation import MAX_BACKLOG
-from octavo_server.generation.model import Plan
-from octavo_server.generation.service import Service
-from octavo_server.settings import Settings
 
 CONTEXT = 131_072
 VALUES = st.recursive(
@@ -143,21 +142,17 @@ def test_what_is_over_the_budget_is_refused_streamed_or_given_a_limit():
 
 
 def test_a_stream_is_paused_while_its_reader_is_behind():
-    plan, job = plan_of([10], 100_000, n=2)
-    info = EngineInfo("cpu", "float32", 100, CONTEXT, 8, 64, 4096)
-    model = SimpleNamespace(
-        names=["m"], info=info, tokenizer=None, resolve_name=str, plan=lambda _: plan
-    )
+    plan, _ = plan_of([10], 100_000, n=2)
 
     async def read_late():
         sent = []
-        service = Service(model, Settings(), sent.append)
-        async with service.generate(job, "ordinary", is_streamed=True) as generation:
-            service.on_step(Step([Update(0, 5)] * MAX_BACKLOG, EngineStats()))
-            assert list(map(type, sent)) == [Add]
-            service.on_step(Step([Update(1, 5)], EngineStats()))
-            assert sent[1:] == [Pause([0, 1])]
-            assert len(await generation.take()) == MAX_BACKLOG + 1
-            assert sent[2:] == [Resume([0, 1])]
+        dispatcher = Dispatcher(sent.append, None, StatLogger())
+        generation = dispatcher.start(plan, arrived_at=0)
+        dispatcher.on_step(Step([Update(0, 5)] * MAX_BACKLOG, EngineStats()))
+        assert list(map(type, sent)) == [Add]
+        dispatcher.on_step(Step([Update(1, 5)], EngineStats()))
+        assert sent[1:] == [Pause([0, 1])]
+        assert len(await generation.take()) == MAX_BACKLOG + 1
+        assert sent[2:] == [Resume([0, 1])]
 
     asyncio.run(read_late())

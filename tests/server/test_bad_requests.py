@@ -4,6 +4,7 @@ import openai
 import pytest
 
 from octavo_server.api.body_limits import MAX_BODY_DEPTH
+from server.described import Description
 from tiny_chat import CONTEXT
 
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
@@ -127,9 +128,9 @@ def test_nesting_is_limited_and_brackets_in_text_do_not_count(server, depth, sta
 
 
 def test_null_means_absent(server):
-    paths = server.call("/openapi.json")[1]["paths"]
+    description = Description(server)
     for path, good in (GOOD | {"/v1/messages": GOOD[CHAT]}).items():
-        schema = paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+        schema = description.body(path)
         nulls = dict.fromkeys(schema["properties"]) | {"structured_outputs": {"json": None}}
         assert server.call(path, nulls | good)[0] == 200
 

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from octavo import StartupError
+from octavo.frontend.frontend import Frontend
 from octavo.logs import logger
 from octavo.options import EngineOptions
 from octavo_server.cli import parse_args
 from octavo_server.commands.serve import review_vllm_flags
 from octavo_server.engine_flags import engine_options
-from octavo_server.generation.model import ServedModel
 from octavo_server.settings import Settings
 from server.serving import OCTAVO, PATIENCE_S
 from tiny_chat import byte_level_tokenizer, save_tokenizer
@@ -247,4 +247,4 @@ def test_a_bad_chat_template_is_found_before_the_engine_is_awaited(tmp_path, con
     (path := tmp_path / "template.jinja").write_bytes(content)
     options = EngineOptions(model=str(save_tokenizer(byte_level_tokenizer(), tmp_path)))
     with pytest.raises(StartupError, match=words):
-        ServedModel(options, Settings(chat_template=str(path)), get_info=pytest.fail)
+        Frontend(options, Settings(chat_template=str(path)), get_info=pytest.fail)

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from octavo.constraints.lark import MAX_GRAMMAR_CHARS
+from octavo.frontend.frontend import MAX_PROMPT_ENTRIES
 from octavo.frontend.inputs.validation import (
     MAX_BAD_WORDS_CHARS,
     MAX_CHOICES,
@@ -15,7 +16,6 @@ from octavo.frontend.inputs.validation import (
     MAX_STRING_CHARS,
 )
 from octavo_server.api import body_limits, tokens
-from octavo_server.generation.model import MAX_PROMPT_ENTRIES
 from server.serving import PATIENCE_S, bulky, has_ended, is_readable, wait_for
 from tiny_chat import CONTEXT
 

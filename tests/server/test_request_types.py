@@ -5,7 +5,7 @@ A newer client with a new type fails here until that type has been given a treat
 
 import json
 
-import msgspec
+import pydantic
 import pytest
 from anthropic.types import MessageParam, ToolUnionParam
 from anthropic.types.beta import BetaMessageParam, BetaToolUnionParam
@@ -63,7 +63,7 @@ def treatments(server, path, samples, body_with):
             try:
                 is_same = shown_to_model(path, body_with(value)) == plain
                 outcomes.add("skipped" if is_same else "rendered")
-            except (InvalidRequest, msgspec.ValidationError):
+            except (InvalidRequest, pydantic.ValidationError):
                 outcomes.add("refused")
         assert outcomes == {"refused"} or "refused" not in outcomes, kind
         found[kind] = min(outcomes)

@@ -1,7 +1,8 @@
 """From text to the engine's requests, and from its tokens back to text.
 
-`LLM` and the server both go through here. Nothing in this package imports torch.
+`LLM`, `AsyncLLM` and the server all go through here. Nothing in this package imports torch.
 
+    frontend    puts the rest together, and makes a plan of each request
     job         what a caller asks for
     tokenizer/  between text and token ids
     chat/       from messages to a prompt's text

@@ -7,7 +7,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import NoReturn
 
@@ -44,12 +46,13 @@ class EngineProcess:
         self._lifeline, far_end = socket.socketpair()
         # -P keeps the working directory's files from shadowing modules.
         command = [sys.executable, "-P", "-m", "octavo.process.main", str(os.getpid())]
-        with far_end:
-            self._process = subprocess.Popen(
-                [*command, self._folder, msgspec.json.encode(options).decode()],
-                stdin=far_end.fileno(),
-                start_new_session=True,  # Ctrl-C is for the front end alone
-            )
+        command += [self._folder, msgspec.json.encode(options).decode()]
+        self._closed = threading.Event()
+        spawned: Future[subprocess.Popen[bytes]] = Future()
+        keeper = threading.Thread(target=_keep, args=(command, far_end, spawned, self._closed))
+        keeper.daemon = True
+        keeper.start()
+        self._process = spawned.result()
         self._num_steps = 0
         self._stall: str | None = None
         self.send(Ping())
@@ -58,9 +61,17 @@ class EngineProcess:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def kill(self) -> None:
+        """Returns once its memory is free."""
         self._process.kill()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(EXIT_TIMEOUT_S)
+
+    def close(self) -> None:
+        self.kill()
+        self._closed.set()
         for each in (self._reports, self._commands, self._lifeline):
             each.close()
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -75,12 +86,13 @@ class EngineProcess:
         return started.info
 
     def send(self, command: Command) -> None:
-        self._commands.send(msgspec.msgpack.encode(command))
+        if not self._closed.is_set():
+            self._commands.send(msgspec.msgpack.encode(command))
 
     async def listen(self, on_step: Callable[[Step], None]) -> NoReturn:
         reports, decode = self._reports, msgspec.msgpack.Decoder(Step).decode
         loop, has_changed = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(reports.fileno(), has_changed.set)
+        loop.add_reader(descriptor := reports.fileno(), has_changed.set)
         try:
             while True:
                 for _ in range(_MAX_STEPS_AT_ONCE):
@@ -92,7 +104,7 @@ class EngineProcess:
                     on_step(decode(reports.recv()))
                 await asyncio.sleep(0)
         finally:
-            loop.remove_reader(reports.fileno())
+            loop.remove_reader(descriptor)
 
     def describe_stall(self) -> str | None:
         """None, unless the engine has been silent for the timeout of `wait_until_failed`."""
@@ -118,3 +130,22 @@ class EngineProcess:
                     self._stall = f"The engine has made no step for {timeout_s:g} s."
                     logger.warning("%s /health fails until it does.", self._stall)
                 self.send(Ping())
+
+
+def _keep(
+    command: list[str],
+    lifeline: socket.socket,
+    spawned: Future[subprocess.Popen[bytes]],
+    closed: threading.Event,
+) -> None:
+    """Linux kills the engine when the thread that started it ends, so this one stays."""
+    try:
+        with lifeline:
+            # In a session of its own, Ctrl-C reaches the front end alone.
+            spawned.set_result(
+                subprocess.Popen(command, stdin=lifeline.fileno(), start_new_session=True)
+            )
+    except OSError as error:
+        spawned.set_exception(error)
+    else:
+        closed.wait()

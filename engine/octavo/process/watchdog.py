@@ -2,6 +2,7 @@
 
 import psutil
 
+DEFAULT_TIMEOUT_S = 30.0
 _LOOKS_IN_A_TIMEOUT = 10
 _IDLE_SHARE = 0.01  # of one core: background threads use less
 # An engine that uses the processor is killed only after so many timeouts, as its step may yet end:

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from octavo.dispatch.generation import Generation
 from octavo.frontend.output.delta import Delta
 from octavo.frontend.parsing import Arguments, CallStart, Content, Reasoning
+from octavo_server.api.delta_log import DeltaLog
 from octavo_server.api.lazy_json import json_pieces
 from octavo_server.api.reply import Writer
+from octavo_server.api.schema import ResponseModel
 from octavo_server.api.sending import Json
 from octavo_server.errors import ApiError
-from octavo_server.generation.delta_log import DeltaLog
-from octavo_server.generation.generation import Generation
 
 
 @dataclass
@@ -42,7 +43,7 @@ class BlockWriter(Writer):
         super().__init__(generation)
         self.block: Block | None = None  # the one that is open
 
-    def write_whole(self, deltas: DeltaLog) -> Json:
+    def write_whole(self, deltas: DeltaLog) -> ResponseModel:
         for delta in deltas:
             list(self.events(delta))
         return self.whole()
@@ -102,4 +103,4 @@ class BlockWriter(Writer):
     def fail(self, error: ApiError) -> Iterable[Json]: ...
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def whole(self) -> ResponseModel: ...

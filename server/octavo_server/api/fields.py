@@ -1,14 +1,21 @@
 """The request fields that every route for generation takes. Null always means absent."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
-from msgspec.structs import asdict
+from pydantic import Field, StrictInt
 
 from octavo.errors import InvalidRequest
+from octavo.frontend.inputs.validation import MAX_LISTED_TOKENS
 from octavo.frontend.job import Job
 from octavo.sampling_params import SamplingParams, StructuredOutputsParams
+from octavo_server.api.schema import (
+    Items,
+    Refused,
+    RefusedUnlessNull,
+    RequestModel,
+    within,
+)
 
 # Arguments for `StructuredOutputsParams`, by the name of the field that asks for them.
 Constraints = dict[str, dict[str, Any]]
@@ -17,48 +24,46 @@ Constraints = dict[str, dict[str, Any]]
 _SAMPLING_FIELDS = [
     field.name
     for field in dataclasses.fields(SamplingParams)
-    if field.name not in ("logprobs", "structured_outputs")
+    if field.name not in ("logprobs", "structured_outputs", "output_kind")
 ]
-_UNSUPPORTED = ("use_beam_search", "logits_processors", "logprob_token_ids", "repetition_detection")
 
 
-class StructuredOutputs(Struct):
-    json: dict[str, Any] | str | None = None
+class StructuredOutputs(RequestModel):
+    json_: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Items[str] | None = None
     grammar: str | None = None
     structural_tag: dict[str, Any] | str | None = None
     disable_any_whitespace: bool | None = None
     disable_additional_properties: bool | None = None
-    # Known only so that it can be refused.
-    whitespace_pattern: None = None
+    whitespace_pattern: RefusedUnlessNull = None
 
     def arguments(self) -> dict[str, Any]:
         """For `StructuredOutputsParams`. They are empty if no shape is asked for."""
-        given = {name: value for name, value in asdict(self).items() if value is not None}
+        given = self.members()
         return given if any(not name.startswith("disable_") for name in given) else {}
 
 
-class GenerationFields(Struct, kw_only=True):
+class GenerationFields(RequestModel):
     model: str | None = None
     stream: bool | None = None
 
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    logit_bias: dict[int, float] | None = None
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[str] | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    max_tokens: Annotated[int, within("max_tokens")] | None = None
+    min_tokens: Annotated[int, within("min_tokens")] | None = None
+    temperature: Annotated[float, within("temperature")] | None = None
+    top_p: Annotated[float, within("top_p")] | None = None
+    top_k: Annotated[int, within("top_k")] | None = None
+    min_p: Annotated[float, within("min_p")] | None = None
+    presence_penalty: Annotated[float, within("presence_penalty")] | None = None
+    frequency_penalty: Annotated[float, within("frequency_penalty")] | None = None
+    repetition_penalty: Annotated[float, within("repetition_penalty")] | None = None
+    seed: Annotated[int, within("seed")] | None = None
+    logit_bias: Annotated[dict[int, float], Field(max_length=MAX_LISTED_TOKENS)] | None = None
+    allowed_token_ids: Items[StrictInt] | None = None
+    bad_words: Items[str] | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: Items[StrictInt] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
@@ -67,25 +72,23 @@ class GenerationFields(Struct, kw_only=True):
     structured_outputs: StructuredOutputs | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
 
-    truncate_prompt_tokens: int | None = None
+    truncate_prompt_tokens: Annotated[int, within("truncate_prompt_tokens")] | None = None
     add_special_tokens: bool | None = None
     priority: int | None = None
     cache_salt: str | None = None
     request_id: str | None = None
 
-    # Known only so that they can be refused.
     truncation_side: Literal["left"] | None = None
-    use_beam_search: bool | None = None
-    logits_processors: list[Any] | None = None
-    logprob_token_ids: list[int] | None = None
-    repetition_detection: dict[str, Any] | None = None
+    use_beam_search: Refused = None
+    logits_processors: Refused = None
+    logprob_token_ids: Refused = None
+    repetition_detection: Refused = None
 
     def job(self, sampling: dict[str, Any], field_names: dict[str, str], **fields: Any) -> Job:
         """The shared fields, under those that the route adds."""
-        self.refuse(*_UNSUPPORTED)
         shared = {name: getattr(self, name, None) for name in _SAMPLING_FIELDS}
         # Clients send an empty string to mean no stop string.
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -105,11 +108,6 @@ class GenerationFields(Struct, kw_only=True):
             field_names=field_names,
             **{"thinking_token_budget": self.thinking_token_budget, **fields},
         )
-
-    def refuse(self, *names: str) -> None:
-        for name in names:
-            if getattr(self, name):
-                raise InvalidRequest(f"{name} is not supported.", name)
 
     def constraints(self) -> Constraints:
         """A protocol adds its own field for structured output to these."""

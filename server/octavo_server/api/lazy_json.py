@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from octavo_server.api.schema import RequestModel, ResponseModel
+
 _BATCH_SIZE = 128
 _GAP = b"\0"  # JSON escapes this byte, so it can mark the place of a lazy list
 
@@ -33,15 +35,17 @@ def list_of(make_items: Callable[[], Iterable[Any]]) -> list[Any] | LazyList:
 
 
 def json_pieces(content: Any, *, skip: int = 0) -> Iterator[bytes]:
-    """The JSON of `content`, which may hold lazy lists, without its first `skip` bytes."""
+    """Without its first `skip` bytes. `content` may hold models and lazy lists."""
     return _pieces(content, slice(skip, None))
 
 
 def _pieces(content: Any, part: slice) -> Iterator[bytes]:
     lazy_lists: list[LazyList] = []
 
-    def leave_gap(lazy: LazyList) -> msgspec.Raw:
-        lazy_lists.append(lazy)
+    def leave_gap(value: LazyList | RequestModel | ResponseModel) -> Any:
+        if not isinstance(value, LazyList):
+            return value.members()
+        lazy_lists.append(value)
         return msgspec.Raw(_GAP)
 
     first, *others = msgspec.json.encode(content, enc_hook=leave_gap)[part].split(_GAP)

@@ -1,28 +1,34 @@
 """Routes for whoever runs the server."""
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
 
-from octavo_server.api.sending import json_response, service_of
-from octavo_server.errors import ApiError
+from octavo_server.api.description import failing
+from octavo_server.api.openai.answers import ErrorResponse
+from octavo_server.api.schema import ResponseModel
+from octavo_server.api.sending import service_of
 from octavo_server.metrics import CONTENT_TYPE
 
 router = APIRouter()
 
 
-@router.get("/health")
+class Version(ResponseModel):
+    version: str
+
+
+@router.get("/health", response_class=Response, responses=failing(ErrorResponse, 503))
 async def health(request: Request) -> Response:
     """200 while the server answers requests, and 503 if it is stuck, failed or shutting down."""
-    if reason := service_of(request).unavailable or request.app.state.engine_stall():
-        raise ApiError(503, reason)
+    await service_of(request).llm.check_health()
     return Response()
 
 
-@router.get("/metrics")
+@router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """Prometheus metrics, under vLLM's names."""
     return Response(service_of(request).metrics.render(), media_type=CONTENT_TYPE)
 
 
-@router.get("/version")
-async def version(request: Request) -> Response:
-    return json_response({"version": request.app.version})
+@router.get("/version", responses=failing(ErrorResponse, 401, 403))
+async def version(request: Request) -> Version:
+    return Version(version=request.app.version)

@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
+from octavo.dispatch.generation import Generation
 from octavo.frontend.job import Job
 from octavo.frontend.output.delta import Delta
 from octavo_server.api.auth import with_private_cache
 from octavo_server.api.bodies import lane_of
+from octavo_server.api.delta_log import DeltaLog
 from octavo_server.api.lazy_json import json_pieces
-from octavo_server.api.sending import Json, service_of
-from octavo_server.errors import ApiError
-from octavo_server.generation.delta_log import DeltaLog
-from octavo_server.generation.generation import Generation
+from octavo_server.api.schema import ResponseModel
+from octavo_server.api.sending import service_of
+from octavo_server.errors import REQUEST_ERRORS, ApiError
 
 _MAX_TOKENS_ON_LOOP = 512  # more are written in a thread, so that other streams go on
 _CHUNK_BYTES = 2**20  # the next chunk is written once the client has taken this one
@@ -35,7 +36,7 @@ class Writer(ABC):
         self.generation = generation
 
     @abstractmethod
-    def write_whole(self, deltas: DeltaLog) -> Json:
+    def write_whole(self, deltas: DeltaLog) -> ResponseModel:
         """The answer, in which any long list should be a lazy one."""
 
     @abstractmethod
@@ -89,7 +90,7 @@ async def _cancel_on_disconnect(task: asyncio.Task[None], receive: Receive) -> N
 
 async def _send_whole(writer: Writer, send: Send) -> None:
     generation = writer.generation
-    deltas = DeltaLog(len(generation.sequences))
+    deltas = DeltaLog(len(generation.choices))
     while more := await generation.take():
         deltas.extend(more)
 
@@ -118,13 +119,13 @@ async def _send_stream(writer: Writer, send: Send) -> None:
         while deltas := deltas or await generation.take():
             num_tokens = len(deltas)
             if writer.repeats_prompt:
-                started = (generation.sequences[delta.index] for delta in deltas if delta.start)
+                started = (generation.choices[delta.index] for delta in deltas if delta.start)
                 num_tokens += sum(len(each.request.prompt) for each in started)
             pieces, deltas = writer.write_events(deltas), None
             await _send_chunks(await _first_chunk(pieces, num_tokens), pieces, send)
         ending = writer.write_ending(None)
-    except ApiError as error:
-        ending = writer.write_ending(error)
+    except REQUEST_ERRORS as error:
+        ending = writer.write_ending(ApiError.of(error))
     while len(chunk := _chunk_of(ending)) >= _CHUNK_BYTES:
         await send({"type": "http.response.body", "body": chunk, "more_body": True})
     await send({"type": "http.response.body", "body": chunk})

@@ -2,23 +2,31 @@
 
 import uuid
 from collections.abc import Mapping
+from operator import methodcaller
 from typing import Any
 
 import msgspec
 from fastapi import Request, Response
 
+from octavo.frontend.frontend import Frontend
 from octavo_server.api.fields import GenerationFields
-from octavo_server.generation.service import Service
+from octavo_server.service import Service
 
 Json = dict[str, Any]
 
-encode_json = msgspec.json.Encoder().encode
+encode_json = msgspec.json.Encoder(enc_hook=methodcaller("members")).encode  # also takes our models
 
 _MAX_ID_CHARS = 256  # the id may be repeated with every token
 
 
 def service_of(request: Request) -> Service:
     return request.app.state.service
+
+
+def frontend_for(request: Request, model: str | None) -> Frontend:
+    """Raises `ApiError` unless the server has that model."""
+    (service := service_of(request)).resolve_name(model)
+    return service.frontend
 
 
 def answer_id(request: Request, body: GenerationFields) -> str:

@@ -1,81 +1,92 @@
 """vLLM's routes for using the server's tokenizer."""
 
-from typing import Any
-
 from fastapi import APIRouter, Request, Response
-from msgspec import Struct
+from pydantic import StrictInt
 
 from octavo.errors import InvalidRequest
+from octavo.frontend.frontend import Frontend
 from octavo.frontend.inputs.validation import checked_tokens
-from octavo_server.api.bodies import in_thread, read_body, takes
-from octavo_server.api.openai.conversation import AnyToolChoice, to_conversation
-from octavo_server.api.sending import json_response, service_of
-from octavo_server.generation.model import ServedModel
+from octavo_server.api.bodies import BodyRoute, in_thread
+from octavo_server.api.description import failing
+from octavo_server.api.openai.answers import ErrorResponse
+from octavo_server.api.openai.conversation import ChatMessage, ConversationFields, to_conversation
+from octavo_server.api.schema import AsSent, Items, PerToken, RequestModel, ResponseModel
+from octavo_server.api.sending import frontend_for, json_response, service_of
 
 # Clients tokenize a text to learn that it is too long, so the context is not the limit here.
 MAX_TOKENS = 2**20
 MAX_CHARS = 4 * MAX_TOKENS
 
-router = APIRouter()
+router = APIRouter(route_class=BodyRoute, responses=failing(ErrorResponse))
 
 
-class TokenizeRequest(Struct):
+class TokenizeRequest(ConversationFields):
     model: str | None = None
     prompt: str | None = None
-    messages: list[dict[str, Any]] | None = None
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: AnyToolChoice | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    chat_template: None = None  # a client may not bring its own
+    messages: AsSent[Items[ChatMessage]] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
 
 
-class DetokenizeRequest(Struct):
-    tokens: list[int]
+class TokenizeResponse(ResponseModel):
+    count: int
+    max_model_len: int
+    tokens: PerToken[int]
+    token_strs: PerToken[str | None] | None
+
+
+class DetokenizeRequest(RequestModel):
+    tokens: Items[StrictInt]
     model: str | None = None
 
 
-@router.post("/tokenize", openapi_extra=takes(TokenizeRequest))
-async def tokenize(request: Request) -> Response:
+class DetokenizeResponse(ResponseModel):
+    prompt: str
+
+
+class TokenizerInfo(ResponseModel):
+    tokenizer_class: str
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+    chat_template: str | None
+
+
+@router.post("/tokenize", response_model=TokenizeResponse)
+async def tokenize(request: Request, body: TokenizeRequest) -> Response:
     """The token ids of a prompt, or of messages as the chat route would send them to the model."""
-    body, model = await read_body(request, TokenizeRequest), service_of(request).model
-    model.resolve_name(body.model)
-    return await in_thread(request, _tokenize, body, model)
+    frontend = frontend_for(request, body.model)
+    return await in_thread(request, _tokenize, body, frontend)
 
 
-@router.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
-async def detokenize(request: Request) -> Response:
-    body, model = await read_body(request, DetokenizeRequest), service_of(request).model
-    model.resolve_name(body.model)
-    tokenizer = model.builder.need_tokenizer("tokens")
+@router.post("/detokenize", response_model=DetokenizeResponse)
+async def detokenize(request: Request, body: DetokenizeRequest) -> Response:
+    frontend = frontend_for(request, body.model)
+    tokenizer = frontend.builder.need_tokenizer("tokens")
     _check_length(body.tokens, "tokens")
 
     def decode() -> str:
-        checked_tokens("tokens", body.tokens, model.info.vocab_size)
+        checked_tokens("tokens", body.tokens, frontend.info.vocab_size)
         return tokenizer.decode(body.tokens)
 
-    return json_response({"prompt": await in_thread(request, decode)})
+    return json_response(DetokenizeResponse(prompt=await in_thread(request, decode)))
 
 
 @router.get("/tokenizer_info")
-async def tokenizer_info(request: Request) -> Response:
-    model = service_of(request).model
-    pretrained = model.builder.need_tokenizer("tokenizer_info").pretrained
+async def tokenizer_info(request: Request) -> TokenizerInfo:
+    frontend = service_of(request).frontend
+    pretrained = frontend.builder.need_tokenizer("tokenizer_info").pretrained
     names = ("bos_token", "eos_token", "pad_token", "unk_token")
-    return json_response(
-        {
-            "tokenizer_class": type(pretrained).__name__,
-            **{name: getattr(pretrained, name) for name in names},
-            "chat_template": model.chat_template,
-        }
+    return TokenizerInfo(
+        tokenizer_class=type(pretrained).__name__,
+        chat_template=frontend.chat_template,
+        **{name: getattr(pretrained, name) for name in names},
     )
 
 
-def encode(model: ServedModel, text: str, add_special: bool, param: str) -> list[int]:
-    tokenizer = model.builder.need_tokenizer(param)
+def encode(frontend: Frontend, text: str, add_special: bool, param: str) -> list[int]:
+    tokenizer = frontend.builder.need_tokenizer(param)
     if len(text) > MAX_CHARS:
         raise InvalidRequest(f"{param} is over the limit of {MAX_CHARS} characters.", param)
     tokens = tokenizer.encode(text, add_special_tokens=add_special)
@@ -83,25 +94,21 @@ def encode(model: ServedModel, text: str, add_special: bool, param: str) -> list
     return tokens
 
 
-def _tokenize(body: TokenizeRequest, model: ServedModel) -> Response:
+def _tokenize(body: TokenizeRequest, frontend: Frontend) -> Response:
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequest("Send either prompt or messages.", "prompt")
-    tokenizer = model.builder.need_tokenizer("prompt")
+    tokenizer = frontend.builder.need_tokenizer("prompt")
     text = body.prompt
     if text is None:
-        text = model.render(to_conversation(body.messages or [], body))
+        text = frontend.render(to_conversation(body.messages or [], body))
     add_special = body.add_special_tokens
     if add_special is None:
         add_special = body.prompt is not None
-    tokens = encode(model, text, add_special, "prompt")
+    tokens = encode(frontend, text, add_special, "prompt")
     pieces = list(map(tokenizer.core.id_to_token, tokens)) if body.return_token_strs else None
+    longest = frontend.info.max_model_len
     return json_response(
-        {
-            "count": len(tokens),
-            "max_model_len": model.info.max_model_len,
-            "tokens": tokens,
-            "token_strs": pieces,
-        }
+        TokenizeResponse(count=len(tokens), max_model_len=longest, tokens=tokens, token_strs=pieces)
     )
 
 

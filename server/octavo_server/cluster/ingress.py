@@ -13,10 +13,10 @@ from ray.serve.handle import DeploymentHandle
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from octavo_server.api.anthropic import answer as anthropic
+from octavo_server.api.anthropic.answers import MessagesError
 from octavo_server.api.app import add_guards
 from octavo_server.api.auth import TENANT
-from octavo_server.api.openai import shapes as openai
+from octavo_server.api.openai.answers import ErrorResponse
 from octavo_server.api.root_path import route_path
 from octavo_server.api.sending import data_event
 from octavo_server.cluster.prefixes import prefix_keys
@@ -137,8 +137,8 @@ def _for_replica(scope: Scope) -> dict[str, Any]:
 def _ending(error: ApiError, path: str) -> bytes:
     """The last event of a stream whose own writer is gone."""
     if path == "/v1/messages":
-        return b"event: error\n" + data_event(anthropic.error_body(error))
-    body = openai.error_body(error)
+        return b"event: error\n" + data_event(MessagesError.of(error))
+    body = ErrorResponse.of(error).members()
     if path == "/v1/responses":
         problem = {"type": "error", "code": "server_error", "message": str(error), "param": None}
         return b"event: error\n" + data_event(problem | body)

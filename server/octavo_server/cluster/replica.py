@@ -34,30 +34,28 @@ class Call:
 
 
 class Replica:
-    # Being async, this runs in the thread that lives as long as the actor, as the engine then does.
+    # Being async, this runs on the actor's event loop.
     async def __init__(self, options: EngineOptions, settings: Settings) -> None:  # type: ignore[misc]
         log_to_stderr()
         keep_actor_on_loopback()
         with contextlib.ExitStack() as stack:
-            self._engine = engine = stack.enter_context(EngineProcess(options))
+            process = stack.enter_context(EngineProcess(options))
             keep_front_end_light()
             from octavo_server.api.app import build_app
-            from octavo_server.generation.model import ServedModel
-            from octavo_server.generation.service import Service
+            from octavo_server.service import Service
 
-            model = ServedModel(options, settings, engine.wait_until_started)
-            self._service = Service(model, settings, engine.send)
-            self._app = build_app(self._service, settings, engine.describe_stall)
-            self._close_engine = stack.pop_all().close
-        self._num_calls = 0
-        self._running = asyncio.create_task(self._run(settings.engine_timeout))
+            self._service = Service(process, options, settings)
+            self._app = build_app(self._service, settings)
+            stack.pop_all()
+        self._process, self._num_calls = process, 0
+        self._running = asyncio.create_task(self._exit_with_engine())
 
     async def __del__(self) -> None:
         """Serve awaits this at an orderly end, in which the engine's death is no failure."""
         if hasattr(self, "_running"):  # or it failed to start
             self._running.cancel()
             await asyncio.wait([self._running])
-            self._close_engine()
+            self._service.llm.shutdown()
 
     async def answer(self, call: Call) -> AsyncIterator[list[Message]]:
         """The app's ASGI messages. Cancelling the call aborts the job."""
@@ -87,10 +85,10 @@ class Replica:
         return serve.get_replica_context().rank.rank, self._service.metrics.collect()
 
     async def fail_all(self, reason: str) -> None:
-        self._service.fail_all(reason)
+        self._service.llm.fail_all(reason)
 
     async def describe_stall(self) -> str | None:
-        return self._engine.describe_stall()
+        return self._process.describe_stall()
 
     async def check_health(self) -> None:
         """Ray replaces a replica whose loop does not get to this, or whose work has stopped."""
@@ -101,13 +99,9 @@ class Replica:
         num_streams = self._num_calls * serve.get_replica_context().world_size
         return min(_LONGEST_PAUSE_S, num_streams / _MESSAGES_PER_S)
 
-    async def _run(self, engine_timeout_s: float) -> None:
-        engine, service = self._engine, self._service
-        async with asyncio.TaskGroup() as group:
-            group.create_task(engine.listen(service.on_step))
-            failure = await engine.wait_until_failed(engine_timeout_s, service.model.info.device)
-            logger.error("%s while serving.", failure)
-            self._close_engine()
-            # Ray stops routing to a dead actor at once, but to an unhealthy one only after three
-            # checks. Until then this one would look idle, draw all requests, and refuse them.
-            os._exit(1)
+    async def _exit_with_engine(self) -> None:
+        logger.error("%s", await self._service.llm.wait_until_failed())
+        self._service.llm.shutdown()
+        # Ray stops routing to a dead actor at once, but to an unhealthy one only after three
+        # checks. Until then this one would look idle, draw all requests, and refuse them.
+        os._exit(1)

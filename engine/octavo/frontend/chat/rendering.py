@@ -22,7 +22,7 @@ class Conversation:
     """Messages and tools are in the shape of OpenAI's chat API."""
 
     messages: Sequence[Mapping[str, Any]]
-    tools: list[dict[str, Any]] | None = None
+    tools: Sequence[Any] | None = None
     documents: list[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -76,7 +76,7 @@ def render_chat(
     ]
     draft = Draft(
         messages=messages,
-        tools=conversation.tools or [],
+        tools=list(conversation.tools or ()),
         documents=conversation.documents or [],
         variables=dict(conversation.template_kwargs),
         write_calls=call_writer(template, call_format),

@@ -37,6 +37,7 @@ _OPTIONAL_INTEGERS = (
     ("prompt_logprobs", 0, MAX_LOGPROBS),
     ("truncate_prompt_tokens", -1, INT64_MAX),
 )
+RANGES = {name: ends for name, *ends in (*_REALS, *_INTEGERS, *_OPTIONAL_INTEGERS)}
 
 
 def check_params(params: SamplingParams, vocab_size: int) -> None:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from octavo.frontend.parsing import Arguments, CallStart, Content, Event, Reasoning
 from octavo.messages import Start, TokenLogprobs
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls", "error"]
 
 
 class Delta(Struct, gc=False):

@@ -192,7 +192,10 @@ def _consume(
             decay = _load_decay(factors, start // CHUNK * CHUNK, end, HEADS)
             for base in range(start // CHUNK * CHUNK, end, CHUNK):
                 next_decay = _load_decay(factors, base + CHUNK, end, HEADS)
-                place, own = out + gl.cast(base, gl.int64) * WIDTH, (start - base, end - base)
+                place, own = (
+                    out + gl.to_tensor(base).to(gl.int64) * WIDTH,
+                    (start - base, end - base),
+                )
                 state = _advance(state, decay, ring[0], take(ring, step), place, own, WIDTH)
                 give_back(ring, step)
                 decay, step = next_decay, step + 1

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from msgspec.structs import asdict
-
 from octavo.errors import InvalidRequest
 from octavo_server.api.anthropic.content import (
     Block,
@@ -75,7 +73,8 @@ class History:
         if turn.role == "system" and not turn.content:
             return  # it only sets the effort
         content = turn.content or ""
-        for index, block in enumerate([Text(content)] if isinstance(content, str) else content):
+        blocks = [Text(type="text", text=content)] if isinstance(content, str) else content
+        for index, block in enumerate(blocks):
             if is_newest and not self.transcript.follows_result:
                 _refuse_media(block, f"{param}.content[{index}]")
             self._add_block(turn.role, block, f"{param}.content[{index}]")
@@ -85,21 +84,21 @@ class History:
         match block:
             case Text() | Image() | Document() | SearchResult() | Upload():
                 transcript.add_text(role, self._part_text(block))
-            case Thought(thinking, signature) if role == "assistant":
+            case Thought(thinking=thinking, signature=signature) if role == "assistant":
                 transcript.add_reasoning(thinking or thinking_in(signature or ""))
-            case ToolUse(call_id, name, arguments) if role == "assistant":
+            case ToolUse(id=call_id, name=name, input=arguments) if role == "assistant":
                 transcript.add_call(call_id, name, arguments)
-            case ToolResult(call_id, content, is_error):
+            case ToolResult(tool_use_id=call_id, content=content, is_error=is_error):
                 # Templates have no place for the flag, and the model has to know.
                 transcript.add_result(
                     call_id, ("Error: " if is_error else "") + self._text(content)
                 )
-            case ServerResult(call_id, content):
+            case ServerResult(tool_use_id=call_id, content=content):
                 transcript.add_result(call_id, record_text(content))
             case ToolAddition() | ToolRemoval():
                 if text := self._change_tools(block, param):
                     transcript.add_text(role, text)
-            case Compaction(str(summary), changes):
+            case Compaction(content=str(summary), tool_changes=changes):
                 transcript.add_text("user", f"The conversation so far:\n{summary}")
                 for index, change in enumerate(changes or ()):
                     self._add_block("user", change, f"{param}.tool_changes[{index}]")
@@ -111,9 +110,9 @@ class History:
     def _change_tools(self, change: ToolAddition | ToolRemoval, param: str) -> str:
         names = []
         match change.tool:
-            case ChangedTool("tool_reference", name=str(name)):
+            case ChangedTool(type="tool_reference", name=str(name)):
                 names = [name]
-            case ChangedTool("tool_definition", definition=Tool() as tool):
+            case ChangedTool(type="tool_definition", definition=Tool() as tool):
                 function = _function(tool, f"{param}.tool.definition")
                 names = [self.toolbox.define(function)] if function else []
         if isinstance(change, ToolAddition):
@@ -127,15 +126,15 @@ class History:
 
     def _part_text(self, part: ResultPart | Upload) -> str:
         match part:
-            case Text(text):
+            case Text(text=text):
                 return text
-            case ToolReference(name):
+            case ToolReference(tool_name=name):
                 return self.toolbox.load([name])
-            case SearchResult(source, title, content):
+            case SearchResult(source=source, title=title, content=content):
                 return f"{title} ({source})\n{self._text(content)}"
             case BrowserState():
-                return record_text(asdict(part))
-            case Document(source, title, context):
+                return record_text({"tabs": part.tabs, "state_changes": part.state_changes})
+            case Document(source=source, title=title, context=context):
                 body = source.data if source.type == "text" else self._text(source.content)
                 if source.type not in ("text", "content"):
                     body = media_note("PDF")
@@ -154,9 +153,9 @@ def _refuse_media(block: Block, param: str) -> None:
             raise media_refusal("image", f"{param}.type")
         case Upload():
             raise media_refusal("file", f"{param}.type")
-        case Document(source) if source.type not in ("text", "content"):
+        case Document(source=source) if source.type not in ("text", "content"):
             raise media_refusal("PDF", f"{param}.source.type")
-        case Document(source) if isinstance(source.content, list):
+        case Document(source=source) if isinstance(source.content, list):
             for index, part in enumerate(source.content):
                 _refuse_media(part, f"{param}.source.content[{index}]")
 

@@ -4,20 +4,21 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from octavo_server.api.anthropic.answer import MessageWriter
+from octavo_server.api.anthropic.answers import Message, MessageEvent, MessagesError, TokenCount
 from octavo_server.api.anthropic.request import MessagesRequest, to_conversation, to_job
-from octavo_server.api.bodies import in_thread, lane_of, read_body, takes
+from octavo_server.api.anthropic.writer import MessageWriter
+from octavo_server.api.bodies import BodyRoute, in_thread, lane_of
+from octavo_server.api.description import failing, streaming
 from octavo_server.api.reply import Reply
-from octavo_server.api.sending import answer_id, json_response, service_of
+from octavo_server.api.sending import answer_id, frontend_for, json_response
 from octavo_server.api.tokens import encode
 
-router = APIRouter(prefix="/v1/messages")
+router = APIRouter(prefix="/v1/messages", route_class=BodyRoute, responses=failing(MessagesError))
 
 
-@router.post("", openapi_extra=takes(MessagesRequest))
-async def create_message(request: Request) -> Response:
+@router.post("", response_model=Message, responses=streaming(MessageEvent))
+async def create_message(request: Request, body: MessagesRequest) -> Response:
     """Answers a conversation in Anthropic's protocol."""
-    body = await read_body(request, MessagesRequest)
     shows_thinking = not (body.thinking and body.thinking.display == "omitted")
     message_id = f"msg_{answer_id(request, body)}"
     writer = partial(MessageWriter, message_id=message_id, shows_thinking=shows_thinking)
@@ -26,14 +27,13 @@ async def create_message(request: Request) -> Response:
     return Reply(job, writer, body.stream)
 
 
-@router.post("/count_tokens", openapi_extra=takes(MessagesRequest))
-async def count_tokens(request: Request) -> Response:
+@router.post("/count_tokens", response_model=TokenCount)
+async def count_tokens(request: Request, body: MessagesRequest) -> Response:
     """The length of the prompt that the same request would give the model."""
-    body, model = await read_body(request, MessagesRequest), service_of(request).model
-    model.resolve_name(body.model)
+    frontend = frontend_for(request, body.model)
 
     def count() -> int:
-        prompt = model.render(to_conversation(body))
-        return len(encode(model, prompt, bool(body.add_special_tokens), "messages"))
+        prompt = frontend.render(to_conversation(body))
+        return len(encode(frontend, prompt, bool(body.add_special_tokens), "messages"))
 
-    return json_response({"input_tokens": await in_thread(request, count)})
+    return json_response(TokenCount(input_tokens=await in_thread(request, count)))

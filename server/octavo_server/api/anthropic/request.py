@@ -5,7 +5,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from pydantic import Field
 
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat import Conversation
@@ -13,49 +13,49 @@ from octavo.frontend.job import Job
 from octavo_server.api.anthropic.content import Text, Tool, Turn
 from octavo_server.api.anthropic.history import History
 from octavo_server.api.fields import Constraints, GenerationFields
+from octavo_server.api.schema import Items, Refused, RequestModel
 
 
-class ToolChoice(Struct):
+class ToolChoice(RequestModel):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class Thinking(Struct):
+class Thinking(RequestModel):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = None
     display: str | None = None
 
 
-class OutputFormat(Struct):
+class OutputFormat(RequestModel):
     type: Literal["json_schema"]
-    schema: dict[str, Any]
+    schema_: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(Struct):
+class OutputConfig(RequestModel):
     format: OutputFormat | None = None
     effort: str | None = None
 
 
-class Thread(Struct):
+class Thread(RequestModel):
     type: Literal["create"]  # nothing is stored, so no thread can be continued
 
 
-class MessagesRequest(GenerationFields, kw_only=True):
-    messages: list[Turn]
-    system: str | list[Text] | None = None
-    stop_sequences: list[str] | None = None
-    tools: list[Tool] | None = None
+class MessagesRequest(GenerationFields):
+    messages: Items[Turn]
+    system: str | Items[Text] | None = None
+    stop_sequences: Items[str] | None = None
+    tools: Items[Tool] | None = None
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # the older name of `output_config.format`
     chat_template_kwargs: dict[str, Any] | None = None
 
-    # Known only so that they can be refused.
-    container: dict[str, Any] | str | None = None
-    mcp_servers: list[Any] | None = None
-    compaction: dict[str, Any] | None = None
+    container: Refused = None
+    mcp_servers: Refused = None
+    compaction: Refused = None
     thread: Thread | None = None
 
     def constraints(self) -> Constraints:
@@ -63,7 +63,7 @@ class MessagesRequest(GenerationFields, kw_only=True):
             "output_config.format": self.output_config and self.output_config.format,
             "output_format": self.output_format,
         }
-        own = {name: {"json": wanted.schema} for name, wanted in formats.items() if wanted}
+        own = {name: {"json": wanted.schema_} for name, wanted in formats.items() if wanted}
         return super().constraints() | own
 
 
@@ -77,7 +77,7 @@ def to_job(body: MessagesRequest) -> Job:
     if body.thinking and body.thinking.budget_tokens is not None:
         budget = body.thinking.budget_tokens
         field_names["thinking_token_budget"] = "thinking.budget_tokens"
-    choice = body.tool_choice or ToolChoice("auto")
+    choice = body.tool_choice or ToolChoice(type="auto")
     if choice.type == "tool" and choice.name is None:
         raise InvalidRequest("tool_choice.name is required.", "tool_choice.name")
     return body.job(
@@ -98,7 +98,6 @@ def to_conversation(body: MessagesRequest) -> Conversation:
 
 
 def _history(body: MessagesRequest) -> History:
-    body.refuse("container", "mcp_servers", "compaction")
     if not body.messages:
         raise InvalidRequest("messages must not be empty.", "messages")
     history = History(body.system or "", body.messages, body.tools or [])

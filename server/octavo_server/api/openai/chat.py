@@ -3,69 +3,78 @@
 import dataclasses
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
 
+from octavo.dispatch.generation import Generation
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat import Conversation, content_text
 from octavo.frontend.job import Job
 from octavo.frontend.output.delta import Delta, Message
 from octavo.frontend.parsing import Arguments, CallStart, Content
-from octavo_server.api.bodies import read_body, takes
-from octavo_server.api.openai import shapes
+from octavo_server.api.bodies import BodyRoute
+from octavo_server.api.delta_log import ChoiceLog
+from octavo_server.api.description import failing, streaming
+from octavo_server.api.openai.answers import (
+    ChatChoice,
+    ChatCompletion,
+    ChatCompletionChunk,
+    ErrorResponse,
+)
 from octavo_server.api.openai.conversation import (
-    ToolChoice,
+    ChatMessage,
+    ConversationFields,
     choice_fields,
     effort_kwargs,
     to_conversation,
 )
 from octavo_server.api.openai.fields import ChoiceFields
 from octavo_server.api.openai.logprobs import LogprobWriter, prompt_logprobs
+from octavo_server.api.openai.writer import ChoicesWriter, token_ids
 from octavo_server.api.reply import Reply
+from octavo_server.api.schema import (
+    AsSent,
+    Items,
+    Refused,
+    RefusedUnlessNull,
+    within,
+)
 from octavo_server.api.sending import Json, answer_id
-from octavo_server.generation.delta_log import ChoiceLog
-from octavo_server.generation.generation import Generation
 
-router = APIRouter()
+router = APIRouter(route_class=BodyRoute, responses=failing(ErrorResponse))
 
 
-class ChatRequest(ChoiceFields, kw_only=True):
-    messages: list[dict[str, Any]]
-    max_completion_tokens: int | None = None
+class ChatRequest(ConversationFields, ChoiceFields):
+    messages: AsSent[Items[ChatMessage]]
+    max_completion_tokens: Annotated[int, within("max_tokens")] | None = None
     logprobs: bool | None = None
-    top_logprobs: int | None = None
+    top_logprobs: Annotated[int, within("logprobs")] | None = None
 
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     include_reasoning: bool | None = None
+    documents: Items[dict[str, Any]] | None = None
 
-    documents: list[dict[str, Any]] | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-
-    # Known only so that they can be refused.
-    modalities: list[Literal["text"]] | None = None
-    audio: dict[str, Any] | None = None
-    functions: list[Any] | None = None
+    modalities: Items[Literal["text"]] | None = None
+    audio: Refused = None
+    functions: Refused = None
     function_call: Literal["auto", "none"] | None = None
-    web_search_options: None = None
-    chat_template: str | None = None
+    web_search_options: RefusedUnlessNull = None
 
 
-@router.post("/v1/chat/completions", openapi_extra=takes(ChatRequest))
-async def create_chat_completion(request: Request) -> Response:
+@router.post(
+    "/v1/chat/completions",
+    response_model=ChatCompletion,
+    responses=streaming(ChatCompletionChunk | ErrorResponse),
+)
+async def create_chat_completion(request: Request, body: ChatRequest) -> Response:
     """Answers a conversation."""
-    body = await read_body(request, ChatRequest)
     writer = partial(_Writer, body=body, answer_id=f"chatcmpl-{answer_id(request, body)}")
     return Reply(_job(body), writer, body.stream)
 
 
 def _job(body: ChatRequest) -> Job:
-    body.refuse("audio", "functions", "chat_template")
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
     sampling = {"logprobs": (body.top_logprobs or 0) if body.logprobs else None}
@@ -88,7 +97,9 @@ def _conversation(body: ChatRequest) -> Conversation:
     return dataclasses.replace(conversation, documents=body.documents, template_kwargs=kwargs)
 
 
-class _Writer(shapes.ChoicesWriter):
+class _Writer(ChoicesWriter):
+    whole_model = ChatCompletion
+
     def __init__(self, generation: Generation, body: ChatRequest, answer_id: str) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(generation, body, answer_id, kind)
@@ -115,7 +126,7 @@ class _Writer(shapes.ChoicesWriter):
                 _set_reasoning(change, change.get("reasoning", "") + event.text)
         return self._write((delta,), delta, "delta", change)
 
-    def for_deltas(self, deltas: ChoiceLog) -> Json:
+    def for_deltas(self, deltas: ChoiceLog) -> ChatChoice:
         whole = Message.from_deltas(deltas)
         message: Json = {"role": "assistant", "content": self._echo + whole.content}
         if whole.tool_calls:
@@ -124,7 +135,7 @@ class _Writer(shapes.ChoicesWriter):
                 _tool_call(call.id, call.name, call.arguments) for call in whole.tool_calls
             ]
         _set_reasoning(message, (self._shows_reasoning and whole.reasoning) or None)
-        return self._write(deltas, deltas.last, "message", message)
+        return ChatChoice(**self._write(deltas, deltas.last, "message", message))
 
     def about_prompt(self, first: Delta) -> Json:
         fields: Json = {}
@@ -143,7 +154,7 @@ class _Writer(shapes.ChoicesWriter):
             "stop_reason": last.stop_reason,
         }
         if self._body.return_token_ids:
-            choice["token_ids"] = shapes.token_ids(deltas)
+            choice["token_ids"] = token_ids(deltas)
         return choice
 
 

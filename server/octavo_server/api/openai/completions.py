@@ -3,36 +3,52 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
+from pydantic import StrictInt
+from pydantic.json_schema import SkipJsonSchema
 
+from octavo.dispatch.generation import Generation
 from octavo.errors import InvalidRequest
 from octavo.frontend.inputs.builder import naming_prompt
 from octavo.frontend.inputs.validation import check_num_choices, checked_tokens
 from octavo.frontend.job import Job, Prompts
 from octavo.frontend.output.delta import Delta
 from octavo.frontend.output.detokenizer import Detokenizer
-from octavo_server.api.bodies import read_body, takes
-from octavo_server.api.openai import shapes
+from octavo_server.api.bodies import BodyRoute
+from octavo_server.api.delta_log import ChoiceLog
+from octavo_server.api.description import failing, streaming
+from octavo_server.api.openai.answers import (
+    Completion,
+    CompletionChoice,
+    ErrorResponse,
+)
 from octavo_server.api.openai.fields import ChoiceFields
 from octavo_server.api.openai.logprobs import LogprobWriter, Position, prompt_logprobs
+from octavo_server.api.openai.writer import ChoicesWriter, token_ids
 from octavo_server.api.reply import Reply
+from octavo_server.api.schema import (
+    Items,
+    Refused,
+    refusing,
+    within,
+)
 from octavo_server.api.sending import Json, answer_id, service_of
-from octavo_server.generation.delta_log import ChoiceLog
-from octavo_server.generation.generation import Generation
 
 _DEFAULT_MAX_TOKENS = 16
 
-router = APIRouter()
+router = APIRouter(route_class=BodyRoute, responses=failing(ErrorResponse))
 
 
-class CompletionRequest(ChoiceFields, kw_only=True):
-    prompt: str | list[int | str | list[int]]
-    logprobs: int | None = None
-    # Known only so that they can be refused.
-    suffix: str | None = None
-    prompt_embeds: str | list[str] | None = None
+class CompletionRequest(ChoiceFields):
+    prompt: str | Items[StrictInt | str | Items[StrictInt]]
+    logprobs: Annotated[int, within("logprobs")] | None = None
+    thinking_token_budget: SkipJsonSchema[
+        Annotated[Any, refusing(" here: it is for chat", even_empty=True)]
+    ] = None
+    suffix: Refused = None
+    prompt_embeds: Refused = None
 
     def take_prompts(self, vocab_size: int) -> Prompts:
         """Leaves none in the body, where each token id takes 40 bytes until the answer ends."""
@@ -48,22 +64,20 @@ class CompletionRequest(ChoiceFields, kw_only=True):
         return checked
 
 
-@router.post("/v1/completions", openapi_extra=takes(CompletionRequest))
-async def create_completion(request: Request) -> Response:
+@router.post(
+    "/v1/completions", response_model=Completion, responses=streaming(Completion | ErrorResponse)
+)
+async def create_completion(request: Request, body: CompletionRequest) -> Response:
     """Continues a text or a list of token ids, or each in a list of either."""
-    body = await read_body(request, CompletionRequest)
-    model = service_of(request).model
-    model.resolve_name(body.model)  # another model's token ids would be refused less clearly
-    prompts = body.take_prompts(model.info.vocab_size)
+    service = service_of(request)
+    service.resolve_name(body.model)  # another model's token ids would be refused less clearly
+    prompts = body.take_prompts(service.frontend.info.vocab_size)
     name = f"cmpl-{answer_id(request, body)}"
     writer = partial(_Writer, body=body, prompts=prompts, answer_id=name)
     return Reply(_job(body, prompts), writer, body.stream)
 
 
 def _job(body: CompletionRequest, prompts: Prompts) -> Job:
-    body.refuse("suffix", "prompt_embeds")
-    if body.thinking_token_budget is not None:
-        raise InvalidRequest("thinking_token_budget is for chat.", "thinking_token_budget")
     sampling = {"logprobs": body.logprobs}
     if body.echo and body.logprobs is not None:
         if body.prompt_logprobs not in (None, body.logprobs):
@@ -72,7 +86,9 @@ def _job(body: CompletionRequest, prompts: Prompts) -> Job:
     return body.job(sampling, {}, source=prompts, default_max_tokens=_DEFAULT_MAX_TOKENS)
 
 
-class _Writer(shapes.ChoicesWriter):
+class _Writer(ChoicesWriter):
+    whole_model = Completion
+
     def __init__(
         self, generation: Generation, body: CompletionRequest, prompts: Prompts, answer_id: str
     ) -> None:
@@ -86,9 +102,9 @@ class _Writer(shapes.ChoicesWriter):
     def for_delta(self, delta: Delta) -> Json:
         return self._write((delta,), delta, delta, delta.text)
 
-    def for_deltas(self, deltas: ChoiceLog) -> Json:
+    def for_deltas(self, deltas: ChoiceLog) -> CompletionChoice:
         text = "".join(delta.text for delta in deltas)
-        return self._write(deltas, deltas.first, deltas.last, text)
+        return CompletionChoice(**self._write(deltas, deltas.first, deltas.last, text))
 
     def _write(self, deltas: Iterable[Delta], first: Delta, last: Delta, text: str) -> Json:
         body = self._body
@@ -120,7 +136,7 @@ class _Writer(shapes.ChoicesWriter):
 
             choice["logprobs"] = self._logprobs.for_completion(positions)
         if body.return_token_ids:
-            choice["token_ids"] = shapes.token_ids(deltas)
+            choice["token_ids"] = token_ids(deltas)
         return choice
 
     def _echo(self, first: Delta) -> tuple[str, list[Position]]:

@@ -1,14 +1,23 @@
 """The fields that make up a conversation, in the routes that share them."""
 
-from typing import Any, Literal, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Required
 
-from msgspec import Struct
+from pydantic import with_config
+from typing_extensions import TypedDict
 
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat import Conversation
+from octavo_server.api.schema import (
+    AsSent,
+    Items,
+    Refused,
+    RequestModel,
+)
 from octavo_server.api.transcript import media_note, without_billing_header
 
-Message = dict[str, Any]
+Message = Mapping[str, Any]
+Tools = Sequence[Mapping[str, Any]]
 
 _MEDIA = {
     "image_url": "image",
@@ -19,24 +28,66 @@ _MEDIA = {
 }
 
 
-class FunctionName(Struct):
+# Templates take messages and tools as dictionaries, with whatever other keys a client adds.
+
+
+@with_config(extra="allow")
+class ContentPart(TypedDict, total=False):
+    type: str
+    text: str | None
+
+
+@with_config(extra="allow")
+class EarlierFunction(TypedDict, total=False):
+    name: str | None
+    arguments: Any
+
+
+@with_config(extra="allow")
+class EarlierCall(TypedDict, total=False):
+    id: str | int | None
+    function: EarlierFunction | None
+
+
+@with_config(extra="allow")
+class ChatMessage(TypedDict, total=False):
+    role: Required[str]
+    content: str | Items[str | ContentPart] | None
+    tool_calls: Items[EarlierCall] | None
+    tool_call_id: str | int | None
+
+
+@with_config(extra="allow")
+class FunctionDefinition(TypedDict, total=False):
+    name: Required[str]
+    description: str | None
+    parameters: dict[str, Any] | None
+
+
+@with_config(extra="allow")
+class ChatTool(TypedDict, total=False):
+    type: str | None
+    function: FunctionDefinition
+
+
+class FunctionName(RequestModel):
     name: str
 
 
-class NamedTool(Struct):
+class NamedTool(RequestModel):
     function: FunctionName
 
 
-class AllowedTools(Struct):
+class AllowedTools(RequestModel):
     mode: Literal["auto", "required"]
-    tools: list[NamedTool]
+    tools: Items[NamedTool]
 
-    def among(self, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]]:
+    def among(self, tools: Tools | None) -> Tools:
         names = {tool.function.name for tool in self.tools}
         return [tool for tool in tools or () if _name_of(tool) in names]
 
 
-class ToolChoice(Struct):
+class ToolChoice(RequestModel):
     type: Literal["function", "allowed_tools"] | None = None
     function: FunctionName | None = None
     allowed_tools: AllowedTools | None = None
@@ -45,20 +96,21 @@ class ToolChoice(Struct):
 AnyToolChoice = Literal["auto", "none", "required"] | ToolChoice
 
 
-class ConversationFields(Protocol):
-    tools: list[dict[str, Any]] | None
-    add_generation_prompt: bool | None
-    continue_final_message: bool | None
-    chat_template_kwargs: dict[str, Any] | None
-    tool_choice: AnyToolChoice | None
+class ConversationFields(RequestModel):
+    tools: AsSent[Items[ChatTool]] | None = None
+    tool_choice: AnyToolChoice | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template: Refused = None  # a client may not bring its own
 
 
-def to_conversation(messages: list[Message], body: ConversationFields) -> Conversation:
+def to_conversation(messages: Sequence[Message], body: ConversationFields) -> Conversation:
     continues = bool(body.continue_final_message)
     opens_turn = body.add_generation_prompt
-    tools = body.tools
+    tools: Tools | None = body.tools
     match body.tool_choice:
-        case ToolChoice(allowed_tools=AllowedTools("auto") as allowed):
+        case ToolChoice(allowed_tools=AllowedTools(mode="auto") as allowed):
             tools = allowed.among(tools)  # no grammar keeps the model from a tool that it sees
     return Conversation(
         messages=_as_text(messages),
@@ -74,29 +126,27 @@ def effort_kwargs(effort: str | None) -> dict[str, Any]:
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
 
 
-def choice_fields(
-    choice: str | ToolChoice | None, tools: list[dict[str, Any]] | None
-) -> dict[str, Any]:
+def choice_fields(choice: str | ToolChoice | None, tools: Tools | None) -> dict[str, Any]:
     """A `Job`'s fields for `tool_choice`."""
     match choice:
         case ToolChoice(allowed_tools=AllowedTools() as allowed):
             return {"tool_choice": allowed.mode, "callable_tools": allowed.among(tools)}
-        case ToolChoice(function=FunctionName(name)):
+        case ToolChoice(function=FunctionName(name=name)):
             return {"tool_choice": "required", "forced_tool": name}
-        case ToolChoice(kind):
+        case ToolChoice(type=kind):
             param = f"tool_choice.{kind or 'function'}"
             raise InvalidRequest(f"{param} is required.", param)
     return {"tool_choice": choice or "auto"}
 
 
-def _name_of(tool: dict[str, Any]) -> str | None:
+def _name_of(tool: Mapping[str, Any]) -> str | None:
     match tool:
         case {"function": {"name": str(name)}}:
             return name
     return None
 
 
-def _as_text(messages: list[Message]) -> list[Message]:
+def _as_text(messages: Sequence[Message]) -> list[Message]:
     """Media become notes, except in the user's newest message, where they will be refused.
 
     A tool's message cannot hold an image, so agents send one in a user's message right after it.
@@ -111,13 +161,13 @@ def _as_text(messages: list[Message]) -> list[Message]:
 def _with_notes(message: Message) -> Message:
     content = message.get("content")
     if message.get("audio"):  # an earlier spoken answer
-        return message | {"audio": None, "content": content or media_note("audio")}
+        return {**message, "audio": None, "content": content or media_note("audio")}
     is_system = message.get("role") == "system"
     if isinstance(content, list):
         parts = [_part_or_note(part, is_system) for part in content]
-        return message | {"content": [part for part in parts if part is not None]}
+        return {**message, "content": [part for part in parts if part is not None]}
     if is_system and isinstance(content, str):
-        return message | {"content": without_billing_header(content)}
+        return {**message, "content": without_billing_header(content)}
     return message
 
 

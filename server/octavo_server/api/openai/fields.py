@@ -1,38 +1,43 @@
 """The request fields that only completions and chat have, whose answers are lists of choices."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
-from msgspec.structs import asdict
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from octavo.errors import InvalidRequest
 from octavo.frontend.job import Job
 from octavo_server.api.fields import Constraints, GenerationFields
+from octavo_server.api.schema import (
+    Items,
+    RequestModel,
+    within,
+)
 
 
-class StreamOptions(Struct):
+class StreamOptions(RequestModel):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class JsonSchemaFormat(Struct):
-    schema: dict[str, Any] | None = None
+class JsonSchemaFormat(RequestModel):
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
-class ResponseFormat(Struct):
+class ResponseFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchemaFormat | None = None
     # A structural tag has either `format`, or the other two.
     format: dict[str, Any] | None = None
-    structures: list[Any] | None = None
-    triggers: list[Any] | None = None
+    structures: Items[Any] | None = None
+    triggers: Items[Any] | None = None
 
 
-class ChoiceFields(GenerationFields, kw_only=True):
-    n: int | None = None
-    best_of: int | None = None
+class ChoiceFields(GenerationFields):
+    n: Annotated[int, within("n")] | None = None
+    best_of: SkipJsonSchema[int | None] = None
     echo: bool | None = None
-    prompt_logprobs: int | None = None
+    prompt_logprobs: Annotated[int, within("prompt_logprobs")] | None = None
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
@@ -58,8 +63,8 @@ def _format_constraint(wanted: ResponseFormat) -> dict[str, Any]:
     if wanted.type == "json_object":
         return {"json_object": True}
     if wanted.type == "structural_tag":
-        return {"structural_tag": {k: v for k, v in asdict(wanted).items() if v is not None}}
-    if wanted.json_schema is None or wanted.json_schema.schema is None:
+        return {"structural_tag": wanted.members()}
+    if wanted.json_schema is None or wanted.json_schema.schema_ is None:
         param = "response_format.json_schema.schema"
         raise InvalidRequest(f"{param} is required.", param)
-    return {"json": wanted.json_schema.schema}
+    return {"json": wanted.json_schema.schema_}

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from octavo.dispatch.generation import Generation
 from octavo.frontend.output.delta import Delta
 from octavo.messages import TokenLogprobs
 from octavo.outputs import Logprob, prompt_logprobs_by_id
 from octavo_server.api.lazy_json import LazyList, list_of
-from octavo_server.generation.generation import Generation
 
 Position = tuple[int, TokenLogprobs | None, int]  # a token, its distribution and its offset
 

@@ -1,37 +1,50 @@
 """`/v1/models`."""
 
 import time
-from typing import Any
+from typing import Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Request
 
-from octavo_server.api.sending import json_response, service_of
-from octavo_server.generation.model import ServedModel
+from octavo_server.api.description import failing
+from octavo_server.api.openai.answers import ErrorResponse
+from octavo_server.api.schema import ResponseModel
+from octavo_server.api.sending import service_of
+from octavo_server.service import Service
 
 _STARTED_AT = int(time.time())
 
-router = APIRouter()
+router = APIRouter(responses=failing(ErrorResponse, 401, 403))
+
+
+class ModelCard(ResponseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "octavo"
+    root: str
+    parent: str | None
+    max_model_len: int
+
+
+class ModelList(ResponseModel):
+    object: Literal["list"] = "list"
+    data: list[ModelCard]
 
 
 @router.get("/v1/models")
-async def list_models(request: Request) -> Response:
-    model = service_of(request).model
-    return json_response({"object": "list", "data": [_card(model, name) for name in model.names]})
+async def list_models(request: Request) -> ModelList:
+    service = service_of(request)
+    return ModelList(data=[_card(service, name) for name in service.names])
 
 
-@router.get("/v1/models/{name:path}")
-async def retrieve_model(request: Request, name: str) -> Response:
-    model = service_of(request).model
-    return json_response(_card(model, model.resolve_name(name)))
+@router.get("/v1/models/{name:path}", responses=failing(ErrorResponse, 404))
+async def retrieve_model(request: Request, name: str) -> ModelCard:
+    service = service_of(request)
+    return _card(service, service.resolve_name(name))
 
 
-def _card(model: ServedModel, name: str) -> dict[str, Any]:
-    return {
-        "id": name,
-        "object": "model",
-        "created": _STARTED_AT,
-        "owned_by": "octavo",
-        "root": model.root,
-        "parent": None,
-        "max_model_len": model.info.max_model_len,
-    }
+def _card(service: Service, name: str) -> ModelCard:
+    longest = service.frontend.info.max_model_len
+    return ModelCard(
+        id=name, created=_STARTED_AT, root=service.root, parent=None, max_model_len=longest
+    )

@@ -2,8 +2,6 @@
 
 from typing import Any, get_args
 
-from msgspec import to_builtins
-
 from octavo.errors import InvalidRequest
 from octavo_server.api.openai.responses.items import (
     CallType,
@@ -138,7 +136,7 @@ def _joined(content: str | list[Part], param: str) -> str:
 
 def _part_text(part: Part, param: str) -> str:
     if part.outcome is not None:
-        return record_text(to_builtins(part))
+        return record_text(part.members())
     if kind := _MEDIA.get(required(part, "type", param)):
         return media_note(kind)
     return part.text or part.refusal or ""

@@ -2,12 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from pydantic import Field
 
 from octavo.errors import InvalidRequest
+from octavo_server.api.schema import (
+    Items,
+    RequestModel,
+)
 
 # A namespace's name is repeated for each of its tools, so names cannot be of any length.
-Name = Annotated[str, Meta(max_length=256)]
+Name = Annotated[str, Field(max_length=256)]
 
 TextPartType = Literal[
     "input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"
@@ -57,13 +61,13 @@ SkippedType = Literal[
 ]
 
 
-class InputFormat(Struct, omit_defaults=True):
+class InputFormat(RequestModel):
     type: Literal["text", "grammar"]
     syntax: Literal["lark", "regex"] | None = None
     definition: str | None = None
 
 
-class Member(Struct, omit_defaults=True):
+class Member(RequestModel):
     """A tool that may be inside a namespace."""
 
     type: str | None = None
@@ -75,51 +79,51 @@ class Member(Struct, omit_defaults=True):
     defer_loading: bool | None = None
 
 
-class Tool(Member, omit_defaults=True):
-    tools: list[Member] | None = None
+class Tool(Member):
+    tools: Items[Member] | None = None
     execution: Literal["server", "client"] | None = None
 
 
-class ToolReference(Struct, omit_defaults=True):
+class ToolReference(RequestModel):
     type: str
     name: Name | None = None
     namespace: Name | None = None
 
 
-class ToolChoice(Struct, omit_defaults=True):
+class ToolChoice(RequestModel):
     type: Literal["function", "custom", "allowed_tools"]
     name: Name | None = None
     namespace: Name | None = None
     mode: Literal["auto", "required"] | None = None
-    tools: list[ToolReference] | None = None
+    tools: Items[ToolReference] | None = None
 
 
-class ToolEntry(Struct):
+class ToolEntry(RequestModel):
     definition: Tool | None = None
     reference: ToolReference | None = None
 
 
-class ToolUpdate(Struct):
-    add: list[ToolEntry] | None = None
-    remove: list[ToolReference] | None = None
-    replace: list[ToolEntry] | None = None
+class ToolUpdate(RequestModel):
+    add: Items[ToolEntry] | None = None
+    remove: Items[ToolReference] | None = None
+    replace: Items[ToolEntry] | None = None
 
 
-class TextFormat(Struct, omit_defaults=True):
+class TextFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
-    schema: dict[str, Any] | None = None
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
-class TextConfig(Struct):
+class TextConfig(RequestModel):
     format: TextFormat | None = None
 
 
-class ReasoningConfig(Struct):
+class ReasoningConfig(RequestModel):
     effort: str | None = None
 
 
-class Part(Struct, omit_defaults=True):
+class Part(RequestModel):
     type: Literal[TextPartType, MediaPartType] | None = None
     text: str | None = None
     refusal: str | None = None
@@ -130,7 +134,7 @@ class Part(Struct, omit_defaults=True):
     outcome: dict[str, Any] | None = None
 
 
-class Item(Struct):
+class Item(RequestModel):
     """One class for every kind, because a message may leave out its `type`."""
 
     type: (
@@ -139,8 +143,8 @@ class Item(Struct):
     id: str | None = None
 
     role: Literal["user", "assistant", "system", "developer"] | None = None
-    content: str | list[Part] | None = None
-    summary: list[Part] | None = None
+    content: str | Items[Part] | None = None
+    summary: Items[Part] | None = None
     current_time: str | None = None
 
     call_id: str | None = None
@@ -148,9 +152,9 @@ class Item(Struct):
     namespace: str | None = None
     arguments: Any = None
     input: str | None = None
-    output: str | list[Part] | dict[str, Any] | None = None
+    output: str | Items[Part] | dict[str, Any] | None = None
 
-    tools: list[Tool] | ToolUpdate | None = None
+    tools: Items[Tool] | ToolUpdate | None = None
     reasoning: ReasoningConfig | None = None
     text: TextConfig | None = None
 
@@ -172,7 +176,7 @@ class Item(Struct):
     error: Any = None
 
 
-def required(holder: Struct, name: str, param: str) -> Any:
+def required(holder: RequestModel, name: str, param: str) -> Any:
     if (value := getattr(holder, name)) is None:
         raise InvalidRequest(f"{param}.{name} is required.", f"{param}.{name}")
     return value

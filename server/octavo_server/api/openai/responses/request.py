@@ -1,6 +1,9 @@
 """A Responses request, and the job that it asks for."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat import Conversation
@@ -15,33 +18,43 @@ from octavo_server.api.openai.responses.items import (
     TextFormat,
     Tool,
     ToolChoice,
-    required,
 )
 from octavo_server.api.openai.responses.tools import Tools
+from octavo_server.api.schema import (
+    Items,
+    Refused,
+    refusing,
+    within,
+)
+
+MAX_ITEMS = 2**15  # each takes a kilobyte as a model, however short its JSON
+
+_NeedsStorage = SkipJsonSchema[
+    Annotated[Any, refusing(", as nothing is stored: send the earlier items in input")]
+]
 
 
-class ResponsesRequest(GenerationFields, kw_only=True):
-    input: str | list[Item]
+class ResponsesRequest(GenerationFields):
+    input: str | Annotated[Items[Item], Field(max_length=MAX_ITEMS)]
     instructions: str | None = None
-    max_output_tokens: int | None = None
+    max_output_tokens: Annotated[int, within("max_tokens")] | None = None
     truncation: Literal["auto", "disabled"] | None = None
     text: TextConfig | None = None
     reasoning: ReasoningConfig | None = None
-    tools: list[Tool] | None = None
+    tools: Items[Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
-    include: list[str] | None = None
-    top_logprobs: int | None = None
+    include: Items[str] | None = None
+    top_logprobs: Annotated[int, within("logprobs")] | None = None
     metadata: dict[str, str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    # Known only so that they can be refused.
-    previous_response_id: str | None = None
-    conversation: dict[str, Any] | str | None = None
-    prompt: dict[str, Any] | None = None
-    background: bool | None = None
-    context_management: list[Any] | None = None
-    moderation: dict[str, Any] | None = None
+    previous_response_id: _NeedsStorage = None
+    conversation: _NeedsStorage = None
+    prompt: Refused = None
+    background: Refused = None
+    context_management: Refused = None
+    moderation: Refused = None
 
     @property
     def wants_logprobs(self) -> bool:
@@ -67,22 +80,17 @@ class ResponsesRequest(GenerationFields, kw_only=True):
     def constraints(self) -> Constraints:
         asked = super().constraints()
         match self.text_format:
-            case TextFormat("json_object"):
+            case TextFormat(type="json_object"):
                 asked["text.format"] = {"json_object": True}
-            case TextFormat("json_schema") as wanted:
-                asked["text.format"] = {"json": required(wanted, "schema", "text.format")}
+            case TextFormat(type="json_schema", schema_=None):
+                raise InvalidRequest("text.format.schema is required.", "text.format.schema")
+            case TextFormat(type="json_schema", schema_=schema):
+                asked["text.format"] = {"json": schema}
         return asked
 
 
 def to_job(body: ResponsesRequest, tools: Tools) -> Job:
     """Fills `tools`, which the answer needs to tell what the model called."""
-    for name in ("previous_response_id", "conversation"):
-        if getattr(body, name):
-            raise InvalidRequest(
-                f"{name} is not supported, as nothing is stored: send the earlier items in input.",
-                name,
-            )
-    body.refuse("prompt", "background", "context_management", "moderation")
     sampling = {"logprobs": (body.top_logprobs or 0) if body.wants_logprobs else None}
     field_names = {"prompt": "input", "messages": "input", "logprobs": "top_logprobs"}
     if body.max_output_tokens is not None:

@@ -4,20 +4,24 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from octavo_server.api.bodies import in_thread, lane_of, read_body, takes
-from octavo_server.api.openai.responses.answer import ResponseWriter
+from octavo_server.api.bodies import BodyRoute, in_thread, lane_of
+from octavo_server.api.description import failing, streaming
+from octavo_server.api.openai.answers import (
+    ErrorResponse,
+)
+from octavo_server.api.openai.responses.answers import ResponseEvent, ResponseObject
 from octavo_server.api.openai.responses.request import ResponsesRequest, to_job
 from octavo_server.api.openai.responses.tools import Tools
+from octavo_server.api.openai.responses.writer import ResponseWriter
 from octavo_server.api.reply import Reply
 from octavo_server.api.sending import answer_id
 
-router = APIRouter()
+router = APIRouter(route_class=BodyRoute, responses=failing(ErrorResponse))
 
 
-@router.post("/v1/responses", openapi_extra=takes(ResponsesRequest))
-async def create_response(request: Request) -> Response:
+@router.post("/v1/responses", response_model=ResponseObject, responses=streaming(ResponseEvent))
+async def create_response(request: Request, body: ResponsesRequest) -> Response:
     """Answers a text or a list of items. Nothing is stored."""
-    body = await read_body(request, ResponsesRequest)
     response_id, tools = f"resp_{answer_id(request, body)}", Tools()
     writer = partial(ResponseWriter, response_id=response_id, body=body, tools=tools)
     # A long history takes a while to go through, and other streams must go on meanwhile.

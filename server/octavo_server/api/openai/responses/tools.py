@@ -168,9 +168,9 @@ def _custom_function(name: str, description: str | None, wanted: InputFormat | N
     """A custom tool takes free text, which becomes the function's only argument."""
     text = {"type": "string", "description": "The tool's whole input, as plain text."}
     match wanted:
-        case InputFormat("grammar", "regex", str(regex)):
+        case InputFormat(type="grammar", syntax="regex", definition=str(regex)):
             text["pattern"] = f"^(?:{regex})$"
-        case InputFormat("grammar", _, str(grammar)):
+        case InputFormat(type="grammar", definition=str(grammar)):
             text["description"] += f" It must follow this Lark grammar:\n{grammar}"
     parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
     return function_tool(name, description, parameters)

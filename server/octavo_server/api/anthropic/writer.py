@@ -1,23 +1,17 @@
-"""A Messages answer, its events and its errors."""
+"""Writes a Messages answer and its events."""
 
 from collections.abc import Iterator
+from typing import Any
 
+from octavo.dispatch.generation import Generation
 from octavo.frontend.output.delta import Delta
 from octavo.frontend.parsing import CallStart, Content, Reasoning
+from octavo_server.api.anthropic.answers import Message, MessagesError, MessageUsage
 from octavo_server.api.anthropic.signature import UNSIGNED, signature_with
 from octavo_server.api.blocks import Block, BlockWriter, arguments_object
 from octavo_server.api.sending import Json
 from octavo_server.errors import ApiError
-from octavo_server.generation.generation import Generation
 
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    500: "api_error",
-    503: "overloaded_error",
-}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # The type of a block's deltas, and their key for the new text.
 _DELTAS = {
@@ -28,26 +22,16 @@ _DELTAS = {
 _PIECES_PER_PING = 128
 
 
-def error_body(error: ApiError) -> Json:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    message = str(error)
-    if error.overflow:
-        # Claude Code compacts its history at these words, and reads the numbers.
-        num_tokens, limit = error.overflow
-        message = f"prompt is too long: {num_tokens} tokens > {limit} maximum"
-    return {"type": "error", "error": {"type": kind, "message": message}}
-
-
 class MessageWriter(BlockWriter):
     def __init__(self, generation: Generation, message_id: str, shows_thinking: bool) -> None:
         super().__init__(generation)
         self._id = message_id
         self._shows_thinking = shows_thinking
-        self._content: list[Json] = []
+        self._content: list[Any] = []
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
 
     def begin(self) -> Iterator[Json]:
-        yield {"type": "message_start", "message": self.whole() | {"usage": self._usage(0)}}
+        yield {"type": "message_start", "message": self._message(0)}
 
     def open(self, block: Block) -> Iterator[Json]:
         content = self._content_block(block)
@@ -77,18 +61,19 @@ class MessageWriter(BlockWriter):
         yield {"type": "message_stop"}
 
     def fail(self, error: ApiError) -> Iterator[Json]:
-        yield error_body(error)
+        yield MessagesError.of(error).members()
 
-    def whole(self) -> Json:
-        return {
-            "id": self._id,
-            "type": "message",
-            "role": "assistant",
-            "model": self.generation.model_name,
-            "content": self._content,
+    def whole(self) -> Message:
+        return self._message(self.generation.num_output_tokens)
+
+    def _message(self, num_output_tokens: int) -> Message:
+        return Message(
+            id=self._id,
+            model=self.generation.model_name,
+            content=self._content,
+            usage=self._usage(num_output_tokens),
             **self._ending,
-            "usage": self._usage(self.generation.num_output_tokens),
-        }
+        )
 
     def _content_block(self, block: Block) -> Json:
         match block.opening:
@@ -100,15 +85,13 @@ class MessageWriter(BlockWriter):
                 return {"type": "thinking", "thinking": text, "signature": ""}
         return {"type": "text", "text": block.text}
 
-    def _usage(self, num_output_tokens: int) -> Json:
-        """In this protocol the three counts of input add up to the prompt."""
+    def _usage(self, num_output_tokens: int) -> MessageUsage:
         num_cached = self.generation.num_cached_tokens
-        return {
-            "input_tokens": self.generation.num_prompt_tokens - num_cached,
-            "cache_read_input_tokens": num_cached,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": num_output_tokens,
-        }
+        return MessageUsage(
+            input_tokens=self.generation.num_prompt_tokens - num_cached,
+            cache_read_input_tokens=num_cached,
+            output_tokens=num_output_tokens,
+        )
 
 
 def _delta_event(block: Block, kind: str, key: str, text: str) -> Json:

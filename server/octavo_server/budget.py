@@ -5,8 +5,8 @@ import dataclasses
 from msgspec.structs import replace
 
 from octavo.errors import InvalidRequest
+from octavo.frontend.frontend import Plan
 from octavo.frontend.job import Job
-from octavo_server.generation.model import Plan
 
 MAX_REQUEST_BYTES = 192 * 2**20
 

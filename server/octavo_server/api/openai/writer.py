@@ -1,27 +1,21 @@
-"""What completions and chat answers have in common: the envelope, usage, errors and the stream."""
+"""What completions and chat answers have in common: the envelope, usage and the stream."""
 
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 
+from octavo.dispatch.generation import Generation
 from octavo.frontend.output.delta import Delta
+from octavo_server.api.delta_log import ChoiceLog, DeltaLog
 from octavo_server.api.lazy_json import LazyList, json_pieces
+from octavo_server.api.openai.answers import ErrorResponse
 from octavo_server.api.openai.fields import ChoiceFields, StreamOptions
 from octavo_server.api.reply import Writer
+from octavo_server.api.schema import ResponseModel
 from octavo_server.api.sending import Json, data_event, encode_json
 from octavo_server.errors import ApiError
-from octavo_server.generation.delta_log import ChoiceLog, DeltaLog
-from octavo_server.generation.generation import Generation
 
 _DONE = b"data: [DONE]\n\n"
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
-
-
-def error_body(error: ApiError) -> Json:
-    default = "server_error" if error.status >= 500 else "invalid_request_error"
-    kind = _ERROR_TYPES.get(error.status, default)
-    code = "context_length_exceeded" if error.overflow else error.status
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": code}}
 
 
 def token_ids(deltas: Iterable[Delta]) -> list[int]:
@@ -30,6 +24,8 @@ def token_ids(deltas: Iterable[Delta]) -> list[int]:
 
 class ChoicesWriter(Writer):
     """A stream has an event for each token, and none before the first: load testers time each."""
+
+    whole_model: type[ResponseModel]
 
     def __init__(
         self, generation: Generation, body: ChoiceFields, answer_id: str, kind: str
@@ -54,20 +50,21 @@ class ChoicesWriter(Writer):
         """The choice in a stream's event."""
 
     @abstractmethod
-    def for_deltas(self, deltas: ChoiceLog) -> Json:
+    def for_deltas(self, deltas: ChoiceLog) -> ResponseModel:
         """A whole choice."""
 
     def about_prompt(self, first: Delta) -> Json:
         """More fields for the envelope around a choice's first delta."""
         return {}
 
-    def write_whole(self, deltas: DeltaLog) -> Json:
-        return {
-            **self._head,
+    def write_whole(self, deltas: DeltaLog) -> ResponseModel:
+        fields = {
             "choices": LazyList(lambda: map(self.for_deltas, deltas.choices), batch_size=1),
             "usage": self._usage(self.generation.num_output_tokens),
-            **self.about_prompt(deltas.choices[0].first),
         }
+        return self.whole_model(
+            **self._head, **fields, **self.about_prompt(deltas.choices[0].first)
+        )
 
     def write_events(self, deltas: list[Delta]) -> Iterator[bytes]:
         for delta in deltas:
@@ -86,7 +83,7 @@ class ChoicesWriter(Writer):
 
     def write_ending(self, error: ApiError | None) -> Iterator[bytes]:
         if error:
-            yield data_event(error_body(error))
+            yield data_event(ErrorResponse.of(error))
         elif self._wants_usage:
             usage = self._usage(self.generation.num_output_tokens)
             yield data_event({**self._head, "choices": (), "usage": usage})

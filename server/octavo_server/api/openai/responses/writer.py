@@ -1,23 +1,32 @@
-"""A Responses answer and its events. Each block is an output item."""
+"""Writes a Responses answer and its events. Each block is an output item."""
 
 import itertools
 import time
 import uuid
 from collections.abc import Iterable, Iterator
+from typing import Any
 
+from octavo.dispatch.generation import Generation
 from octavo.frontend.output.delta import Delta
 from octavo.frontend.parsing import CallStart, Content, Reasoning
 from octavo_server.api.blocks import Block, BlockWriter, arguments_object
+from octavo_server.api.delta_log import ChoiceLog
 from octavo_server.api.lazy_json import LazyList
+from octavo_server.api.openai.answers import ErrorResponse
 from octavo_server.api.openai.logprobs import LogprobWriter
+from octavo_server.api.openai.responses.answers import (
+    IncompleteDetails,
+    InputTokensDetails,
+    OutputTokensDetails,
+    ResponseObject,
+    ResponseUsage,
+)
 from octavo_server.api.openai.responses.custom_input import CustomInput
+from octavo_server.api.openai.responses.items import TextConfig, TextFormat
 from octavo_server.api.openai.responses.request import ResponsesRequest
 from octavo_server.api.openai.responses.tools import Callee, Tools
-from octavo_server.api.openai.shapes import error_body
 from octavo_server.api.sending import Json
 from octavo_server.errors import ApiError
-from octavo_server.generation.delta_log import ChoiceLog
-from octavo_server.generation.generation import Generation
 
 # For each type of item, the prefix of its id, and the name of its `delta` and `done` events.
 _NAMES = {
@@ -44,29 +53,28 @@ class ResponseWriter(BlockWriter):
         self._scored = ChoiceLog()  # the deltas of its text, if logprobs are wanted
         self._callee = Callee("function_call", "")
         self._custom_input = CustomInput()
-        self._response: Json = {
-            "id": response_id,
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": generation.model_name,
-            "status": "in_progress",
-            "error": None,
-            "incomplete_details": None,
-            "output": [],
-            "usage": None,
-            "store": False,
-            "instructions": body.instructions,
-            "max_output_tokens": body.max_output_tokens,
-            "metadata": body.metadata or {},
-            "parallel_tool_calls": body.parallel_tool_calls is not False,
-            "reasoning": body.reasoning,
-            "temperature": generation.params.temperature,
-            "top_p": generation.params.top_p,
-            "text": {"format": body.text_format or {"type": "text"}},
-            "tool_choice": body.tool_choice or "auto",
-            "tools": body.tools or [],
-            "truncation": body.truncation or "disabled",
-        }
+        self._output: list[Any] = []
+        self._response = ResponseObject(
+            id=response_id,
+            created_at=int(time.time()),
+            model=generation.model_name,
+            status="in_progress",
+            error=None,
+            incomplete_details=None,
+            output=self._output,
+            usage=None,
+            instructions=body.instructions,
+            max_output_tokens=body.max_output_tokens,
+            metadata=body.metadata or {},
+            parallel_tool_calls=body.parallel_tool_calls is not False,
+            reasoning=body.reasoning,
+            temperature=generation.params.temperature,
+            top_p=generation.params.top_p,
+            text=TextConfig(format=body.text_format or TextFormat(type="text")),
+            tool_choice=body.tool_choice or "auto",
+            tools=body.tools or [],
+            truncation=body.truncation or "disabled",
+        )
 
     def events(self, delta: Delta) -> Iterator[Json]:
         self._unreported.append(delta)
@@ -126,14 +134,14 @@ class ResponseWriter(BlockWriter):
         if not isinstance(block.opening, CallStart):
             yield self._event(block, "content_part.done", part=part)
         item = self._item(block, "completed" if is_whole else "incomplete", [part])
-        self._response["output"].append(item)
+        self._output.append(item)
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
     def end(self, last: Delta) -> Iterator[Json]:
         # If the model itself broke off inside a call, only that item is incomplete. Codex then
         # tells the model what was wrong, whereas an incomplete response would end its turn.
-        if self.generation.sequences[0].answer.finish_reason == "length":
-            yield self._last_event("incomplete", incomplete_details={"reason": "max_output_tokens"})
+        if self.generation.choices[0].answer.finish_reason == "length":
+            yield self._last_event("incomplete", incomplete_details=IncompleteDetails())
         else:
             yield self._last_event("completed", completed_at=int(time.time()))
 
@@ -141,10 +149,15 @@ class ResponseWriter(BlockWriter):
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         problem = {"code": code, "message": str(error)}
         # The `openai` client raises only if the event also has an `error` object.
-        yield {"type": "error", **problem, "param": error.param, **error_body(error)}
+        yield {
+            "type": "error",
+            **problem,
+            "param": error.param,
+            **ErrorResponse.of(error).members(),
+        }
         yield self._last_event("failed", error=problem)
 
-    def whole(self) -> Json:
+    def whole(self) -> ResponseObject:
         return self._response
 
     def _event(self, block: Block, kind: str, **fields: object) -> Json:
@@ -183,13 +196,13 @@ class ResponseWriter(BlockWriter):
     def _last_event(self, status: str, **fields: object) -> Json:
         generation = self.generation
         num_input, num_output = generation.num_prompt_tokens, generation.num_output_tokens
-        cache = {"cached_tokens": generation.num_cached_tokens, "cache_write_tokens": 0}
-        usage = {
-            "input_tokens": num_input,
-            "input_tokens_details": cache,
-            "output_tokens": num_output,
-            "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
-            "total_tokens": num_input + num_output,
-        }
-        self._response.update(fields, status=status, usage=usage)
+        usage = ResponseUsage(
+            input_tokens=num_input,
+            input_tokens_details=InputTokensDetails(cached_tokens=generation.num_cached_tokens),
+            output_tokens=num_output,
+            output_tokens_details=OutputTokensDetails(reasoning_tokens=self._num_reasoning_tokens),
+            total_tokens=num_input + num_output,
+        )
+        changes = {"status": status, "usage": usage, **fields}
+        self._response = self._response.model_copy(update=changes)
         return {"type": f"response.{status}", "response": self._response}

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-from octavo_server.errors import ApiError
-from octavo_server.generation.trials import Trials
+from octavo.dispatch.trials import Trials
+from octavo.errors import EngineDeadError
 
 Lane = Literal["ordinary", "large"]
 
@@ -21,6 +21,10 @@ class Threads:
     def __init__(self) -> None:
         self._lanes = {lane: ThreadPoolExecutor(size, lane) for lane, size in _NUM_THREADS.items()}
         self._refusals: dict[asyncio.Future[Any], str | None] = {}  # for all unfinished work
+        self._trials = Trials()
+
+    def change_loop(self) -> None:
+        """The trials' semaphores belong to the loop that first waited for them."""
         self._trials = Trials()
 
     async def run(self, lane: Lane, work: Callable[..., _T], *arguments: Any) -> _T:
@@ -39,13 +43,13 @@ class Threads:
             return await result
         except asyncio.CancelledError:
             if reason := self._refusals[result]:
-                raise ApiError(503, reason) from None
+                raise EngineDeadError(reason) from None
             raise
         finally:
             del self._refusals[result]
 
     def refuse_all(self, reason: str) -> None:
-        """Whoever waits for a result gets a 503 at once."""
+        """Whoever waits for a result gets an `EngineDeadError` at once."""
         for result in self._refusals:
             self._refusals[result] = reason
             result.cancel()

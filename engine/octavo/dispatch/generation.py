@@ -1,36 +1,31 @@
-"""One job in flight: its sequences turn updates into deltas, which wait here for the protocol."""
+"""One plan in flight: its choices turn updates into deltas, which wait here for their reader."""
 
 import asyncio
 from collections.abc import Callable
 
 from msgspec import msgpack
 
-from octavo.frontend.output.answer import Answer
-from octavo.frontend.output.delta import Delta, FinishReason
-from octavo.frontend.parsing import Event
+from octavo.dispatch.stats import Timeline
+from octavo.frontend.frontend import Plan
+from octavo.frontend.output.choice import Choice
+from octavo.frontend.output.delta import Delta
 from octavo.frontend.tokenizer import Tokenizer
-from octavo.messages import EngineRequest, TokenLogprobs, Update
-from octavo_server.errors import ApiError
-from octavo_server.generation.model import Plan
-from octavo_server.metrics import Timeline
+from octavo.messages import TokenLogprobs
 
 MAX_BACKLOG = 32_768  # deltas that wait for a reader, at up to 700 bytes each
 
 
 class Generation:
-    """Gives out its deltas in lists: all that came since the last. A failure is an `ApiError`."""
+    """Gives out its deltas in lists: all that came since the last."""
 
-    def __init__(
-        self, plan: Plan, model_name: str, tokenizer: Tokenizer | None, arrived_at: float
-    ) -> None:
-        self.model_name = model_name
-        self.params = plan.params
-        self.tokenizer = tokenizer
-        self.sequences = [
-            Sequence(index, request, plan, tokenizer, arrived_at)
+    def __init__(self, plan: Plan, tokenizer: Tokenizer | None, arrived_at: float) -> None:
+        self.model_name, self.params, self.tokenizer = plan.model, plan.params, tokenizer
+        self.choices = [
+            Choice(index, request, plan.params, tokenizer, plan.make_parser)
             for index, request in enumerate(plan.requests)
         ]
-        self.num_open = len(self.sequences)
+        self.timelines = [Timeline(arrived_at, len(each.prompt)) for each in plan.requests]
+        self.num_open = len(self.choices)
         # In both of these each prompt counts once, however many choices share it.
         self.num_prompt_tokens = sum(len(each.prompt) for each in plan.requests[:: plan.params.n])
         self.num_cached_tokens = 0
@@ -40,12 +35,12 @@ class Generation:
         if plan.params.prompt_logprobs is not None:
             self._early = {first: [] for first in range(0, self.num_open, plan.params.n)}
         self._ready: list[Delta] = []
-        self._failure: tuple[int, str] | None = None
+        self._failure: Callable[[], Exception] | None = None  # a kept exception would form a cycle
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
 
     def prompt_of(self, index: int) -> list[int]:
-        return list(self.sequences[index].request.prompt)
+        return list(self.choices[index].request.prompt)
 
     def prompt_logprobs_of(self, index: int) -> list[TokenLogprobs]:
         """Known by the time that any of the choice's deltas is given out."""
@@ -60,29 +55,30 @@ class Generation:
     @property
     def may_be_impossible(self) -> bool:
         """Whether the engine may yet find that the client's rules allow no token."""
-        rules = self.sequences[0].request.rules
+        rules = self.choices[0].request.rules
         return bool(rules and (rules.grammar or rules.allowed_token_ids))
 
     @property
     def num_output_tokens(self) -> int:
         """So far, deltas that have not been taken yet included."""
-        return sum(each.answer.num_tokens for each in self.sequences)
+        return sum(each.answer.num_tokens for each in self.choices)
 
     async def take(self) -> list[Delta]:
         """Waits for deltas. The list is empty only when there will be no more."""
         if resume := self.resume:
             self.resume = None
             resume()
-        if not self._ready and self.num_open and not self._failure:
+        if not self._ready and self.num_open:
             self._waiter = self._loop.create_future()
             await self._waiter
         if self._failure and not self._ready:
-            raise ApiError(*self._failure)
+            raise self._failure()
         ready, self._ready = self._ready, []
         return ready
 
-    def fail(self, status: int, message: str) -> None:
-        self._failure = status, message
+    def end(self, failure: Callable[[], Exception] | None) -> None:
+        """No more deltas will come."""
+        self.num_open, self._failure = 0, self._failure or failure
         self._wake()
 
     def deliver(self, delta: Delta) -> None:
@@ -102,52 +98,5 @@ class Generation:
 
     def _wake(self) -> None:
         waiter, self._waiter = self._waiter, None
-        if waiter and not waiter.done():
+        if waiter and not waiter.done() and not self._loop.is_closed():
             waiter.set_result(None)
-
-
-class Sequence:
-    """One choice of a generation. It must not point back: a cycle would keep prompts in memory."""
-
-    def __init__(
-        self,
-        index: int,
-        request: EngineRequest,
-        plan: Plan,
-        tokenizer: Tokenizer | None,
-        arrived_at: float,
-    ) -> None:
-        self.request = request
-        self._parser = plan.make_parser() if plan.make_parser else None
-        kept_ids = self._parser.special_token_ids if self._parser else frozenset()
-        self.answer = Answer(request, plan.params, tokenizer, kept_ids)
-        self.timeline = Timeline(arrived_at, len(request.prompt))
-        self._index = index
-
-    def push(self, update: Update) -> Delta:
-        answer, parser = self.answer, self._parser
-        offset = answer.num_chars
-        text = answer.push(update)
-        events: list[Event] | tuple[()] = ()
-        finish_reason: FinishReason | None = None
-        if answer.finish_reason:
-            finish_reason = "stop" if answer.finish_reason == "stop" else "length"
-        if parser:
-            events = parser.feed(text)
-            if finish_reason:
-                events += parser.finish()
-                if parser.is_cut_short:
-                    finish_reason = "length"
-                elif parser.num_calls and finish_reason == "stop":
-                    finish_reason = "tool_calls"
-        return Delta(
-            self._index,
-            update.token,
-            text,
-            events,
-            offset,
-            update.logprobs,
-            update.start,
-            finish_reason,
-            answer.stop_reason,
-        )

@@ -1,9 +1,10 @@
-"""The served model as the front end knows it: names, tokenizer, chat template and defaults."""
+"""The one front end of `LLM`, `AsyncLLM` and the server: from what is asked to what can run."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from octavo.constraints import StructuredOutputsConfig
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat import Conversation, find_template, render_chat
 from octavo.frontend.chat.template import read_template, try_template
-from octavo.frontend.inputs.builder import RequestBuilder
+from octavo.frontend.inputs.builder import RequestBuilder, naming_prompt
 from octavo.frontend.inputs.generation_config import read_generation_config
 from octavo.frontend.inputs.validation import INT64_MAX, check_integer
 from octavo.frontend.job import Job
@@ -19,54 +20,53 @@ from octavo.frontend.parsing import AnswerParser, ChatFormat, Tool
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineInfo, EngineRequest, TokenRules
-from octavo.options import EngineOptions
+from octavo.options import EngineOptions, FrontendOptions
 from octavo.sampling_params import SamplingParams
-from octavo_server.errors import ApiError
-from octavo_server.settings import Settings
 
 MAX_PROMPT_ENTRIES = 2**23  # in one answer: enough for 20 logprobs on each of 390,000 tokens
+
+Prompt = str | Mapping[str, Any] | Sequence[int]  # as the Python API takes it
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A job that has passed every check."""
+    """A request that has passed every check."""
 
     requests: list[EngineRequest]  # `params.n` for each prompt in turn
     params: SamplingParams
     make_parser: Callable[[], AnswerParser] | None = None
+    model: str = ""  # the name to answer under
 
 
-class ServedModel:
-    """`render` and `plan` can be slow, so call them from a thread."""
+class Frontend:
+    """Its methods raise `InvalidRequest`. They can be slow, and are safe across threads."""
 
     def __init__(
-        self, options: EngineOptions, settings: Settings, get_info: Callable[[], EngineInfo]
+        self, engine: EngineOptions, options: FrontendOptions, get_info: Callable[[], EngineInfo]
     ) -> None:
         """`get_info` waits for the engine, so it is called when all else has loaded."""
-        self.root = options.model
-        self.names = list(settings.served_model_name) or [options.model]
-        self._template = read_template(settings.chat_template)
-        self._template_kwargs = settings.default_chat_template_kwargs
-        self._call_format = settings.tool_call_parser
-        checkpoint = Checkpoint.of(options)
+        self._template = read_template(options.chat_template)
+        self._template_kwargs = options.default_chat_template_kwargs
+        self._call_format = options.tool_call_parser
+        grammar_config = StructuredOutputsConfig.from_mapping(options.structured_outputs_config)
+        checkpoint = Checkpoint.of(engine)
         self._generation = read_generation_config(
-            checkpoint, settings.generation_config, settings.override_generation_config
+            checkpoint, options.generation_config, options.override_generation_config
         )
         # As in vLLM, the operator's value is a limit, and the checkpoint's only a default.
-        self._most_tokens = (settings.override_generation_config or {}).get("max_new_tokens")
-        grammar_config = StructuredOutputsConfig.from_mapping(settings.structured_outputs_config)
+        self._most_tokens = (options.override_generation_config or {}).get("max_new_tokens")
         end_token_ids = checkpoint.end_token_ids()
         self.tokenizer: Tokenizer | None = None
-        if options.skip_tokenizer_init:
+        if engine.skip_tokenizer_init:
             self._generation.stop_strings = None
         else:
-            self.tokenizer = Tokenizer.load(checkpoint, options.tokenizer)
+            self.tokenizer = Tokenizer.load(checkpoint, engine.tokenizer)
             try_template(self.tokenizer, self._template, self._template_kwargs)
             self._chat_format = ChatFormat.recognize(
                 self._template or find_template(self.tokenizer, has_tools=True),
                 self.tokenizer.pretrained,
-                settings.tool_call_parser,
-                settings.reasoning_parser,
+                options.tool_call_parser,
+                options.reasoning_parser,
                 grammar_config,
             )
             end_token_ids |= self._chat_format.end_token_ids
@@ -79,27 +79,52 @@ class ServedModel:
     def chat_template(self) -> str | None:
         return self._template or (find_template(self.tokenizer) if self.tokenizer else None)
 
-    def resolve_name(self, name: str | None) -> str:
-        """The name to answer under. A request may leave it out."""
-        if name and name not in self.names:
-            raise ApiError(
-                404,
-                f"The model {name!r:.200} does not exist. This server has {self.names[0]!r}.",
-                "model",
-            )
-        return name or self.names[0]
+    def default_params(self) -> SamplingParams:
+        return self._generation.params({})
 
-    def render(self, conversation: Conversation, may_call: bool = True) -> str:
+    def render(
+        self, conversation: Conversation, may_call: bool = True, template: str | None = None
+    ) -> str:
         tokenizer = self.builder.need_tokenizer("messages")
         kwargs = {**self._template_kwargs, **conversation.template_kwargs}
         conversation = dataclasses.replace(conversation, template_kwargs=kwargs)
         return render_chat(
             tokenizer,
             conversation,
-            self._template,
+            template or self._template,
             call_format=self._call_format,
             may_call=may_call,
         )
+
+    def plan_prompts(
+        self,
+        prompts: Sequence[Prompt],
+        params: Sequence[SamplingParams],
+        priorities: Sequence[int],
+        add_special_tokens: bool = True,
+    ) -> list[Plan]:
+        """For the Python API: a plan for each prompt, whose answer is not parsed."""
+        plans = []
+        templates: dict[int, EngineRequest] = {}  # by the identity of their parameters
+        for index, (prompt, own, priority) in enumerate(
+            zip(prompts, params, priorities, strict=True)
+        ):
+            with naming_prompt(index, len(prompts)):
+                content, cache_salt = unpack_prompt(prompt)
+                if (template := templates.get(id(own))) is None:
+                    template = templates[id(own)] = self.builder.template(own)
+                # Requests with one object for their rules share a limit on their grammar's time.
+                choices = self.builder.choices(
+                    replace(template, rules=template.rules and replace(template.rules)),
+                    content,
+                    own,
+                    add_special_tokens=add_special_tokens,
+                    shorten_to_fit=True,
+                    priority=priority,
+                    cache_salt=cache_salt,
+                )
+            plans.append(Plan(choices, own))
+        return plans
 
     def plan(self, job: Job) -> Plan:
         plan = self._build(job)
@@ -153,6 +178,15 @@ class ServedModel:
         if job.thinking_token_budget is not None:
             check_integer("thinking_token_budget", job.thinking_token_budget, 0, INT64_MAX)
         return self._chat_format.with_thinking(rules, prompt, job.thinking_token_budget)
+
+
+def unpack_prompt(prompt: Prompt) -> tuple[str | Iterable[int], str | None]:
+    """The text or the token ids, and the cache salt."""
+    if not isinstance(prompt, Mapping):
+        return prompt, None
+    if unknown := set(prompt) - {"prompt", "prompt_token_ids", "cache_salt"}:
+        raise InvalidRequest(f"A prompt cannot have {unknown.pop()!r}.", "prompt")
+    return prompt.get("prompt_token_ids", prompt.get("prompt", ())), prompt.get("cache_salt")
 
 
 def _check_repetitions(plan: Plan) -> None:

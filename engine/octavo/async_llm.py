@@ -1,0 +1,191 @@
+"""Streaming generation from asyncio, in the shape of vLLM's `AsyncLLM`. The server is built on it.
+
+The engine has a process of its own, so its steps never hold up the caller's event loop.
+"""
+
+import asyncio
+import sys
+import time
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from octavo.dispatch.dispatcher import Dispatcher
+from octavo.dispatch.generation import Generation
+from octavo.dispatch.stats import StatLogger
+from octavo.dispatch.threads import Lane, Threads
+from octavo.engine_args import AsyncEngineArgs, read_options
+from octavo.errors import EngineDeadError, InvalidRequest
+from octavo.frontend.frontend import Frontend, Plan, Prompt
+from octavo.frontend.job import Job
+from octavo.guest import log_shown
+from octavo.outputs import OutputCollector, RequestOutput
+from octavo.process.client import EngineProcess
+from octavo.process.watchdog import DEFAULT_TIMEOUT_S
+from octavo.sampling_params import RequestOutputKind, SamplingParams
+
+
+class AsyncLLM:
+    """Use it from one event loop at a time."""
+
+    def __init__(
+        self,
+        process: EngineProcess,
+        frontend: Frontend,
+        stats: StatLogger | None = None,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+    ) -> None:
+        self.frontend, self.threads = frontend, Threads()
+        self._process, self._timeout_s = process, timeout_s
+        self._dispatcher = Dispatcher(process.send, frontend.tokenizer, stats or StatLogger())
+        self._refusal: str | None = None  # why no more requests are taken
+        self._supervisor: asyncio.Task[str] | None = None
+        # By the caller's id. A request that is still being tokenized has no generation yet.
+        self._open: dict[str, Generation | None] = {}
+        self._aborted_early: set[str] = set()
+
+    @classmethod
+    @log_shown()
+    def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
+        """Returns once the model has loaded, or raises `StartupError`."""
+        options, frontend_options = read_options(**vars(engine_args))
+        with ExitStack() as stack:
+            process = stack.enter_context(EngineProcess(options))
+            llm = cls(process, Frontend(options, frontend_options, process.wait_until_started))
+            stack.pop_all()
+        return llm
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.shutdown()
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields as tokens come, or as `output_kind` says. Leaving the loop aborts the request."""
+        if request_id in self._open:
+            raise InvalidRequest(f"The request {request_id!r} is still running.", "request_id")
+        self._open[request_id], arrived_at = None, time.monotonic()
+        try:
+            self._check_admitting()
+            arguments = [prompt], [sampling_params], [priority]
+            [plan] = await self.threads.run_with_trials(
+                "ordinary", self.frontend.plan_prompts, *arguments
+            )
+            collector = OutputCollector(request_id, prompt, plan, self.frontend.tokenizer)
+            if request_id not in self._aborted_early:
+                with self.submit(plan, arrived_at) as generation:
+                    self._open[request_id] = generation
+                    while deltas := await generation.take():
+                        for delta in deltas:
+                            if delta.start and delta.index == 0:
+                                scored = generation.prompt_logprobs_of(0)
+                                collector.start(delta.start.num_cached_tokens, scored)
+                            collector.add(delta)
+                        if collector.is_finished:
+                            break
+                        if sampling_params.output_kind != RequestOutputKind.FINAL_ONLY:
+                            yield collector.take()
+        finally:
+            del self._open[request_id]
+            self._aborted_early.discard(request_id)
+        collector.abort_unfinished()
+        yield collector.take()
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Each request's last output has the finish reason "abort". Unknown ids are ignored."""
+        for each in [request_id] if isinstance(request_id, str) else request_id:
+            if generation := self._open.get(each):
+                self._dispatcher.abort(generation)
+            elif each in self._open:
+                self._aborted_early.add(each)
+
+    def shutdown(self) -> None:
+        """Ends the engine's process. Open and later requests raise `EngineDeadError`."""
+        self.fail_all(self._refusal or "The engine has been shut down.")
+        process, supervisor = self._process, self._supervisor
+        process.kill()
+        if supervisor is None or supervisor.done() or supervisor.get_loop().is_closed():
+            process.close()
+        else:  # the loop must first stop watching the sockets
+            supervisor.add_done_callback(lambda _: process.close())
+            supervisor.get_loop().call_soon_threadsafe(supervisor.cancel)
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer, as transformers loads it."""
+        return self.frontend.builder.need_tokenizer("get_tokenizer").lend()
+
+    async def check_health(self) -> None:
+        """Raises `EngineDeadError` if the engine is stuck, has failed or has been shut down."""
+        self._check_admitting()
+        if stall := self._process.describe_stall():
+            raise EngineDeadError(stall)
+
+    # The server's side, which also has conversations, tools and several prompts in a request.
+
+    async def plan(self, job: Job, lane: Lane) -> Plan:
+        self._check_admitting()
+        if job.has_grammar:
+            return await self.threads.run_with_trials(lane, self.frontend.plan, job)
+        if lane == "large" or job.has_text:
+            return await self.threads.run(lane, self.frontend.plan, job)
+        return self.frontend.plan(job)  # checking token ids is quicker than waking a thread
+
+    @contextmanager
+    def submit(self, plan: Plan, arrived_at: float) -> Iterator[Generation]:
+        """Leaving the block aborts what still runs."""
+        self._check_admitting()
+        generation = self._dispatcher.start(plan, arrived_at)
+        try:
+            yield generation
+        finally:
+            self._dispatcher.abort(generation)
+
+    async def wait_until_failed(self) -> str:
+        """Returns how the engine failed. By then it is dead, and so are its requests."""
+        return await asyncio.shield(self._supervised())
+
+    def stop_admitting(self, reason: str) -> None:
+        """Requests that have not reached the engine are refused too."""
+        self._refusal = reason
+        self.threads.refuse_all(reason)
+
+    def fail_all(self, reason: str) -> None:
+        self.stop_admitting(reason)
+        self._dispatcher.fail_all(reason)
+
+    def _check_admitting(self) -> None:
+        if not self._refusal and (supervisor := self._supervised()).done():
+            self._refusal = supervisor.result()
+        if self._refusal:
+            raise EngineDeadError(self._refusal)
+
+    def _supervised(self) -> asyncio.Task[str]:
+        """The task that hears the engine. It starts anew on a new event loop."""
+        if self._supervisor is None or self._supervisor.cancelled():
+            self.threads.change_loop()
+            device = self.frontend.info.device
+            self._supervisor = asyncio.create_task(
+                _supervise(self._process, self._dispatcher, self._timeout_s, device)
+            )
+        return self._supervisor
+
+
+async def _supervise(
+    process: EngineProcess, dispatcher: Dispatcher, timeout_s: float, device: str
+) -> str:
+    """It holds no `AsyncLLM`, so that one can be collected while the loop runs."""
+    failure = "The engine is no longer heard."
+    try:
+        async with asyncio.TaskGroup() as group:
+            listening = group.create_task(process.listen(dispatcher.on_step))
+            failure = f"{await process.wait_until_failed(timeout_s, device)} while serving."
+            listening.cancel()
+    finally:
+        dispatcher.fail_all(failure)
+    return failure

@@ -1,0 +1,88 @@
+"""What the server adds to `AsyncLLM`: the model's names, a bounded queue and metrics."""
+
+import dataclasses
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+
+from octavo.async_llm import AsyncLLM
+from octavo.dispatch.generation import Generation
+from octavo.dispatch.threads import Lane
+from octavo.errors import InvalidRequest
+from octavo.frontend.frontend import Frontend
+from octavo.frontend.job import Job
+from octavo.logs import logger
+from octavo.options import EngineOptions
+from octavo.process.client import EngineProcess
+from octavo_server.budget import fit_to_budget
+from octavo_server.errors import ApiError
+from octavo_server.metrics import Metrics
+from octavo_server.settings import Settings
+
+
+class Service:
+    """Waits for the engine to load, and from then on lives on the event loop."""
+
+    def __init__(self, process: EngineProcess, options: EngineOptions, settings: Settings) -> None:
+        self.root = options.model
+        self.names = list(settings.served_model_name) or [options.model]
+        self.frontend = Frontend(options, settings, process.wait_until_started)
+        self.metrics = Metrics(self.names[0], self.frontend.info)
+        self.llm = AsyncLLM(process, self.frontend, self.metrics, settings.engine_timeout)
+        self.num_open = 0  # choices, from their job's arrival until its answer has been sent
+        self._settings = settings
+
+    def resolve_name(self, name: str | None) -> str:
+        """The name to answer under. A request may leave it out."""
+        if name and name not in self.names:
+            raise ApiError(
+                404,
+                f"The model {name!r:.200} does not exist. This server has {self.names[0]!r}.",
+                "model",
+            )
+        return name or self.names[0]
+
+    @asynccontextmanager
+    async def generate(self, job: Job, lane: Lane, is_streamed: bool) -> AsyncIterator[Generation]:
+        """Leaving the block aborts what still runs."""
+        arrived_at = time.monotonic()
+        name = self.resolve_name(job.model)
+        with self._admitted(1):
+            try:
+                plan = fit_to_budget(await self.llm.plan(job, lane), job, is_streamed)
+            except InvalidRequest as error:
+                raise _in_clients_words(error, job.field_names) from None
+        with self._admitted(len(plan.requests)):
+            if self._settings.enable_log_requests:
+                logger.info("Request %d: %.2000r", plan.requests[0].id, job.source)
+            with self.llm.submit(dataclasses.replace(plan, model=name), arrived_at) as generation:
+                yield generation
+
+    @contextmanager
+    def _admitted(self, num_choices: int) -> Iterator[None]:
+        limit = self._settings.max_num_queued_reqs
+        if num_choices > limit:
+            raise ApiError(
+                400, f"The request has {num_choices} choices; this server takes {limit}.", "n"
+            )
+        if self.num_open + num_choices > limit:
+            raise ApiError(503, "The server's queue is full: try again shortly.")
+        self.num_open += num_choices
+        try:
+            yield
+        finally:
+            self.num_open -= num_choices
+
+
+def _in_clients_words(error: InvalidRequest, field_names: Mapping[str, str]) -> ApiError:
+    ours = error.param or ""
+    theirs = field_names.get(ours)
+    if theirs is None:
+        return ApiError.of(error)
+    # A name without an underscore is also a plain word, unless it opens the message.
+    message = str(error)
+    if "_" in ours:
+        message = message.replace(ours, theirs)
+    elif message.startswith(ours):
+        message = theirs + message.removeprefix(ours)
+    return ApiError(400, message, theirs, error.overflow)
