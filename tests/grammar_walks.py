@@ -7,7 +7,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from octavo.constraints import Constraint, ConstraintFactory
+from octavo.constraints import Constraint, ConstraintManager
 from octavo.frontend.tokenizer import Tokenizer as TextTokenizer
 from octavo.messages import EngineRequest, TokenRules
 
@@ -45,7 +45,7 @@ class Walker:
     def __init__(self, tokenizer: PreTrainedTokenizerFast, vocab_size: int | None = None) -> None:
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size or (len(tokenizer) // 32 + 2) * 32 + 5
-        self.factory = ConstraintFactory(self.vocab_size)
+        self.factory = ConstraintManager(self.vocab_size)
         self.factory.use_vocabulary(TextTokenizer(tokenizer).vocabulary)
 
     def encode(self, text: str) -> list[int]:

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from octavo.constraints import Constraint, ConstraintFactory
+from octavo.constraints import Constraint, ConstraintManager
 from octavo.messages import (
     EngineInfo,
     EngineRequest,
@@ -71,7 +71,7 @@ class Engine:
 
     def __init__(self, scheduler: Scheduler, executor: Executor, info: EngineInfo) -> None:
         self._scheduler, self._executor, self.info = scheduler, executor, info
-        self._constraints = ConstraintFactory(info.vocab_size)
+        self._constraints = ConstraintManager(info.vocab_size)
         # Requests whose grammars are being compiled, each with the time of its arrival.
         self._preparing: dict[int, tuple[EngineRequest, float, Future[Constraint]]] = {}
         self._open: dict[int, _Open] = {}

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from grammar_walks import END, TURN, Walker, make_tokenizer, tokens_of
-from octavo.constraints import ConstraintFactory, mask_filler
+from octavo.constraints import ConstraintManager, mask_filler
 from octavo.errors import InvalidRequest
 from octavo.messages import EngineRequest, TokenRules
 
@@ -37,7 +37,7 @@ def test_importing_loads_no_heavy_library():
 
 
 def test_only_a_grammar_needs_the_vocabulary():
-    factory = ConstraintFactory(64)
+    factory = ConstraintManager(64)
     plain = factory.prepare(EngineRequest(0, [0], 9, rules=TokenRules(allowed_token_ids=[31, 63])))
     assert plain.done()
     factory.fill_masks([plain.result()], bits := np.zeros((1, 2), np.int32))

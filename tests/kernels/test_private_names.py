@@ -35,3 +35,12 @@ def test_without_a_gluon_name_hopper_takes_the_plain_kernels(gluon, monkeypatch)
     format = quickest_format(Format("int4", 128), (64, 128), x.dtype, x.device)
     linear(x, octavo_kernels.Quantized.empty(format, (64, 128), x.device))
     assert [kernel.name for kernel in compiled] == ["_tiled_kernel"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_without_torch_s_undocumented_ops_a_cpu_multiplies_plain_weights(monkeypatch, dtype):
+    for namespace in ("mkldnn", "quantized"):
+        monkeypatch.setattr(torch.ops, namespace, object())
+    weight, x = torch.randn(8, 16).bfloat16().to(dtype), torch.randn(4, 16, dtype=dtype)
+    assert octavo_kernels.prepack_weight(weight) is weight
+    torch.testing.assert_close(linear(x, weight), x @ weight.T)

@@ -5,7 +5,7 @@ The front end turns a user's `StructuredOutputsParams` into `TokenRules.grammar`
 defers it, as the server does. `octavo.constraints.lark` has the pieces for writing other grammars,
 and `octavo.schemas` writes those of JSON Schemas.
 
-The engine owns one `ConstraintFactory`. It prepares a `Constraint` for each request that has rules,
+The engine owns one `ConstraintManager`. It prepares a `Constraint` for each request that has rules,
 asks for the masks of the active ones once a step, and advances each by the token that was drawn.
 
 Nothing here imports torch, and llguidance is imported only when a grammar is met.
@@ -13,12 +13,12 @@ Nothing here imports torch, and llguidance is imported only when a grammar is me
 
 from octavo.constraints.config import StructuredOutputsConfig
 from octavo.constraints.constraint import Constraint
-from octavo.constraints.factory import ConstraintFactory
+from octavo.constraints.manager import ConstraintManager
 from octavo.constraints.structured_outputs import StructuredOutputsParams, build_grammar
 
 __all__ = [
     "Constraint",
-    "ConstraintFactory",
+    "ConstraintManager",
     "StructuredOutputsConfig",
     "StructuredOutputsParams",
     "build_grammar",

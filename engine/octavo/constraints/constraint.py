@@ -21,7 +21,7 @@ _MAX_PLAIN_STOP_TOKENS = 8  # each is looked for in every row of the batch
 class Constraint:
     """The engine reads `is_active`, `is_complete` and `error`.
 
-    The other members serve `ConstraintFactory`, which calls them for every row of every step.
+    The other members serve `ConstraintManager`, which calls them for every row of every step.
     """
 
     def __init__(

@@ -34,9 +34,8 @@ class Group:
             options.asyncOp = False  # type: ignore[attr-defined]
         with default_environment(_NCCL_SETTINGS if device.type == "cuda" else {}):
             self._backend: Any = _open_backend(store, rank, num_ranks, device)
-            self.all_reduce(
-                torch.zeros(1, device=device)
-            ).item()  # NCCL connects in its first collective
+            # NCCL connects in its first collective.
+            self.all_reduce(torch.zeros(1, device=device)).item()
         store.set_timeout(timedelta(seconds=1))  # how long a late reader looks for the file
 
     def all_reduce(self, part: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -46,8 +45,12 @@ class Group:
 
     def all_gather(self, part: Tensor) -> tuple[Tensor, ...]:
         parts = part.new_empty(self._num_ranks * len(part), *part.shape[1:])
-        _finish(self._backend._allgather_base(parts, part, self._gathering))
-        return parts.chunk(self._num_ranks)
+        chunks = parts.chunk(self._num_ranks)
+        if hasattr(self._backend, "_allgather_base"):  # it is private, and saves a copy
+            _finish(self._backend._allgather_base(parts, part, self._gathering))
+        else:
+            _finish(self._backend.allgather([list(chunks)], [part], self._gathering))
+        return chunks
 
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite it with rank 0's."""
@@ -64,6 +67,10 @@ def _open_backend(store: dist.Store, rank: int, num_ranks: int, device: torch.de
         torch.cuda.set_device(device)
         return dist.ProcessGroupNCCL(store, rank, num_ranks, dist.ProcessGroupNCCL.Options())
     gloo: Any = dist.ProcessGroupGloo
+    if not hasattr(getattr(gloo, "_Options", None), "_devices"):
+        # Unlike these private names, the variable yields to an interface that the user has set.
+        with default_environment({"GLOO_SOCKET_IFNAME": "lo"}):
+            return gloo(store, rank, num_ranks)
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname="127.0.0.1", lazy_init=False)]
     return gloo(store, rank, num_ranks, options)

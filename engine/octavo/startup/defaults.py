@@ -50,9 +50,8 @@ def choose_dtype(name: str, stored: str | None, device: torch.device) -> torch.d
     if device.type == "cuda":
         return torch.float16 if stored == "float16" else torch.bfloat16
     # Without instructions for it, bfloat16 is several times slower than float32.
-    if stored == "bfloat16" and torch.cpu._is_avx512_bf16_supported():
-        return torch.bfloat16
-    return torch.float32
+    has_bfloat16 = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # it is private
+    return torch.bfloat16 if stored == "bfloat16" and has_bfloat16() else torch.float32
 
 
 def choose_num_threads(num_ranks: int) -> int:

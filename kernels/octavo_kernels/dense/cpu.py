@@ -47,7 +47,7 @@ def prepack_weight(weight: Matrix) -> Matrix | Prepacked:
         # Half the bytes to read. Activations and sums stay float32.
         halves = torch.ops.quantized.linear_prepack_fp16(weight, None)
         return Prepacked(outline, partial(_with_fbgemm, halves))
-    if not torch.backends.mkldnn.is_available():
+    if not _has_onednn():
         return weight
     if is_float32:
         token_counts = range(2, _BOUND_BY_MEMORY)
@@ -60,7 +60,21 @@ def prepack_weight(weight: Matrix) -> Matrix | Prepacked:
 
 
 def _has_fbgemm() -> bool:
-    return torch.backends.quantized.engine in ("x86", "fbgemm")
+    return (
+        torch.backends.quantized.engine in ("x86", "fbgemm")
+        and _has(torch.ops.quantized, "linear_prepack_fp16", "linear_dynamic_fp16")
+        and _has(torch._C, "DisableTorchFunction")
+    )
+
+
+def _has_onednn() -> bool:
+    names = "_is_mkldnn_bf16_supported", "_reorder_linear_weight", "_linear_pointwise"
+    return torch.backends.mkldnn.is_available() and _has(torch.ops.mkldnn, *names)
+
+
+def _has(module: object, *names: str) -> bool:
+    """PyTorch does not document these. Without them, weights are used as they are."""
+    return all(hasattr(module, name) for name in names)
 
 
 def _fits_float16(weight: Tensor) -> bool:

@@ -72,7 +72,10 @@ def _project_on_hopper(
         inputs = prepare_inputs(x, norm if gathers else None, operands_of(weight).in_fp8, gpu)
         x = launching.allocate_rows(x, chosen.numel(), weight.shape[1] // (1 + epilogue.gated))
         epilogue = epilogue._replace(accumulate=False)
-        projection.project_grouped(inputs, weight, epilogue, x, pairs, gathers, gpu, tile)
+        work = projection.Work(
+            len(x), pairs.tiles, pairs.num_tiles, pairs.tokens if gathers else None
+        )
+        projection.project_grouped(inputs, weight, epilogue, x, work, gpu, tile)
     return x, pairs.places
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +14,6 @@ from octavo_kernels.dense.hopper.matmul import Problem, Work, hopper_matmul_kern
 from octavo_kernels.dense.quantized import Matrix
 from octavo_kernels.dense.tiles import Tile, is_interleaved
 from octavo_kernels.tma import tensor_descriptor
-
-if TYPE_CHECKING:
-    from octavo_kernels.experts.sort import SortedPairs
 
 
 def project(
@@ -31,14 +28,13 @@ def project_grouped(
     weight: Matrix,
     epilogue: Epilogue,
     out: Tensor,
-    pairs: SortedPairs,
-    gathers: bool,
+    work: Work,
     gpu: launching.Gpu,
     tile: Tile,
 ) -> None:
-    """`out` has a row for each sorted pair. So has `x`, unless the kernel `gathers` its tokens."""
-    work = Work(len(out), pairs.tiles, pairs.num_tiles, pairs.tokens if gathers else None)
-    _launch(x, weight, epilogue, out, work, len(pairs.tiles), gpu, tile)
+    """`out` has a row for each sorted pair. So has `x`, unless `work` has tokens to gather."""
+    assert work.tiles is not None
+    _launch(x, weight, epilogue, out, work, len(work.tiles), gpu, tile)
 
 
 def _launch(

@@ -24,7 +24,7 @@ _MAX_CHECKS_S = 0.5  # for all the answers of one request that end in one step
 _TokenLists = tuple[frozenset[int], list[int] | None, list[list[int]] | None]
 
 
-class ConstraintFactory:
+class ConstraintManager:
     """Used from one thread. Nothing is loaded until a request has a grammar."""
 
     def __init__(self, vocab_size: int) -> None:
