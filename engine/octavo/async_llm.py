@@ -72,7 +72,7 @@ class AsyncLLM:
             raise InvalidRequest(f"The request {request_id!r} is still running.", "request_id")
         self._open[request_id], arrived_at = None, time.monotonic()
         try:
-            self._check_admitting()
+            self.check_admitting()
             arguments = [prompt], [sampling_params], [priority]
             [plan] = await self.threads.run_with_trials(
                 "ordinary", self.frontend.plan_prompts, *arguments
@@ -122,14 +122,14 @@ class AsyncLLM:
 
     async def check_health(self) -> None:
         """Raises `EngineDeadError` if the engine is stuck, has failed or has been shut down."""
-        self._check_admitting()
+        self.check_admitting()
         if stall := self._process.describe_stall():
             raise EngineDeadError(stall)
 
     # The server's side, which also has conversations, tools and several prompts in a request.
 
     async def plan(self, job: Job, lane: Lane) -> Plan:
-        self._check_admitting()
+        self.check_admitting()
         if job.has_grammar:
             return await self.threads.run_with_trials(lane, self.frontend.plan, job)
         if lane == "large" or job.has_text:
@@ -139,7 +139,7 @@ class AsyncLLM:
     @contextmanager
     def submit(self, plan: Plan, arrived_at: float) -> Iterator[Generation]:
         """Leaving the block aborts what still runs."""
-        self._check_admitting()
+        self.check_admitting()
         generation = self._dispatcher.start(plan, arrived_at)
         try:
             yield generation
@@ -159,7 +159,8 @@ class AsyncLLM:
         self.stop_admitting(reason)
         self._dispatcher.fail_all(reason)
 
-    def _check_admitting(self) -> None:
+    def check_admitting(self) -> None:
+        """Raises `EngineDeadError` if requests are no longer taken."""
         if not self._refusal and (supervisor := self._supervised()).done():
             self._refusal = supervisor.result()
         if self._refusal:

@@ -61,6 +61,7 @@ class Service:
     @contextmanager
     def _admitted(self, num_choices: int) -> Iterator[None]:
         limit = self._settings.max_num_queued_reqs
+        self.llm.check_admitting()
         if num_choices > limit:
             raise ApiError(
                 400, f"The request has {num_choices} choices; this server takes {limit}.", "n"

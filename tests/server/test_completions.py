@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from server.described import Description
+
 PROMPT = "The quick brown fox"
 
 
@@ -176,8 +178,7 @@ def test_usage_counts_cached_tokens_within_one_salt(complete):
 
 
 def test_null_means_absent(server):
-    content = server.call("/openapi.json")[1]["paths"]["/v1/completions"]["post"]["requestBody"]
-    fields = content["content"]["application/json"]["schema"]["properties"]
+    fields = Description(server).body("/v1/completions")["properties"]
     nulls = dict.fromkeys([*fields, "unknown_field"]) | {"prompt": PROMPT}
     answers = [server.call("/v1/completions", body)[1] for body in (nulls, {"prompt": PROMPT})]
     assert "temperature" in nulls
