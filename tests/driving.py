@@ -1,6 +1,9 @@
 """Drives an engine at the level of token ids."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+import torch
 
 from octavo.launch import launch_engine
 from octavo.options import EngineOptions
@@ -36,6 +39,21 @@ class Answer:
 
 def start_engine(model, **options):
     return launch_engine(EngineOptions(model=str(model), **SMALL | options))
+
+
+@contextmanager
+def nothing_compiled_or_awaited():
+    from triton.knobs import runtime
+
+    compiled = []
+    runtime.jit_cache_hook = lambda *, repr, **_: compiled.append(repr)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        runtime.jit_cache_hook = None
+    assert compiled == []
 
 
 def run(engine, specs):

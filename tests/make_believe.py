@@ -7,6 +7,7 @@ from octavo.engine import Engine
 from octavo.kv_cache.layout import CacheLayout
 from octavo.kv_cache.manager import KVCacheManager
 from octavo.runner.output import ModelRunnerOutput
+from octavo.scheduling.drafts import DraftPolicy
 from octavo.scheduling.scheduler import Scheduler
 
 BLOCK_SIZE, VOCAB, POISON = 16, 7, 99
@@ -76,8 +77,15 @@ class Device:
                 token = next_token(context[:end])
                 self.sequences[each.req_index] = (*context[:end], token or 0)
                 tokens = [] if token is None else [*context[first:end], token]
+                self.spoil_lookahead(each, end)
                 sampled.append((each.spec.id, tokens, each.num_drafts))
         return lambda: ModelRunnerOutput(sampled, {}, scored)
+
+    def spoil_lookahead(self, each, first):
+        """A drafter writes after the computed tokens, which must harm no other request."""
+        for position in range(first, min(first + self.layout.lookahead, each.num_slots)):
+            for table in range(len(self.layout.windows)):
+                self.slots[self.slot(table, each.req_index, position)] = None
 
     def slot(self, table, req_index, position):
         block = self.tables[table, req_index][position // BLOCK_SIZE]
@@ -97,6 +105,15 @@ class Device:
         self.states[target] = after
 
 
+class RandomDrafts(DraftPolicy):
+    def __init__(self, *limits):
+        super().__init__(*limits)
+        self.luck = random.Random(0)
+
+    def choose(self, num_requests):
+        return self.luck.choice([*self.choices, self.choices[-1]])
+
+
 def start(
     num_blocks=50,
     max_num_seqs=8,
@@ -109,8 +126,11 @@ def start(
     max_drafts=0,
     max_model_len=10**6,
 ):
-    layout = CacheLayout(BLOCK_SIZE, windows, max_num_tokens, longrope_threshold, max_drafts)
+    layout = CacheLayout(
+        BLOCK_SIZE, windows, max_num_tokens, longrope_threshold, max_drafts, max_drafts
+    )
     cache = KVCacheManager(layout, num_blocks, num_states, caching)
     device = Device(cache, runs_ahead, max_model_len)
-    info = SimpleNamespace(vocab_size=100, max_drafts=max_drafts)
-    return Engine(Scheduler(cache, max_num_seqs, max_model_len), device, info), device
+    drafts = RandomDrafts(max_drafts, max_num_seqs) if max_drafts else None
+    scheduler = Scheduler(cache, max_num_seqs, max_model_len, drafts)
+    return Engine(scheduler, device, SimpleNamespace(vocab_size=100)), device

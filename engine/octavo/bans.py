@@ -1,6 +1,7 @@
 """The tokens that a model's generation config forbids, given all that a sequence holds so far."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 
 import numpy as np
 from msgspec import Struct
@@ -39,6 +40,11 @@ class BanTracker:
         bans = self._bans
         is_lasting = bool(bans.always or bans.sequences or bans.ngram_size)
         return is_lasting or not self._answer or self._length < bans.min_length
+
+    def fork(self) -> "BanTracker":
+        forked = copy(self)
+        forked._answer = self._answer.copy()
+        return forked
 
     def advance(self, token: int) -> None:
         self._answer.append(token)

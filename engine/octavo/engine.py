@@ -41,6 +41,9 @@ class Executor(Protocol):
 
     def blank_masks(self, req_indexes: list[int]) -> Masks: ...
 
+    def drafts_of(self, req_indexes: list[int]) -> list[list[int]]:
+        """Those that the step under way verifies, for requests with rules. It may wait."""
+
     def sample(self, masks: Masks | None) -> Callable[[], ModelRunnerOutput]:
         """Ends the step. The function that it returns waits for the device."""
 
@@ -64,6 +67,7 @@ class _Open:
 class _InFlight(NamedTuple):
     wait: Callable[[], ModelRunnerOutput]
     members: dict[int, _Open]  # by request id
+    scheduled: SchedulerOutput
 
 
 class Engine:
@@ -132,13 +136,14 @@ class Engine:
         last, because a constraint's mask depends on the token just committed.
         """
         updates = self._add_prepared() if self._preparing else []
-        scheduled = self._scheduler.schedule(self.info.max_drafts)
+        scheduled = self._scheduler.schedule()
         if not scheduled.requests:
             return updates + self._commit()
         members = self._members(scheduled)
         self._executor.forward(scheduled)
         updates += self._commit()
-        self._in_flight = _InFlight(self._executor.sample(self._masks(scheduled)), members)
+        wait_for_device = self._executor.sample(self._masks(scheduled))
+        self._in_flight = _InFlight(wait_for_device, members, scheduled)
         if not self._executor.runs_ahead:
             updates += self._commit()
         return updates
@@ -176,16 +181,26 @@ class Engine:
         }
         if not constraints:
             return None
-        masks = self._executor.blank_masks(list(constraints))
-        self._constraints.fill_masks(list(constraints.values()), masks.bits.numpy())
+        req_indexes, active = list(constraints), list(constraints.values())
+        if not scheduled.num_drafts:
+            masks = self._executor.blank_masks(req_indexes)
+            self._constraints.fill_masks(active, masks.bits.numpy())
+            return masks
+        counts = {each.req_index: each.num_drafts for each in scheduled.requests}
+        held = zip(req_indexes, self._executor.drafts_of(req_indexes), strict=True)
+        drafts = [tokens[: counts[req_index]] for req_index, tokens in held]
+        masks = self._executor.blank_masks([i for i in req_indexes for _ in range(1 + counts[i])])
+        self._constraints.fill_masks_with_drafts(active, drafts, masks.bits.numpy())
         return masks
 
     def _commit(self) -> list[Update]:
         """Waits for the step in flight, and gives each request the tokens that it yielded."""
         if self._in_flight is None:
             return []
-        (wait_for_device, members), self._in_flight = self._in_flight, None
+        (wait_for_device, members, scheduled), self._in_flight = self._in_flight, None
         output = wait_for_device()
+        if self._scheduler.drafts:
+            self._scheduler.drafts.observe(scheduled, output.sampled, output.finished_at)
         for request_id, first, entries in output.prompt_logprobs:
             members[request_id].prompt_logprobs[first:] = entries  # a preemption repeats some
         updates, yields = [], []

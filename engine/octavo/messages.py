@@ -6,7 +6,7 @@ requests are validated before they get here.
 
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -116,6 +116,14 @@ class Update(Struct, array_like=True, gc=False):
     error: str | None = None
 
 
+class DraftStats(NamedTuple):
+    """Totals since the start."""
+
+    num_verified: int  # times that a request's step had drafts
+    num_drafts: int
+    num_accepted: tuple[int, ...]  # by the draft's position
+
+
 class EngineStats(Struct, array_like=True, gc=False):
     """Three gauges, then totals since the start."""
 
@@ -125,6 +133,7 @@ class EngineStats(Struct, array_like=True, gc=False):
     num_preemptions: int = 0
     prefix_query_tokens: int = 0
     prefix_hit_tokens: int = 0
+    drafts: DraftStats | None = None  # if the engine speculates
 
 
 class EngineInfo(Struct, frozen=True):

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from octavo.errors import StartupError
+from octavo.speculative_config import SpeculativeConfig
 
 DEVICES = ("auto", "cpu", "cuda")
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
@@ -56,6 +57,7 @@ class EngineOptions:
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     seed: int | None = None
+    speculative_config: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -91,6 +93,11 @@ class EngineOptions:
                 "--deterministic needs --tensor-parallel-size 1: the order in which several "
                 "ranks are summed depends on the batch."
             )
+        speculation = SpeculativeConfig.read(self.speculative_config or {})
+        if speculation.is_synthetic and self.load_format != "dummy":
+            raise StartupError(
+                "Synthetic acceptance gives wrong text, so it needs --load-format dummy."
+            )
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError(
                 "--gpu-memory-utilization must be above 0 and at most 1, "
@@ -117,12 +124,18 @@ def _plain(field: Field[Any], value: Any) -> Any:
         value = field.default
     elif isinstance(value, os.PathLike):
         value = os.fspath(value)
+    elif isinstance(value, Mapping):
+        value = msgspec.to_builtins(dict(value), enc_hook=_plain_value)
     elif hasattr(value, "tolist"):  # NumPy's and PyTorch's numbers
         value = value.tolist()
     try:
         return msgspec.convert(value, field.type, strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"{_flag(field.name)} cannot be {value!r}: {error}.") from None
+
+
+def _plain_value(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _flag(name: str) -> str:

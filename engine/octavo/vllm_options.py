@@ -54,7 +54,6 @@ VLLM_OPTIONS = {
         switches="disable_log_requests disable_uvicorn_access_log",
         valued="max_log_len uvicorn_log_level",
     ),
-    **_ignored("there is no speculative decoding", valued="speculative_config"),
     **_ignored("a preempted request is recomputed", valued="swap_space"),
     **_ignored("a request's priority always counts", valued="scheduling_policy"),
     **_ignored("a request may ask for up to 20 logprobs", valued="max_logprobs"),

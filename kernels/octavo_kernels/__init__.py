@@ -61,6 +61,7 @@ from octavo_kernels.sampling.accept import accept as accept
 from octavo_kernels.sampling.inputs import NUM_INPUT_FIELDS as NUM_INPUT_FIELDS
 from octavo_kernels.sampling.inputs import NUM_OUTLINE_FIELDS as NUM_OUTLINE_FIELDS
 from octavo_kernels.sampling.inputs import prepare_inputs as prepare_inputs
+from octavo_kernels.sampling.ngram import look_up_ngrams as look_up_ngrams
 from octavo_kernels.sampling.sample import sample as sample
 from octavo_kernels.sampling.settings import MAX_SEEN as MAX_SEEN
 from octavo_kernels.sampling.settings import SETTINGS as SETTINGS

@@ -2,7 +2,9 @@
 
 import argparse
 import dataclasses
+import json
 import re
+from typing import Any
 
 from octavo.options import BLOCK_SIZES, DEVICES, DTYPES, INDEXER_DTYPES, LOAD_FORMATS, EngineOptions
 
@@ -71,12 +73,44 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--enforce-eager", action=argparse.BooleanOptionalAction, help="run without CUDA graphs")
     add("--seed", type=int, metavar="N", help="seeds the requests that bring no seed")
+    add(
+        "--speculative-config",
+        "-sc",
+        type=json_object,
+        metavar="JSON",
+        help="how to guess tokens ahead (default: with the checkpoint's MTP head, if it has one)",
+    )
+    add("--spec-method", metavar="NAME", help="that configuration's method")
+    add("--spec-model", metavar="NAME", help="its model")
+    add("--spec-tokens", type=int, metavar="N", help="its num_speculative_tokens; 0 turns it off")
 
 
 def engine_options(args: argparse.Namespace) -> EngineOptions:
     """Raises `StartupError` for a value that is out of range."""
+    return EngineOptions(**given_options(args))
+
+
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
     values = {field.name: getattr(args, field.name) for field in dataclasses.fields(EngineOptions)}
-    return EngineOptions(**{name: value for name, value in values.items() if value is not None})
+    keys = ("method", args.spec_method), ("model", args.spec_model)
+    short = {
+        k: v for k, v in (*keys, ("num_speculative_tokens", args.spec_tokens)) if v is not None
+    }
+    values["speculative_config"] = (args.speculative_config or {}) | short or None
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def json_value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON ({error})") from None
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json_value(text), dict):
+        raise argparse.ArgumentTypeError("expected a JSON object")
+    return value
 
 
 def _token_count(text: str) -> int:

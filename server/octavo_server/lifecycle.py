@@ -14,6 +14,7 @@ import uvicorn
 import uvloop
 
 from octavo.logs import logger
+from octavo.messages import DraftStats
 from octavo.options import EngineOptions
 from octavo.process.client import EngineProcess
 from octavo_server.api.app import build_app
@@ -117,20 +118,31 @@ async def _drain_on_signal(
 async def _log_status(metrics: Metrics) -> None:
     while True:
         prompt, output = metrics.num_prompt_tokens, metrics.num_output_tokens
+        drafts = metrics.engine.drafts
         await asyncio.sleep(_STATUS_INTERVAL_S)
         prompt, output = metrics.num_prompt_tokens - prompt, metrics.num_output_tokens - output
         stats = metrics.engine
         if prompt or output or stats.num_running or stats.num_waiting:
             logger.info(
                 "%.0f tokens/s out, %.0f in; %d running, %d waiting; "
-                "KV cache %.1f%% full; prefix hits %.0f%%",
+                "KV cache %.1f%% full; prefix hits %.0f%%%s",
                 output / _STATUS_INTERVAL_S,
                 prompt / _STATUS_INTERVAL_S,
                 stats.num_running,
                 stats.num_waiting,
                 100 * stats.kv_usage,
                 100 * stats.prefix_hit_tokens / max(1, stats.prefix_query_tokens),
+                _accepted_length(drafts, stats.drafts),
             )
+
+
+def _accepted_length(before: DraftStats | None, after: DraftStats | None) -> str:
+    """The tokens that a sequence gained in a step with drafts, on average."""
+    before = before or DraftStats(0, 0, ())
+    if after is None or not (count := after.num_verified - before.num_verified):
+        return ""
+    num_accepted = sum(after.num_accepted) - sum(before.num_accepted)
+    return f"; accepted length {1 + num_accepted / count:.2f}"
 
 
 def _allow_many_connections() -> None:

@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from octavo.dispatch.stats import StatLogger, Timeline
-from octavo.messages import EngineInfo, EngineStats, Update
+from octavo.messages import DraftStats, EngineInfo, EngineStats, Update
 
 CONTENT_TYPE = CONTENT_TYPE_PLAIN_0_0_4
 
@@ -149,8 +149,25 @@ class Metrics(StatLogger):
             for reason, count in self._finished.items()
         ]
         yield _family("request_success_total", "Sequences that ended.", by_reason)
+        yield from self._of_drafts(
+            engine.drafts or DraftStats(0, 0, (0,) * max(info.max_drafts, 1))
+        )
         shape = {"block_size": str(info.block_size), "num_gpu_blocks": str(info.num_blocks)}
         yield _family("cache_config_info", "The shape of the KV cache.", [(shape, 1)])
+
+    def _of_drafts(self, drafts: DraftStats) -> Iterator[Metric]:
+        for name, meaning, value in (
+            ("drafts", "Times that a sequence's step had drafts.", drafts.num_verified),
+            ("draft_tokens", "Drafts verified.", drafts.num_drafts),
+            ("accepted_tokens", "Drafts accepted.", sum(drafts.num_accepted)),
+        ):
+            yield _family(f"spec_decode_num_{name}_total", meaning, [(self._labels, value)])
+        by_position = [
+            (self._labels | {"position": str(position)}, count)
+            for position, count in enumerate(drafts.num_accepted)
+        ]
+        name = "spec_decode_num_accepted_tokens_per_pos_total"
+        yield _family(name, "Drafts accepted, by their position.", by_position)
 
     def _add_histogram(
         self, name: str, meaning: str, bounds: list[float] = _DURATIONS_S

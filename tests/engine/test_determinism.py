@@ -5,6 +5,7 @@ import random
 import pytest
 
 from driving import Answer, run, start_engine
+from guessing import guessing, num_accepted
 from octavo.errors import StartupError
 from octavo.messages import EngineRequest, Sampling
 from tiny_models import save_tiny_model
@@ -67,6 +68,12 @@ def test_every_schedule_gives_the_same_bits(name, tmp_path):
             assert [spec.id for spec in specs if bits(answers[spec.id]) != expected[spec.id]] == []
         assert engine.stats().prefix_hit_tokens > 0
     assert engine.stats().num_preemptions > 0
+
+    with guessing(specs, answers) as drafts:
+        engine = start_engine(model, **options, **tight, **drafts)
+    answers = run_shuffled(engine, specs, 2)
+    assert [spec.id for spec in specs if bits(answers[spec.id]) != expected[spec.id]] == []
+    assert min(num_accepted(engine)) > 500
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Every family in bfloat16 at its real head sizes, and the rules that keep a step fast."""
 
+import itertools
 import random
 import shutil
 
@@ -7,7 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from driving import run, start_engine
+from driving import nothing_compiled_or_awaited, run, start_engine
+from guessing import guessing, num_accepted
 from octavo.messages import EngineRequest, Sampling, TokenRules
 from octavo.runner import arrangement
 from tiny_models import logprobs_of
@@ -41,8 +43,12 @@ def model(case, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(case, model):
+    return start_poisoned(case, model)
+
+
+def start_poisoned(case, model, **options):
     limits = {"max_num_seqs": 128, "max_num_batched_tokens": 4096, "num_gpu_blocks_override": 400}
-    engine = start_engine(model, dtype="bfloat16", **limits, **dict(case.options))
+    engine = start_engine(model, dtype="bfloat16", **limits, **dict(case.options), **options)
     cache = engine._executor.cache
     for kept in (*cache.paged, *cache.states):
         for name in vars(kept).keys() & {"k_pool", "v_pool", "pool"}:
@@ -106,7 +112,30 @@ def test_as_close_to_float32_as_transformers_is(case, engine, oracles, name, mon
     answers = {key: answer for batch in batches for key, answer in run(engine, batch).items()}
     if case.model_type in ("llama", "qwen3"):
         assert any(groups) == (name == "shared prefix")
+    check_closeness(case, oracles, specs, answers)
 
+
+def test_as_close_with_drafts(case, model, engine, oracles):
+    batches = [prompts("one row")[:1], *map(prompts, ["few rows", "many rows", "shared prefix"])]
+    ids = itertools.count()
+    batches = [
+        [
+            EngineRequest(i, each, NEW_TOKENS, Sampling(seed=i), logprobs=5)
+            for each, i in zip(batch, ids, strict=False)
+        ]
+        for batch in batches
+    ]
+    plain = {key: answer for specs in batches for key, answer in run(engine, specs).items()}
+    with guessing([spec for specs in batches for spec in specs], plain) as options:
+        speculating = start_poisoned(case, model, **options)
+    for specs in batches:
+        with nothing_compiled_or_awaited():
+            answers = run(speculating, specs)
+        check_closeness(case, oracles, specs, answers)
+    assert min(num_accepted(speculating)) > 50
+
+
+def check_closeness(case, oracles, specs, answers):
     our_errors, their_errors = [], []
     for spec in specs:
         answer = answers[spec.id]
@@ -131,24 +160,14 @@ def test_as_close_to_float32_as_transformers_is(case, engine, oracles, name, mon
         assert ours.max() < 2 * theirs.max()
 
 
-def test_nothing_compiles_or_waits_once_ready(engine, monkeypatch):
-    import triton
-
-    compiled = []
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_cache_hook", lambda *, repr, **_: compiled.append(repr)
-    )
+def test_nothing_compiles_or_waits_once_ready(engine):
     sampling = Sampling(top_k=9, top_p=0.9, min_p=0.01, presence_penalty=0.5, logit_bias={7: 2.0})
     options = [{}, {"logprobs": 0, "sampling": sampling}, {"prompt_logprobs": 3}]
     options.append({"rules": TokenRules(min_tokens=4), "stop_token_ids": frozenset([5])})
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with nothing_compiled_or_awaited():
         for name in BATCHES:
             specs = [
                 EngineRequest(i, prompt, 5 + i, cache_salt="anew", **options[i % 4])
                 for i, prompt in enumerate(prompts(name))
             ]
             assert all(answer.finish_reason != "error" for answer in run(engine, specs).values())
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert compiled == []

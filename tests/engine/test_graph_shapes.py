@@ -11,16 +11,20 @@ from tiny_models import save_tiny_model
 
 
 @pytest.mark.parametrize("limits", [(1, 1), (3, 5), (10, 300), (100, 100), (200, 2100)])
-def test_every_shape_runs(limits, tmp_path):
+@pytest.mark.parametrize("num_drafts", [0, 2])
+def test_every_shape_runs(limits, num_drafts, tmp_path):
     num_seqs, num_tokens = limits
     model = save_tiny_model("llama", tmp_path)
-    runner = start_engine(model, max_num_seqs=num_seqs, max_num_batched_tokens=num_tokens)._executor
-    shapes = graph_shapes(*limits, max_padded=2048)
-    assert max(shape.num_tokens for shape in shapes if not shape.planned) == num_seqs
+    options = {"max_num_seqs": num_seqs, "max_num_batched_tokens": num_tokens}
+    options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": num_drafts}
+    runner = start_engine(model, **options)._executor
+    shapes, width = graph_shapes(*limits, 2048, num_drafts), 1 + num_drafts
+    most = max((shape.num_tokens for shape in shapes if not shape.planned), default=0)
+    assert most == min(num_seqs, num_tokens // width) * width
     assert max(shape.num_tokens for shape in shapes if shape.planned) == num_tokens
     for shape in shapes:
         empty = SchedulerOutput([], [], [], {})
-        runner._inputs.write(empty, runner._arranger.arrange(empty), shape)
+        runner.inputs.write(empty, runner._arranger.arrange(empty), shape)
         runner._run_model(shape)
 
 

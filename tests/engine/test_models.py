@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from driving import run, start_engine
+from guessing import guessing, num_accepted
 from octavo.messages import EngineRequest, Sampling
 from octavo.models import FAMILIES
 from ranks_in_threads import check_alike, start_ranks
@@ -136,6 +137,23 @@ def test_bfloat16_on_a_cpu_is_as_close_to_float32_as_transformers_is(model_type,
         ours.append(torch.tensor([entry.logprob for entry in entries]) - exact)
         theirs.append(rough - exact)
     assert torch.cat(ours).abs().mean() < 1.5 * torch.cat(theirs).abs().mean()
+
+
+def test_speculating_on_two_ranks_after_a_prefix_hit_and_in_a_small_pool(model):
+    specs = requests(model, [1, 62, 30, 100], seed=1)
+    plain = run(start_engine(model), specs)
+    again = requests(model, [2], prefix=specs[-1].prompt + plain[3].tokens, seed=2)
+    with guessing(specs, plain) as options:
+        engine = start_engine(model, block_size=16, **options)
+        check_against_transformers(model, specs, run(engine, specs))
+        assert min(num_accepted(engine)) > 0
+        check_against_transformers(model, again, answers := run(engine, again))
+        assert answers[0].start.num_cached_tokens >= 64
+        if model in TRAINED:
+            return
+        check_alike(run(start_ranks(model, 2, **options), specs), plain)
+        small = {"max_num_batched_tokens": 29, "block_size": 16, "num_gpu_blocks_override": 8}
+        check_alike(run(start_engine(model, **small, **options), specs), plain)
 
 
 def test_chunked_and_preempted(model):

@@ -10,6 +10,7 @@ import torch
 from compiling import GPUS, SHARED_KIB, compile_for
 from kernel_checks import DEVICE, HALF, INTERPRETED, assert_near, ints, randn, reference_norm
 from octavo_kernels import (
+    Drafts,
     HyperConnection,
     Norm,
     PagedRows,
@@ -297,6 +298,23 @@ def test_compressor_in_chunks_that_end_anywhere(ratio, groups, width, dtype):
         torch.testing.assert_close(pool[slots[2]], saved, atol=0, rtol=0, equal_nan=True)
         slots = [new if n else old for n, old, new in zip(counts, slots, targets, strict=True)]
         done = [span.stop for span in spans]
+
+
+@pytest.mark.parametrize(("ratio", "groups"), [(4, 2), (5, 1)])
+def test_the_compressor_takes_back_drafts(ratio, groups):
+    kept = randn(20, 2 * groups * 16, scale=3.0)
+    bias, norm, turns = randn(ratio, groups * 16), Norm(randn(16), 1e-3), randn(24, 4)
+    angles = torch.cat([turns.cos(), turns.sin()], 1)
+    expected = compressed_rows(kept, bias, norm, turns.double()[:20])
+    pool, done, accepted = poisoned(1, 4 * groups, 2, 16, dtype=torch.float32), 0, 0
+    for count, right in [(0, 0), (3, 3), (3, 0), (2, 1), (3, 2), (0, 0), (1, 1), (3, 1), (3, 3)]:
+        good = slice(done, done + 1 + right)
+        x = torch.cat([kept[good], randn(count - right, kept.size(1), scale=3.0)])
+        drafts = Drafts(ints([count]), ints([accepted]), 3)
+        pending = Pending(pool, ints([0, len(x)]), ints([0 if done else -1]), ints([0]), drafts)
+        rows = compress(x, bias, norm, angles, ints(range(done, done + len(x))), pending)
+        assert_near(rows[: 1 + right], expected[good], torch.float32)
+        done, accepted = good.stop, right
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernel_checks import DEVICE, INTERPRETED, ints, randn
-from octavo_kernels import SETTINGS, StepTokens, accept, prepare_inputs, sample, top_logprobs
+from octavo_kernels import (
+    SETTINGS,
+    StepTokens,
+    accept,
+    look_up_ngrams,
+    prepare_inputs,
+    sample,
+    top_logprobs,
+)
 from octavo_kernels.sampling.noise import gumbel_twin
 
 DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "repetition_penalty": 1.0, "mask_row": -1}
@@ -137,16 +145,32 @@ def test_a_failed_draw_ends_the_drafts(failures, expected):
 
 
 def test_inputs_come_from_the_host_or_from_a_requests_progress():
-    progress, tables = ints([[0] * 4, [15, 1, 70, 71]]), ints(range(12)).view(2, 2, 3)
+    progress, tables = ints([[0] * 4, [15, 2, 70, 71]]), ints(range(12)).view(2, 2, 3)
     outline = ints([[1, -1, -1, 0, 1], [1, -2, -2, 0, 1], [0, 9, 33, 100, 0], [-1, 0, 0, 0, 0]])
-    out = ints([[-7] * 4] * 6)
-    prepare_inputs(outline.T.contiguous(), progress, tables, 16, out)
-    assert out.T.tolist() == [
-        [70, 15, 15, 16, 3 * 16 + 15, 9 * 16 + 15],
-        [71, 16, 16, 17, 4 * 16, 10 * 16],
-        [9, 33, 133, 0, 2 * 16 + 1, 8 * 16 + 1],
-        [0, 0, 0, 0, -1, -1],
+    out = ints([[-7] * 4] * 8)
+    prepare_inputs(outline.T.contiguous(), progress, tables, 16, out, num_queries=2)
+    assert out[3:6].T.tolist() == [[17, 1, 1], [0, 0, 0], [0, 0, 0], [0, 0, 0]]
+    assert out[[0, 1, 2, 6, 7]].T.tolist() == [
+        [70, 15, 15, 3 * 16 + 15, 9 * 16 + 15],
+        [71, 16, 16, 4 * 16, 10 * 16],
+        [9, 33, 133, 2 * 16 + 1, 8 * 16 + 1],
+        [0, 0, 0, -1, -1],
     ]
+
+
+@pytest.mark.parametrize("sizes", [range(1, 9), range(3, 5)])
+def test_ngram_lookup_finds_the_latest_of_the_longest(sizes):
+    def expected(tokens):
+        for size in reversed(sizes):
+            for end in range(len(tokens) - 1, size - 1, -1):
+                if tokens[end - size : end] == tokens[-size:]:
+                    return (tokens[end:] * 5)[:5]
+        return tokens[-1:] * 5
+
+    lengths = [1, 2, 3, 7, 20, 60, 300, 5000]
+    history = ints(torch.randint(3, (9, 5001)).tolist())
+    drafts = look_up_ngrams(history, ints(range(8, 0, -1)), ints(lengths), sizes, 5)
+    assert drafts.tolist() == [expected(history[8 - i, :n].tolist()) for i, n in enumerate(lengths)]
 
 
 def test_masks_and_failures_touch_only_their_rows():

@@ -104,8 +104,6 @@ def test_common_flags_are_honoured_in_silence(parse, notices):
         "--no-enable-chunked-prefill",
         "--enable-prompt-tokens-details",
         "--max-num-queued-tokens 9",
-        """--speculative-config '{\n"method": "mtp"\n}'""",
-        "--speculative-config.method mtp --speculative-config.num_speculative_tokens=1",
     ],
 )
 def test_a_flag_without_meaning_gets_one_line(parse, notices, flags):

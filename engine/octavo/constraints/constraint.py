@@ -1,5 +1,6 @@
 """One request's rules, and how far its output has come through them."""
 
+from copy import copy
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -76,6 +77,16 @@ class Constraint:
             or self._thinking.may_be_cut_off
         )
 
+    def fork(self) -> "Constraint":
+        """A copy that can go on through drafts, and leaves this one where it is."""
+        forked = copy(self)
+        forked._matcher = self._matcher and self._matcher.deep_copy()
+        if not self.is_plain:
+            forked._thinking, forked._output = self._thinking.fork(), copy(self._output)
+            forked._bans = self._bans and self._bans.fork()
+            forked._repeats = self._repeats and self._repeats.fork()
+        return forked
+
     def take(self, token: int) -> "LLMatcher | None":
         """Commits a token of the output. Returns the matcher, if that has yet to consume it."""
         if self.error or self.is_complete:
@@ -101,6 +112,8 @@ class Constraint:
         if self._matcher and self._matcher.is_stopped():
             self._note_grammar_error()
             self.is_complete = self.error is None
+        elif self._matcher and self._repeats:
+            self._repeats.read(self._matcher)
 
     def check_answer(self, deadline: float) -> None:
         """Sets `error` if the whole answer breaks a part of its schema that no grammar holds."""
@@ -139,7 +152,7 @@ class Constraint:
             ban(mask, self._bad_words.banned_after(self._output))
         if self._bans:
             self._bans.narrow(mask)
-        if matcher and self._repeats and (repeating := self._repeats.banned_tokens(matcher)):
+        if matcher and self._repeats and (repeating := self._repeats.banned_tokens()):
             narrower = mask.copy()
             ban(narrower, repeating)
             if narrower.max():  # or else the final check will say what went wrong

@@ -71,19 +71,48 @@ class ConstraintManager:
                 if not mask.max():
                     constraint.leave_dead_end(mask)
 
+    def fill_masks_with_drafts(
+        self, constraints: list[Constraint], drafts: list[list[int]], bits: NDArray[np.int32]
+    ) -> None:
+        """For each constraint in turn, its mask and then one more after each of its drafts.
+
+        After a draft that is not allowed, or that ends the answer, the masks are empty. The draw
+        under such a mask fails, and that ends the run of accepted drafts.
+        """
+        rows = np.cumsum([0, *(1 + len(each) for each in drafts)])[:-1]
+        live, depth = list(enumerate(constraints)), 0
+        bits[:] = 0
+        while live:
+            masks = np.empty((len(live), bits.shape[1]), np.int32)
+            self.fill_masks([constraint for _, constraint in live], masks)
+            onward = []
+            for mask, (index, constraint) in zip(masks, live, strict=True):
+                if not (depth and constraint.error):
+                    bits[rows[index] + depth] = mask
+                if depth < len(drafts[index]) and not constraint.error:
+                    word, bit = divmod(drafts[index][depth], 32)
+                    if mask[word] >> bit & 1:
+                        onward.append((index, constraint if depth else constraint.fork()))
+            self._consume([(constraint, drafts[index][depth]) for index, constraint in onward])
+            live = [(i, each) for i, each in onward if not (each.error or each.is_complete)]
+            depth += 1
+
     def advance(self, drawn: list[tuple[Constraint, int]]) -> None:
         """Commits a token to each constraint, whether or not it was drawn under a mask."""
-        work = {each: (matcher, token) for each, token in drawn if (matcher := each.take(token))}
-        if work:
-            self._filler.consume(list(work.values()))
-            for constraint in work:
-                constraint.note_grammar_state()
+        self._consume(drawn)
         spent_s: dict[object, float] = defaultdict(float)
         for constraint, _ in drawn:
             if constraint.is_complete:
                 owner, started_at = _owner(constraint), thread_time()
                 constraint.check_answer(started_at + _MAX_CHECKS_S - spent_s[owner])
                 spent_s[owner] += thread_time() - started_at
+
+    def _consume(self, drawn: list[tuple[Constraint, int]]) -> None:
+        work = {each: (matcher, token) for each, token in drawn if (matcher := each.take(token))}
+        if work:
+            self._filler.consume(list(work.values()))
+            for constraint in work:
+                constraint.note_grammar_state()
 
     def _token_sets(self, lists: _TokenLists) -> TokenSets:
         """A request's sequences come together and hold the same lists, which compare at once."""

@@ -7,6 +7,7 @@ a repeat. What slips past it, for instance inside one long token, fails the fina
 import re
 from bisect import bisect_left
 from collections import deque
+from copy import copy
 from typing import TYPE_CHECKING
 
 from octavo.schemas.containers import SET_CAPTURE
@@ -42,11 +43,15 @@ class Repeats:
         self._items: deque[bytes] = deque(maxlen=_MAX_REMEMBERED)  # empty outside such an array
         self._comma = 0  # the place in `_text` of the comma after the last of them
 
+    def fork(self) -> "Repeats":
+        forked = copy(self)
+        forked._text, forked._items = self._text.copy(), self._items.copy()
+        return forked
+
     def advance(self, token: int) -> None:
         self._text += self._tokens.tokenizer.decode_bytes([token])
 
-    def banned_tokens(self, matcher: "LLMatcher") -> list[int]:
-        self._read(matcher)
+    def banned_tokens(self) -> list[int]:
         if not self._items:
             return []
         written = bytes(self._text[self._comma + 1 :])
@@ -60,7 +65,8 @@ class Repeats:
         rests = filter(None, (ending[len(written) :] for ending in endings))
         return [token for rest in rests for token in self._tokens.starting_with(rest)]
 
-    def _read(self, matcher: "LLMatcher") -> None:
+    def read(self, matcher: "LLMatcher") -> None:
+        """Call this once the matcher has consumed the token too."""
         start, self._num_bytes_read = self._num_bytes_read, len(self._text)
         if not re.search(rb"[,\]]", self._text[start:]):
             return

@@ -1,6 +1,7 @@
 """Follows a model through its think block, token by token."""
 
 from collections import deque
+from copy import copy
 from enum import Enum, auto
 
 from octavo.messages import TokenRules
@@ -43,6 +44,11 @@ class Thinking:
         if self.phase is Phase.BEFORE and self._start is not None:
             return [self._start]
         return self._gap if self.phase is Phase.GAP else []
+
+    def fork(self) -> "Thinking":
+        forked = copy(self)
+        forked._recent = self._recent.copy()
+        return forked
 
     def take(self, token: int) -> bool:
         """Moves past `token`. False if it belongs to the answer."""

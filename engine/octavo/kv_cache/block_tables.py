@@ -75,6 +75,9 @@ class BlockTables:
                 self.pool.release([blocks[index]])
                 blocks[index] = NO_BLOCK
                 index -= 1
+        return self.extend(request, length)
+
+    def extend(self, request: Request, length: int) -> bool:
         num_new = -(-length // self._size) - len(request.blocks[0])
         if num_new > 0:
             if num_new * len(request.blocks) > self.pool.num_free:

@@ -35,6 +35,7 @@ class CacheLayout:
     # then computed anew, with this number added to its positions to reach the second table.
     longrope_threshold: int = 0
     max_drafts: int = 0  # that a request verifies in one step
+    lookahead: int = 0  # slots after a request's computed tokens, which its drafter writes
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
@@ -48,7 +49,9 @@ class CacheLayout:
         total = 0
         for window in self.windows:
             count = self.blocks_for(num_tokens) - self.first_seen(window, start)
-            reach = self.blocks_for(window - 1 + self.max_chunk + self.max_drafts) + 1
+            reach = (
+                self.blocks_for(window - 1 + self.max_chunk + self.max_drafts + self.lookahead) + 1
+            )
             total += min(count, reach) if window else count
         return total
 

@@ -64,6 +64,11 @@ class KVCacheManager:
         """Holds blocks for a request's next `num_tokens`, or says that there are too few."""
         return self.tables.grow(request, request.max_computed + num_tokens)
 
+    def allocate_lookahead(self, request: Request, max_length: int) -> int:
+        """Returns how many slots the request has. A drafter makes do without what does not fit."""
+        self.tables.extend(request, min(request.max_computed + self.layout.lookahead, max_length))
+        return min(len(request.blocks[0]) * self.layout.block_size, max_length)
+
     def add_to_step(self, request: Request, start: int, num_written: int) -> None:
         """Call this once `num_computed` has moved on from `start`.
 

@@ -7,7 +7,7 @@ in a block, and returns the `KVCache` that allocates the memory.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 
 import torch
@@ -31,6 +31,7 @@ class CacheConfig:
     kv_dtype: torch.dtype | None = None  # of stored keys and values, if it is not `dtype`
     indexer_dtype: str = "auto"
     batch_invariant: bool = False
+    max_drafts: int = 0  # that a request verifies in one step
 
     @property
     def max_blocks(self) -> int:
@@ -43,6 +44,7 @@ class Pages:
 
     attention: PagedAttention
     window: int
+    readers: list[Pages] = field(default_factory=list)  # the same memory, under other ops
     table: int = field(init=False)
     k_pool: Tensor = field(init=False)
     v_pool: Tensor = field(init=False)
@@ -53,6 +55,8 @@ class Pages:
 
     def bind(self, memory: Tensor) -> None:
         self.k_pool, self.v_pool = self.attention.view_pools(memory, transposed=True)
+        for each in self.readers:
+            each.k_pool, each.v_pool, each.table = self.k_pool, self.v_pool, self.table
 
 
 @dataclass(eq=False)
@@ -91,6 +95,7 @@ class CacheRegistry:
         self._paged: list[Pages | AuxiliaryPages] = []
         self._states: list[State] = []
         self._attentions: dict[AttentionKind, PagedAttention] = {}
+        self._readers: dict[PagedGeometry, PagedAttention] = {}
 
     def pages(
         self,
@@ -116,6 +121,7 @@ class CacheRegistry:
                 dtype=config.dtype,
                 pool_dtype=config.kv_dtype,
                 latent=bool(latent_dim),
+                max_queries=1 + config.max_drafts,
             )
         except ValueError as error:
             raise StartupError(f"This model's attention is not supported: {error}.") from None
@@ -126,6 +132,19 @@ class CacheRegistry:
             )
         self._paged.append(pages := Pages(self._attentions[geometry, shares], window))
         return pages
+
+    def reader(self, pages: Pages, num_heads: int, max_batch: int = 0) -> Pages:
+        """`pages`, for another layer to read. With other sizes it can only decode single tokens."""
+        own, config = pages.attention.geometry, self.config
+        geometry = replace(own, num_heads=num_heads, max_batch=max_batch or own.max_batch)
+        if geometry == own:
+            return pages
+        if geometry not in self._readers:
+            self._readers[geometry] = PagedAttention(
+                replace(geometry, max_queries=1), config.device
+            )
+        pages.readers.append(reader := Pages(self._readers[geometry], pages.window))
+        return reader
 
     def auxiliary(
         self,
@@ -171,6 +190,12 @@ class KVCache:
     def windows(self) -> tuple[int, ...]:
         """The window of each block table, in ascending order. 0 stands for no window."""
         return self.placement.windows
+
+    @property
+    def readers(self) -> set[tuple[PagedAttention, int]]:
+        """Each attention op, with each block table that it reads through."""
+        owners = [each for each in self.paged if isinstance(each, Pages)]
+        return {(each.attention, own.table) for own in owners for each in (own, *own.readers)}
 
     @property
     def block_bytes(self) -> int:

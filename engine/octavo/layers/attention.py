@@ -50,7 +50,7 @@ class Attention:
             options, kv_scales=None if cache.config.kv_dtype is None else kv_scales
         )
         if shares_kv_with:
-            self.pages: Pages = shares_kv_with.pages
+            self.pages: Pages = cache.reader(shares_kv_with.pages, heads.held)
         else:
             alibi = options.alibi_slopes is not None
             self.pages = cache.pages(
@@ -58,9 +58,13 @@ class Attention:
             )
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
+        return attend(self.store(qkv, batch), self.pages, batch, self.options).flatten(1)
+
+    def store(self, qkv: Tensor, batch: Batch) -> Tensor:
+        """Cache the tokens' keys and values, and return the queries [tokens, heads, head_dim]."""
         pages, options = self.pages, self.options
         cos_sin_cache, interleaved = self._rotary or (None, False)
-        q = rotate_and_store(
+        return rotate_and_store(
             qkv,
             pages.k_pool if self._stores_kv else None,
             pages.v_pool if self._stores_kv else None,
@@ -74,7 +78,6 @@ class Attention:
             kv_scales=options.kv_scales,
             head_dim=self._head_dim,
         )
-        return _attend(q, pages, batch, options).flatten(1)
 
 
 class LatentAttention:
@@ -116,10 +119,10 @@ class LatentAttention:
         self, q_latent: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, batch: Batch
     ) -> Tensor:
         q = self.store(q_latent, q_rope, latent, k_rope, batch)
-        return _attend(q, self.pages, batch, self._options)
+        return attend(q, self.pages, batch, self._options)
 
 
-def _attend(q: Tensor, pages: Pages, batch: Batch, options: AttentionOptions) -> Tensor:
+def attend(q: Tensor, pages: Pages, batch: Batch, options: AttentionOptions) -> Tensor:
     return pages.attention(
         q,
         pages.k_pool,

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from octavo_kernels import PagedAttention, PagedBatch
+from octavo_kernels import Drafts, PagedAttention, PagedBatch
 
 
 class Batch(NamedTuple):
-    """The tokens of all requests, packed, with the sequences of one token first. All int32.
+    """The tokens of all requests, packed, with the decodes first. All int32.
 
     There are min(tokens, max_num_seqs) sequences, of which the padding ones are empty.
     """
@@ -19,8 +19,9 @@ class Batch(NamedTuple):
     slot_mappings: tuple[Tensor, ...]  # for each table, [tokens]; -1 pads
     block_tables: tuple[Tensor, ...]  # each [requests, most blocks]
     paged: dict[tuple[PagedAttention, int], PagedBatch]  # by op and table
-    decode_only: bool  # no sequence has more than one token
+    decode_only: bool  # every sequence is a decode: one token and any drafts
     # These are empty unless the model keeps a state for each sequence.
     query_starts: Tensor  # [sequences + 1]: where each one's tokens begin
     state_sources: Tensor  # [sequences]: the state index to read; -1 is a fresh sequence
     state_targets: Tensor  # [sequences]: the one to write; if it differs, the source is untouched
+    drafts: Drafts | None = None  # for those states, if the engine speculates

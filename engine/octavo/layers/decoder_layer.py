@@ -31,6 +31,10 @@ class SelfAttention:
     ) -> Tensor:
         return self.out(self.attend(self.qkv(x, norm=norm), batch), residual=residual)
 
+    def store(self, x: Tensor, batch: Batch, norm: Norm | None) -> None:
+        """Only fill the cache. That is all that later tokens need of a model's last layer."""
+        self.attend.store(self.qkv(x, norm=norm), batch)
+
 
 @dataclass
 class DecoderLayer:

@@ -17,6 +17,7 @@ from octavo_kernels import (
     DeltaGates,
     Norm,
     StateBatch,
+    draft_updates_shape,
     gated_delta_rule,
     short_convolution,
 )
@@ -59,8 +60,11 @@ class GatedDeltaNet:
         self.norm = rms_norm(weights, f"{name}.norm", value_dim, eps)
         self.out_proj = Linear.named(weights, f"{name}.out_proj", inner, width, False)
 
-        self.history = cache.state(taps - 1, channels.held, dtype=cache.config.dtype)
+        max_drafts = cache.config.max_drafts
+        self.history = cache.state(taps - 1 + max_drafts, channels.held, dtype=cache.config.dtype)
         self.state = cache.state(heads.held, key_dim, value_dim, dtype=torch.float32)
+        shape = draft_updates_shape(max_drafts, heads.held, key_dim, value_dim)
+        self.draft_updates = cache.state(*shape, dtype=torch.float32)
 
     def __call__(
         self, x: Tensor, batch: Batch, *, norm: Norm, residual: Tensor | None = None
@@ -71,9 +75,20 @@ class GatedDeltaNet:
             for part in projection(x, norm=norm).split_with_sizes(widths, 1)
         )
         sequences = StateBatch(
-            batch.query_starts, batch.state_sources, batch.state_targets, batch.decode_only
+            batch.query_starts,
+            batch.state_sources,
+            batch.state_targets,
+            batch.decode_only,
+            batch.drafts,
         )
         qkv = short_convolution(qkv, self.conv1d, self.history.pool, sequences)
         gates = DeltaGates(a, b, self.a_log, self.dt_bias)
-        mixed = gated_delta_rule(qkv, gates, self.state.pool, sequences, gated_norm=(self.norm, z))
+        mixed = gated_delta_rule(
+            qkv,
+            gates,
+            self.state.pool,
+            sequences,
+            gated_norm=(self.norm, z),
+            draft_updates=self.draft_updates.pool if batch.drafts else None,
+        )
         return self.out_proj(mixed, residual=residual)

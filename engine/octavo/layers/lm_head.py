@@ -23,7 +23,7 @@ class LMHead:
         shards = (replace(shard, rank=rank) for rank in range(shard.num_ranks))
         self._widths = [split_vocabulary(each, vocab_size).held for each in shards]
 
-    def __call__(self, hidden: Tensor, norm: Norm) -> Tensor:
+    def __call__(self, hidden: Tensor, norm: Norm | None) -> Tensor:
         logits = self._projection(hidden, norm=norm, out_dtype=torch.float32)
         if self._group is None:
             return logits

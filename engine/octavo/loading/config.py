@@ -138,6 +138,10 @@ def read_config(checkpoint: Checkpoint, families: Mapping[str, type[C]]) -> C:
     if not fields:
         checkpoint.refuse_adapter()
         raise StartupError(f"{name} has no config.json: give a Hugging Face model folder.")
+    return config_from(fields, name, families)
+
+
+def config_from(fields: Fields, name: str, families: Mapping[str, type[C]]) -> C:
     try:
         text = _text_fields(fields)
         model_type, architectures = str(text.get("model_type")), fields.get("architectures") or []

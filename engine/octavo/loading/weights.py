@@ -196,7 +196,8 @@ class Weights:
 
     def load(self, on_loaded: Callable[[int], object] = lambda num_bytes: None) -> None:
         """Fill every parameter from the files. `on_loaded` is told the size of each in turn."""
-        for name in self._checked_names():
+        self._check_unwanted([name for name in self._stored.by_name if name not in self.parameters])
+        for name in self.checked_names():
             parameter = self.parameters[name]
             parameter.fill(self._read(name, parameter))
             on_loaded(parameter.target.nbytes)
@@ -230,9 +231,9 @@ class Weights:
             refuse(_SCATTERED_EXPERTS)
         return dequantized(value, torch.float32)[..., order.argsort()]
 
-    def _checked_names(self) -> list[str]:
+    def checked_names(self) -> list[str]:
+        """Those of the parameters, in the files' order. Raises if one is missing or misfits."""
         stored = self._stored.by_name
-        self._check_unwanted([name for name in stored if name not in self.parameters])
         if missing := self.parameters.keys() - stored.keys():
             raise StartupError(
                 f"The checkpoint lacks the tensor {min(missing)} ({len(missing)} missing in all): "

@@ -20,7 +20,8 @@ from octavo.loading.quantization import Quantization
 from octavo.loading.weights import Weights
 from octavo_kernels import Norm
 
-# These are left out: vision and audio towers, their projectors, and multi-token prediction.
+# These are left out: vision and audio towers, their projectors, and multi-token prediction
+# unless a drafter asks for it.
 _BESIDE_TEXT = (
     "vision_tower", "vision_embedder", "visual", "audio_tower",
     "multi_modal_projector", "embed_vision", "embed_audio", "mtp",

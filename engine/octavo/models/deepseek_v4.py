@@ -134,7 +134,12 @@ class DeepSeekV4(DeepSeek, kw_only=True):
         )
         layers = [
             DeepSeekV4Layer(
-                self, weights, cache, sliding if kind == _SLIDING else compressing, index
+                self,
+                weights,
+                cache,
+                sliding if kind == _SLIDING else compressing,
+                index,
+                f"layers.{index}",
             )
             for index, kind in enumerate(self.layer_types[: self.num_hidden_layers])
         ]
@@ -182,11 +187,17 @@ class Compressor:
         self.proj = Linear.stacked(weights, config.hidden_size, widths, False)
         self.bias = weights.declare(f"{name}.ape", ratio, groups * width, dtype=torch.float32)
         self.norm = rms_norm(weights, f"{name}.norm", width, config.rms_norm_eps)
-        self.state = cache.state(groups, 2, width, dtype=torch.float32)
+        self.state = cache.state(
+            (1 + cache.config.max_drafts) * groups, 2, width, dtype=torch.float32
+        )
 
     def __call__(self, x: Tensor, cos_sin_cache: Tensor, batch: Batch) -> Tensor:
         pending = Pending(
-            self.state.pool, batch.query_starts, batch.state_sources, batch.state_targets
+            self.state.pool,
+            batch.query_starts,
+            batch.state_sources,
+            batch.state_targets,
+            batch.drafts,
         )
         projected = self.proj(x, out_dtype=torch.float32)
         return compress(projected, self.bias, self.norm, cos_sin_cache, batch.positions, pending)
@@ -199,9 +210,10 @@ class CompressedAttention:
         weights: Weights,
         cache: CacheRegistry,
         cos_sin_cache: Tensor,
-        index: int,
+        name: str,
+        kind: str,
     ) -> None:
-        name, kind, eps = f"layers.{index}.attn", config.layer_types[index], config.rms_norm_eps
+        eps = config.rms_norm_eps
         width, head_dim, q_rank = config.hidden_size, config.head_dim, config.q_lora_rank
         heads = weights.shard.evenly(config.num_attention_heads)
         groups = weights.shard.evenly(config.o_groups, "groups of heads")
@@ -291,12 +303,15 @@ class DeepSeekV4Layer:
         cache: CacheRegistry,
         cos_sin_cache: Tensor,
         index: int,
+        name: str,
     ) -> None:
-        name, eps = f"layers.{index}", config.rms_norm_eps
+        kind, eps = config.layer_types[index], config.rms_norm_eps
         count, top_k, width, inner = sizes = config.expert_sizes
         self.attention_connection = config.hyper_connection(weights, f"{name}.hc_attn")
         self.attention_norm = rms_norm(weights, f"{name}.attn_norm", width, eps)
-        self.attention = CompressedAttention(config, weights, cache, cos_sin_cache, index)
+        self.attention = CompressedAttention(
+            config, weights, cache, cos_sin_cache, f"{name}.attn", kind
+        )
         self.mlp_connection = config.hyper_connection(weights, f"{name}.hc_ffn")
         self.mlp_norm = rms_norm(weights, f"{name}.ffn_norm", width, eps)
 

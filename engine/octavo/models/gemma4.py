@@ -4,6 +4,7 @@ The small ones give each layer an embedding of its own, and their last layers re
 keys and values. The large ones use global keys as values, and one has experts beside each MLP.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import ClassVar
@@ -135,11 +136,14 @@ class Gemma4(Gemma, kw_only=True):
         inputs = LayerInputs(weights, self, rows, own_width, eps) if own_width else None
         return Gemma4Model(embedding, layers, final_norm, head, cap, inputs)
 
-    def attentions(self, weights: Weights, cache: CacheRegistry) -> list[SelfAttention]:
+    def attentions(
+        self, weights: Weights, cache: CacheRegistry, earlier: Sequence[Attention] = ()
+    ) -> list[SelfAttention]:
+        """`earlier` are another model's local and global layer, whose keys this one reads."""
         heads = weights.shard.evenly(self.num_attention_heads)
         width, bias = self.hidden_size, self.attention_bias
         rotaries: dict[tuple[bool, int], Rotary] = {}
-        latest: dict[bool, Attention] = {}
+        latest = dict(zip((True, False), earlier, strict=False))
         attentions: list[SelfAttention] = []
         for layer in range(self.num_hidden_layers):
             name = f"model.layers.{layer}.self_attn"

@@ -121,3 +121,6 @@ class GatedAttention:
     ) -> Tensor:
         gate, qkv = self.plain.qkv(x, norm=norm).tensor_split([self.gate_width], 1)
         return self.plain.out(sigmoid_gate(self.plain.attend(qkv, batch), gate), residual=residual)
+
+    def store(self, x: Tensor, batch: Batch, norm: Norm) -> None:
+        self.plain.attend.store(self.plain.qkv(x, norm=norm)[:, self.gate_width :], batch)

@@ -1,7 +1,8 @@
-"""CUDA graphs of the forward pass, one for each padded batch shape."""
+"""CUDA graphs, and the padded batch shapes that they are captured for."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 import torch
 
@@ -20,16 +21,22 @@ def most_padded(layer_bytes: float) -> int:
     return max(int(_OUTLASTS_LAUNCHES / layer_bytes), _ALWAYS_PADDED)
 
 
-def graph_shapes(max_num_seqs: int, max_num_tokens: int, max_padded: int) -> list[BatchShape]:
+def graph_shapes(
+    max_num_seqs: int, max_num_tokens: int, max_padded: int, num_drafts: int = 0
+) -> list[BatchShape]:
     """Padded shapes, and the full step, which is the usual one while prompts are waiting."""
-    decode_only = _sizes(1, min(max_num_seqs, _MAX_DECODE_ONLY), max_num_seqs)
-    planned = _sizes(_MIN_PLANNED, min(max_padded, max_num_tokens), max_num_tokens)
-    return [BatchShape(size, False) for size in decode_only] + [
-        BatchShape(size, True) for size in planned | {max_num_tokens}
-    ]
+    width = 1 + num_drafts
+    most = min(max_num_seqs, max_num_tokens // width) * width
+    covered = min(most, _MAX_DECODE_ONLY * min(width, 4))
+    decode_only = {size // width * width for size in padded_sizes(1, covered, most)} - {0}
+    planned = padded_sizes(_MIN_PLANNED, min(max_padded, max_num_tokens), max_num_tokens)
+    return sorted(
+        [BatchShape(size, False, num_drafts) for size in decode_only]
+        + [BatchShape(size, True, num_drafts) for size in planned | {max_num_tokens}]
+    )
 
 
-def _sizes(first: int, covered: int, most: int) -> set[int]:
+def padded_sizes(first: int, covered: int, most: int) -> set[int]:
     sizes = [first]
     while (size := sizes[-1]) < covered:
         # Four sizes for each doubling, and eight where most steps with a prompt fall.
@@ -39,28 +46,46 @@ def _sizes(first: int, covered: int, most: int) -> set[int]:
     return {min(size, most) for size in sizes}
 
 
-class Graphs:
-    def __init__(
-        self, forward: Callable[[BatchShape], None], num_seqs: int, num_tokens: int, max_padded: int
-    ) -> None:
-        self._shapes = sorted(graph_shapes(num_seqs, num_tokens, max_padded))
-        self._max_padded = max_padded
-        self._graphs = {shape: torch.cuda.CUDAGraph() for shape in self._shapes}
-        pool = torch.cuda.graph_pool_handle()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for shape in reversed(self._shapes):  # the largest sizes the pool that all share
-                self._graphs[shape].capture_begin(pool, capture_error_mode="thread_local")
-                forward(shape)
-                self._graphs[shape].capture_end()
+class Padding:
+    def __init__(self, shapes: list[list[BatchShape]], max_padded: int) -> None:
+        """`shapes` has a list from `graph_shapes` for each number of drafts."""
+        self._shapes, self._max_padded = {each[0].num_drafts: each for each in shapes}, max_padded
 
     def pad(self, shape: BatchShape) -> BatchShape | None:
         """The smallest captured shape that can run `shape`, if it is worth the padding."""
-        larger = self._shapes[bisect_left(self._shapes, shape) :]
+        shapes = self._shapes[shape.num_drafts]
+        larger = shapes[bisect_left(shapes, shape) :]
         padded = next(each for each in larger if each.planned >= shape.planned)
-        return (
-            padded if padded.num_tokens <= max(self._max_padded, shape.num_tokens * 1.03) else None
-        )
+        is_worth_it = padded.num_tokens <= max(self._max_padded, shape.num_tokens * 1.03)
+        return padded if is_worth_it else None
 
-    def replay(self, shape: BatchShape) -> None:
-        self._graphs[shape].replay()
+
+class Graphs:
+    """Each is known by a function and its argument. They run in turn, and so share memory."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._pool: Any = None
+
+    def capture(self, function: Callable[[Any], None], arguments: Iterable[Hashable]) -> None:
+        """Give the largest first, which then sizes the pool."""
+        if self._pool is None:
+            self._pool = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        pool, stream = self._pool
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for argument in arguments:
+                graph = self._graphs[function.__name__, argument] = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                function(argument)
+                graph.capture_end()
+
+    def run(self, function: Callable[[Any], None], argument: Hashable) -> None:
+        """Replays its graph, or calls it if there is none."""
+        if graph := self._graphs.get((function.__name__, argument)):
+            graph.replay()
+        else:
+            function(argument)
+
+    def clear(self) -> None:
+        self._graphs.clear()

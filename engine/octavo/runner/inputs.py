@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.kv_cache.storage import KVCache, Pages
+from octavo.kv_cache.storage import KVCache
 from octavo.layers.batch import Batch
 from octavo.runner.arrangement import Arrangement
 from octavo.runner.transfer import upload, upload_into
@@ -21,6 +21,7 @@ from octavo.scheduling.output import SchedulerOutput
 from octavo_kernels import (
     NUM_INPUT_FIELDS,
     NUM_OUTLINE_FIELDS,
+    Drafts,
     PagedBatch,
     StepTokens,
     prepare_inputs,
@@ -35,17 +36,20 @@ class BatchShape(NamedTuple):
 
     num_tokens: int  # with padding
     planned: bool  # whether attention has a plan, for prefill chunks or shared prefixes
+    num_drafts: int = 0  # of each decode
 
 
 class RequestTables:
     """What stays on the device for as long as a request runs, at its request index."""
 
-    def __init__(self, cache: KVCache, max_drafts: int) -> None:
+    def __init__(self, cache: KVCache) -> None:
         config = cache.config
-        shape = len(cache.windows), _aligned(config.max_num_seqs), config.max_blocks
+        shape = len(cache.windows), aligned(config.max_num_seqs), config.max_blocks
         self.host_blocks = np.zeros(shape, np.int32)
         self.blocks = torch.from_numpy(self.host_blocks).to(config.device)
-        self.progress = self.blocks.new_zeros(config.max_num_seqs, progress.DRAFTS + max_drafts)
+        self.spare_index = config.max_num_seqs  # takes what a drafter writes for padding
+        width = progress.DRAFTS + config.max_drafts
+        self.progress = self.blocks.new_zeros(self.spare_index + 1, width)
         self.position_shifts = np.zeros(config.max_num_seqs, np.int32)
 
     def update(self, scheduled: SchedulerOutput) -> None:
@@ -69,7 +73,7 @@ class _Parts(NamedTuple, Generic[Array]):
     """A step's buffer, on either side of the copy."""
 
     outline: Array  # as `prepare_inputs` takes it
-    by_sequence: Array  # query starts, state sources, state targets
+    by_sequence: Array  # query starts, state sources, state targets, numbers of drafts
     plans: list[Array]  # for each attention op
 
 
@@ -78,10 +82,11 @@ class Inputs:
 
     def __init__(self, cache: KVCache, tables: RequestTables, max_num_tokens: int) -> None:
         self._cache, self._tables = cache, tables
+        self._readers = cache.readers
         self._ops = [(op, shares) for (_, shares), op in cache.attentions.items()]
         self._buffer = tables.blocks.new_zeros(sum(self._sizes(BatchShape(max_num_tokens, True))))
         self._num_fields = NUM_INPUT_FIELDS + len(cache.windows)
-        self._fields = tables.blocks.new_zeros(self._num_fields * _aligned(max_num_tokens))
+        self._fields = tables.blocks.new_zeros(self._num_fields * aligned(max_num_tokens))
         self._tokens: dict[int, StepTokens] = {}  # slicing anew would cost each step microseconds
 
     def write(self, scheduled: SchedulerOutput, arranged: Arrangement, shape: BatchShape) -> None:
@@ -90,10 +95,11 @@ class Inputs:
         self._write_outline(outline, arranged)
         if self._cache.states:
             requests = arranged.decodes + arranged.prefills
-            starts, moves = by_sequence[0], by_sequence[1:, : len(requests)]
+            starts, moves = by_sequence[0], by_sequence[1:3, : len(requests)]
             starts[1:] = arranged.num_tokens
             starts[1 : len(requests) + 1] = np.cumsum([each.num_tokens for each in requests])
             moves.T[:] = [scheduled.state_moves[each.req_index] for each in requests]
+            by_sequence[3, : len(arranged.decodes)] = shape.num_drafts
         for room, (op, shares) in zip(plans, self._ops, strict=False):
             prefixes = arranged.prefixes if shares else []
             plan = op.plan([*prefixes, *arranged.chunks], shape.num_tokens)
@@ -102,38 +108,45 @@ class Inputs:
 
     def prepare(self, shape: BatchShape) -> Batch:
         """Completes the step last written with this shape, and returns the model's view of it."""
-        outline, (starts, sources, targets), plans = self._split(self._buffer, shape)
-        config, tables, fields = self._cache.config, self._tables, self._fields_of(shape)
-        prepare_inputs(outline, tables.progress, tables.blocks, config.block_size, fields)
-        input_ids, _, positions, seq_lens, *slot_mappings = fields[:, : shape.num_tokens]
-        req_indexes, block_tables = outline[0, : shape.num_tokens], tables.blocks.unbind()
-        num_seqs = min(shape.num_tokens, config.max_num_seqs)
+        outline, tables = self._split(self._buffer, shape).outline, self._tables
+        block_size, fields = self._cache.config.block_size, self._fields_of(shape)
+        prepare_inputs(
+            outline, tables.progress, tables.blocks, block_size, fields, 1 + shape.num_drafts
+        )
+        return self.batch(shape)
+
+    def batch(self, shape: BatchShape) -> Batch:
+        outline, (starts, sources, targets, counts), plans = self._split(self._buffer, shape)
+        config, (num_tokens, planned, num_drafts) = self._cache.config, shape
+        fields, block_tables = self._fields_of(shape)[:, :num_tokens], self._tables.blocks.unbind()
+        input_ids, _, positions, lengths, rows, accepted, *slot_mappings = fields
+        num_decodes = min(num_tokens // (1 + num_drafts), config.max_num_seqs)
+        num_seqs = min(num_tokens, config.max_num_seqs) if planned else num_decodes
+        decodes = lengths[:num_decodes], rows[:num_decodes]
         plan_of = {op: plan for plan, (op, _) in zip(plans, self._ops, strict=False)}
-        readers = {(p.attention, p.table) for p in self._cache.paged if isinstance(p, Pages)}
+        drafts = Drafts(counts[:num_seqs], accepted[:num_seqs], num_drafts)
         return Batch(
             input_ids=input_ids,
             positions=positions,
-            req_indexes=req_indexes,
+            req_indexes=outline[0, :num_tokens],
             slot_mappings=tuple(slot_mappings),
             block_tables=block_tables,
             paged={
                 (op, table): PagedBatch(
-                    block_tables[table],
-                    seq_lens[:num_seqs],
-                    req_indexes[:num_seqs],
-                    plan_of.get(op),
+                    block_tables[table], *decodes, plan_of.get(op), 1 + num_drafts
                 )
-                for op, table in readers
+                for op, table in self._readers
             },
-            decode_only=not shape.planned,
+            decode_only=not planned,
             query_starts=starts[: num_seqs + 1],
             state_sources=sources[:num_seqs],
             state_targets=targets[:num_seqs],
+            drafts=drafts if config.max_drafts else None,
         )
 
     def tokens(self, shape: BatchShape) -> StepTokens:
         """The sampler's view of the same step."""
-        if (size := _aligned(shape.num_tokens)) not in self._tokens:
+        if (size := aligned(shape.num_tokens)) not in self._tokens:
             self._tokens[size] = StepTokens(*self._fields_of(shape)[:2])
         return self._tokens[size]
 
@@ -154,15 +167,15 @@ class Inputs:
         req_indexes[end:] = -1
 
     def _fields_of(self, shape: BatchShape) -> Tensor:
-        size = _aligned(shape.num_tokens)
+        size = aligned(shape.num_tokens)
         return self._fields[: self._num_fields * size].view(-1, size)
 
     def _sizes(self, shape: BatchShape) -> list[int]:
         num_tokens, max_num_seqs = shape.num_tokens, self._cache.config.max_num_seqs
         num_starts = min(num_tokens, max_num_seqs) + 1 if self._cache.states else 0
         return [
-            NUM_OUTLINE_FIELDS * _aligned(num_tokens),
-            3 * _aligned(num_starts),
+            NUM_OUTLINE_FIELDS * aligned(num_tokens),
+            4 * aligned(num_starts),
             *(op.max_plan_size(num_tokens) for op, _ in self._ops if shape.planned),
         ]
 
@@ -172,11 +185,11 @@ class Inputs:
         outline, by_sequence = parts[:2]
         return _Parts(
             outline.reshape(NUM_OUTLINE_FIELDS, -1),
-            by_sequence.reshape(3, len(by_sequence) // 3),
+            by_sequence.reshape(4, len(by_sequence) // 4),
             parts[2:],
         )
 
 
-def _aligned(count: int) -> int:
+def aligned(count: int) -> int:
     """Triton compiles anew for a pointer that is not on a 16-byte boundary."""
     return -(-count // 4) * 4

@@ -1,7 +1,8 @@
 """Runs steps on the device. Nothing here waits for it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 import torch
 
@@ -9,12 +10,24 @@ from octavo.distributed.shard import Shard
 from octavo.kv_cache.storage import KVCache
 from octavo.models.base import CausalModel
 from octavo.runner.arrangement import Arranger
-from octavo.runner.graphs import Graphs
+from octavo.runner.graphs import Graphs, Padding, graph_shapes
 from octavo.runner.inputs import BatchShape, Inputs, RequestTables
-from octavo.runner.output import ModelRunnerOutput
+from octavo.runner.output import ModelRunnerOutput, PendingOutput
 from octavo.runner.sampler import Hidden, Masks, Sampler
 from octavo.scheduling.output import SchedulerOutput
 from octavo_kernels import batch_invariant, overlapped_launches, unchecked
+
+
+class Speculator(Protocol):
+    """Writes the next step's drafts into the requests' progress. See `octavo.speculation`."""
+
+    def propose(
+        self, scheduled: SchedulerOutput, shape: BatchShape, hidden: Hidden, output: PendingOutput
+    ) -> None: ...
+
+    def drafts_of(self, req_indexes: list[int]) -> list[list[int]]: ...
+
+    def capture_graphs(self, shapes: list[BatchShape], draft_counts: Sequence[int]) -> None: ...
 
 
 class ModelRunner:
@@ -30,55 +43,67 @@ class ModelRunner:
     ) -> None:
         self.model, self.cache, self.max_num_tokens = model, cache, max_num_tokens
         self.runs_ahead = cache.config.device.type == "cuda"
-        self._group = shard.group
-        self._tables = RequestTables(cache, max_drafts=0)
-        self._inputs = Inputs(cache, self._tables, max_num_tokens)
+        self.group = shard.group
+        self.tables = RequestTables(cache)
+        self.inputs = Inputs(cache, self.tables, max_num_tokens)
         # Only layers without a window share prefixes, and if there are any they use table 0.
         shares = any(shares for _, shares in cache.attentions)
-        first_table = self._tables.host_blocks[0] if shares else None
+        first_table = self.tables.host_blocks[0] if shares else None
         self._arranger = Arranger(first_table, cache.config.block_size)
-        self._sampler = Sampler(model, self._tables.progress, seed)
-        self._states = model.embedding.new_empty(max_num_tokens, model.embedding.size(1))
-        self._graphs: Graphs | None = None
-        self._hidden: Hidden  # of the step that is between its two calls
+        self.sampler = Sampler(model, self.tables.progress, seed)
+        self.states = model.embedding.new_empty(max_num_tokens, model.embedding.size(1))
+        self.graphs = Graphs()
+        self.speculator: Speculator | None = None
+        self._padding: Padding | None = None
+        self._step: tuple[SchedulerOutput, BatchShape, Hidden]  # between its two calls
 
     def forward(self, scheduled: SchedulerOutput) -> None:
-        self._tables.update(scheduled)
+        self.tables.update(scheduled)
         arranged = self._arranger.arrange(scheduled)
-        shape = BatchShape(arranged.num_tokens, bool(arranged.chunks or arranged.prefixes))
-        padded = self._graphs.pad(shape) if self._graphs else None
-        self._inputs.write(scheduled, arranged, padded or shape)
-        if self._graphs and padded:
-            self._graphs.replay(padded)
-        else:
-            # Like a graph's replay, decoding relies on the checks that prompts' steps make.
-            with unchecked(not shape.planned):
-                self._run_model(shape)
+        is_planned = bool(arranged.chunks or arranged.prefixes)
+        shape = BatchShape(arranged.num_tokens, is_planned, scheduled.num_drafts)
+        shape = (self._padding and self._padding.pad(shape)) or shape
+        self.inputs.write(scheduled, arranged, shape)
+        # Like a graph's replay, decoding relies on the checks that prompts' steps make.
+        with unchecked(not is_planned):
+            self.graphs.run(self._run_model, shape)
         for new in scheduled.new_requests:
-            self._sampler.admit(new)
-        self._hidden = Hidden(self._states, self._inputs.tokens(padded or shape), arranged)
+            self.sampler.admit(new)
+        self._step = scheduled, shape, Hidden(self.states, self.inputs.tokens(shape), arranged)
 
     def blank_masks(self, req_indexes: list[int]) -> Masks:
-        return self._sampler.blank_masks(req_indexes)
+        return self.sampler.blank_masks(req_indexes)
+
+    def drafts_of(self, req_indexes: list[int]) -> list[list[int]]:
+        assert self.speculator
+        return self.speculator.drafts_of(req_indexes)
 
     def sample(self, masks: Masks | None) -> Callable[[], ModelRunnerOutput]:
         with self.computing():
-            output = self._sampler.sample(self._hidden, masks)
-        if output.requests and self._group:
-            self._group.broadcast(self._tables.progress)  # only rank 0 has the settings and masks
+            output = self.sampler.sample(self._step[2], masks)
+            if output.requests and self.group:
+                self.group.broadcast(self.tables.progress)  # only rank 0 has settings and masks
+            if self.speculator:
+                self.speculator.propose(*self._step, output)
         return output.wait
 
-    def capture_graphs(self, max_padded: int) -> None:
+    def capture_graphs(self, max_padded: int, draft_counts: Sequence[int]) -> None:
         """From here on the pools must stay where they are."""
-        max_num_seqs = self.cache.config.max_num_seqs
-        self._graphs = Graphs(self._run_model, max_num_seqs, self.max_num_tokens, max_padded)
+        limits = self.cache.config.max_num_seqs, self.max_num_tokens, max_padded
+        by_count = [graph_shapes(*limits, count) for count in draft_counts]
+        shapes = sorted((shape for each in by_count for shape in each), reverse=True)
+        self.graphs.capture(self._run_model, shapes)
+        self._padding = Padding(by_count, max_padded)
+        if self.speculator:
+            with self.computing():
+                self.speculator.capture_graphs(shapes, draft_counts)
 
     def on_failure(self, report: Callable[[str], None]) -> None:
         """One device has no worker to lose."""
 
     def close(self) -> None:
         """Drops the graphs, which hold the collectives of a group that is about to end."""
-        self._graphs = None
+        self.graphs.clear()
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -89,4 +114,4 @@ class ModelRunner:
 
     def _run_model(self, shape: BatchShape) -> None:
         with self.computing():
-            self.model.forward(self._inputs.prepare(shape), self._states[: shape.num_tokens])
+            self.model.forward(self.inputs.prepare(shape), self.states[: shape.num_tokens])

@@ -1,6 +1,7 @@
 """What a step yields, on its way from the device to the host."""
 
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ class ModelRunnerOutput(NamedTuple):
     sampled: list[tuple[int, list[int], int]]
     logprobs: dict[int, list[TokenLogprobs]]  # by request id; rejected drafts' come last
     prompt_logprobs: list[tuple[int, int, list[TokenLogprobs]]]  # request id, first index, entries
+    finished_at: float = 0.0  # by `perf_counter`, before any drafts were made for the next step
 
 
 class PendingLogprobs:
@@ -45,10 +47,15 @@ class PendingOutput:
     logprobs: list[tuple[list[int], PendingLogprobs]] = field(default_factory=list)
     prompt_logprobs: list[tuple[int, int, PendingLogprobs]] = field(default_factory=list)
     done: torch.cuda.Event | None = None
+    finished_at: float = 0.0
+    # Still on the device: each draw, and its place in the batch unless that is its own index.
+    draws: Tensor | None = None
+    places: Tensor | None = None
 
     def wait(self) -> ModelRunnerOutput:
         if self.done is not None:
             self.done.synchronize()
+            self.finished_at = perf_counter()
         logprobs: dict[int, list[TokenLogprobs]] = {}
         for request_ids, pending in self.logprobs:
             for request_id, entry in zip(request_ids, pending.read(), strict=True):
@@ -56,7 +63,7 @@ class PendingOutput:
         of_prompts = [
             (each, start, pending.read()) for each, start, pending in self.prompt_logprobs
         ]
-        return ModelRunnerOutput(self._sampled(), logprobs, of_prompts)
+        return ModelRunnerOutput(self._sampled(), logprobs, of_prompts, self.finished_at)
 
     def _sampled(self) -> list[tuple[int, list[int], int]]:
         if self.progress is None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -43,8 +45,12 @@ class Sampler:
         self._settings = np.zeros(len(progress), SETTINGS)
         self._biases: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # tokens and amounts
         self._seen = progress.new_empty(len(progress), model.vocab_size, dtype=torch.int16)
+        most_draws = len(progress) * progress.size(1)  # more than a token and its drafts for each
+        self._draws = progress.new_zeros(most_draws, 2)
         self._no_masks = progress.new_zeros(1, num_words(model.vocab_size))
         self._seeds = random.Random(seed)
+        # For benchmarks: changes the draws of a step with drafts, before they are compared.
+        self.override_draws: Callable[[Tensor, Hidden], None] | None = None
 
     def admit(self, new: NewRequest) -> None:
         spec, req_index, outputs, _ = new
@@ -88,7 +94,27 @@ class Sampler:
         if self._device.type == "cuda":
             output.done = torch.cuda.Event()
             output.done.record()
+        else:
+            output.finished_at = perf_counter()
         return output
+
+    def draft_settings(self, req_indexes: np.ndarray) -> np.ndarray:
+        """For `draw_drafts`, as int32 [requests, words]."""
+        settings = self._settings.take(req_indexes)
+        settings["batch_index"], settings["mask_row"] = range(len(req_indexes)), -1
+        return settings.view(np.int32).reshape(len(req_indexes), -1)
+
+    def draw_drafts(self, logits: Tensor, settings: Tensor, positions: Tensor) -> Tensor:
+        """The tokens after `positions`, as [requests, 2] like `sample`'s draws.
+
+        They get the noise that verifying will use. So where the drafter's logits are close to the
+        model's, both draw the same token at any temperature.
+        """
+        draws = self._draws[: len(logits)]
+        sample(
+            logits, settings, StepTokens(positions, positions), self._seen, self._no_masks, draws
+        )
+        return draws
 
     def _draw(
         self,
@@ -102,10 +128,11 @@ class Sampler:
         if places[-1] == len(places) - 1:
             states = hidden.states[: len(places)]
         else:
-            states = hidden.states.index_select(0, upload(np.array(places), self._device))
+            output.places = upload(np.array(places), self._device)
+            states = hidden.states.index_select(0, output.places)
         settings = self._settings_of(drawing, places, hidden.arranged, masks)
         bits = self._no_masks if masks is None else masks.bits.to(self._device, non_blocking=True)
-        draws = settings.new_empty(len(places), 2)
+        output.draws = draws = self._draws[: len(places)]
         is_scored = any(each.spec.logprobs is not None for each in output.requests)
         at_once = _SCORED_AT_ONCE if is_scored else _AT_ONCE
         for start in range(0, len(places), at_once):
@@ -123,6 +150,8 @@ class Sampler:
                 tokens = draws[some, 0].index_select(0, chosen)
                 pending = PendingLogprobs(raw_logits, tokens, [s.logprobs or 0 for s in specs])
                 output.logprobs.append(([spec.id for spec in specs], pending))
+        if self.override_draws and hidden.arranged.decode_width > 1:
+            self.override_draws(draws, hidden)
         accept(draws, settings, hidden.tokens, self._seen, self._progress)
         output.progress = download(self._progress)
 

@@ -21,6 +21,9 @@ class ScheduledRequest(NamedTuple):
     tokens: Sequence[int] | None
     samples: bool  # whether the tokens reach the request's end, so that the next one is sampled
     scores_prompt: bool = False
+    # These two are for a drafter.
+    next_token: int = 0  # after a chunk that does not sample
+    num_slots: int = 0  # that its blocks hold
 
     @property
     def num_drafts(self) -> int:
@@ -44,3 +47,4 @@ class SchedulerOutput(NamedTuple):
     table_writes: list[TableWrite]
     state_moves: dict[int, StateMove]  # by request index
     num_drafts: int = 0  # that each decode verifies after its last token
+    num_proposed: int = 0  # drafts to make after this step, for each request that samples

@@ -11,13 +11,22 @@ from itertools import count
 from octavo.kv_cache.manager import KVCacheManager
 from octavo.messages import EngineRequest, EngineStats, token_array
 from octavo.request import Request
+from octavo.scheduling.drafts import DraftPolicy
 from octavo.scheduling.output import NewRequest, ScheduledRequest, SchedulerOutput
 from octavo.scheduling.policy import Policy
 from octavo.scheduling.waiting import WaitingQueue
 
 
 class Scheduler:
-    def __init__(self, cache: KVCacheManager, max_num_seqs: int, max_model_len: int) -> None:
+    def __init__(
+        self,
+        cache: KVCacheManager,
+        max_num_seqs: int,
+        max_model_len: int,
+        drafts: DraftPolicy | None = None,
+    ) -> None:
+        self.drafts = drafts
+        self._num_proposed = 0  # the drafts that the device holds for each decode
         self._cache, self._layout, self._max_model_len = cache, cache.layout, max_model_len
         self._token_budget = cache.layout.max_chunk
         assert max_num_seqs <= self._token_budget
@@ -48,7 +57,7 @@ class Scheduler:
         self._waiting.push(request)
         return request
 
-    def schedule(self, num_drafts: int = 0) -> SchedulerOutput:
+    def schedule(self) -> SchedulerOutput:
         """Running requests go first, and waiting ones get what is left of the token budget."""
         self._scheduled, self._admitted = [], []
         self._policy.begin_step()
@@ -57,13 +66,16 @@ class Scheduler:
                 self._preempt(victim)
             self._policy.note_displaced(victims)
         preemptions_before = self._num_preemptions
-        num_drafts = num_drafts and self._drafts_that_fit(num_drafts)
+        num_drafts = self._num_proposed and self._drafts_that_fit()
         budget = self._schedule_running(1 + num_drafts)
         if self._num_preemptions == preemptions_before:  # if not, memory is short already
             self._schedule_waiting(budget)
-        return SchedulerOutput(
-            self._scheduled, self._admitted, *self._cache.close_step(), num_drafts
-        )
+        scheduled = SchedulerOutput(self._scheduled, self._admitted, *self._cache.close_step())
+        if self.drafts and (num_sampling := sum(each.samples for each in self._scheduled)):
+            self._num_proposed = self.drafts.choose(num_sampling)
+            num_drafts *= any(each.tokens is None for each in self._scheduled)
+            return scheduled._replace(num_drafts=num_drafts, num_proposed=self._num_proposed)
+        return scheduled
 
     def settle(self, request: Request, num_drafts: int) -> None:
         """A step that sampled for the request has ended. `commit` then takes its tokens."""
@@ -109,15 +121,16 @@ class Scheduler:
             self._num_preemptions,
             self._prefix_query_tokens,
             self._prefix_hit_tokens,
+            self.drafts.stats() if self.drafts else None,
         )
 
-    def _drafts_that_fit(self, num_drafts: int) -> int:
+    def _drafts_that_fit(self) -> int:
         """All decodes verify as many drafts, so the budget and the longest request limit all."""
         lengths = [each.max_computed for each in self._running if each.is_decoding and each.num_due]
-        if not lengths:
+        if not lengths or self.drafts is None:
             return 0
         most = min(self._token_budget // len(self._running), self._max_model_len - max(lengths))
-        return min(num_drafts, most - 1)
+        return self.drafts.at_most(min(self._num_proposed, most - 1))
 
     def _schedule_running(self, tokens_per_decode: int) -> int:
         """Returns what is left of the token budget."""
@@ -188,13 +201,19 @@ class Scheduler:
             request.is_decoding = request.num_computed == request.num_tokens
         samples, scores = request.is_decoding, request.scores_prompt and tokens is not None
         request.num_pending += samples
-        self._scheduled.append(
-            ScheduledRequest(request.spec, req_index, start, num_tokens, tokens, samples, scores)
-        )
+        each = ScheduledRequest(request.spec, req_index, start, num_tokens, tokens, samples, scores)
+        self._scheduled.append(self._for_drafter(request, each) if self.drafts else each)
         self._cache.add_to_step(request, start, num_written)
         if request.group and len(request.blocks[0]) > num_written:
             num_new = len(request.blocks[0]) - max(self._layout.blocks_for(start), num_written)
             self._waiting.note_growth(request, num_new * self._layout.block_size)
+
+    def _for_drafter(self, request: Request, scheduled: ScheduledRequest) -> ScheduledRequest:
+        if scheduled.samples:
+            num_slots = self._cache.allocate_lookahead(request, self._max_model_len)
+            return scheduled._replace(num_slots=num_slots)
+        [next_token] = request.tokens_between(request.num_computed, request.num_computed + 1)
+        return scheduled._replace(next_token=next_token)
 
     def _set_limit(self, request: Request) -> None:
         """Under LongRoPE a request runs up to the threshold, and then once more from its start."""

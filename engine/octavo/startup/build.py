@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from functools import partial
+from contextlib import ExitStack
 
 import torch
 
@@ -22,6 +22,7 @@ from octavo.models import read_family
 from octavo.options import EngineOptions
 from octavo.runner.graphs import most_padded
 from octavo.runner.model_runner import ModelRunner
+from octavo.scheduling.drafts import DraftPolicy
 from octavo.scheduling.scheduler import Scheduler
 from octavo.startup import memory
 from octavo.startup.defaults import (
@@ -33,15 +34,19 @@ from octavo.startup.defaults import (
 from octavo.startup.feasibility import check_feasible
 from octavo.startup.onednn import limit_onednn_caches
 from octavo.startup.progress import load_with_progress
+from octavo.startup.speculation import Target, plan_speculation
 from octavo.startup.warmup import WarmUp
 from octavo_kernels import compile_only
 
+Started = tuple[Scheduler, ModelRunner, EngineInfo]
 
-def start(options: EngineOptions, ranks: Rendezvous) -> tuple[Scheduler, ModelRunner, EngineInfo]:
+
+def start(options: EngineOptions, ranks: Rendezvous) -> Started:
     assert ranks.num_ranks == options.tensor_parallel_size
     started_at = time.monotonic()
     try:
-        started = _start(options, ranks)
+        with ExitStack() as stack:
+            started = _start(options, ranks, stack)
     except RuntimeError as error:  # the allocators, the driver and cuBLAS each have their words
         if not re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)):
             raise
@@ -53,14 +58,14 @@ def start(options: EngineOptions, ranks: Rendezvous) -> tuple[Scheduler, ModelRu
     return started
 
 
-def _start(options: EngineOptions, ranks: Rendezvous) -> tuple[Scheduler, ModelRunner, EngineInfo]:
+def _start(options: EngineOptions, ranks: Rendezvous, stack: ExitStack) -> Started:
     device = choose_device(options.device, ranks.rank, ranks.num_ranks)
     checkpoint = Checkpoint.of(options)
     family = read_family(checkpoint)
     dtype = choose_dtype(options.dtype, family.dtype, device)
     longest = family.context_limit(options.max_model_len)
     quantization = read_quantization(checkpoint, options.quantization, device)
-    check_feasible(family, dtype, quantization, device, options)
+    spare_bytes = check_feasible(family, dtype, quantization, device, options)
     find_files = list if options.load_format == "dummy" else checkpoint.weight_files
     if ranks.rank == 0:
         find_files()  # any download is done once, while the others wait
@@ -70,43 +75,39 @@ def _start(options: EngineOptions, ranks: Rendezvous) -> tuple[Scheduler, ModelR
     torch.set_num_threads(*ranks.minimum(choose_num_threads(ranks.num_ranks)))
     max_num_seqs, max_num_tokens = ranks.minimum(*choose_batch_limits(options, device, longest))
     weights = family.weights(dtype, device, quantization, files, shard)
+    target = Target(options, family, weights, files, spare_bytes)
+    speculation = plan_speculation(target, ranks, stack)
+    max_drafts = speculation.max_drafts if speculation else 0
     block_size = math.lcm(options.block_size, family.block_size_multiple)
     cache_config = CacheConfig(
         dtype, device, block_size, longest, max_num_seqs,
         kv_dtype=None if options.kv_cache_dtype == "auto" else torch.float8_e4m3fn,
         indexer_dtype=options.indexer_dtype, batch_invariant=options.deterministic,
+        max_drafts=max_drafts,
     )  # fmt: skip
     model = family.build(weights, registry := CacheRegistry(cache_config))
+    make_proposer = speculation.declare(model, registry) if speculation else None
     cache = registry.place()
     # The warm-up's pool has two blocks. With one it would have other strides, and other kernels.
     cache.allocate(2, 2)
     runner = ModelRunner(model, cache, shard, max_num_tokens, options.seed)
     ranks.before_disconnect(runner.close)
+    drafts, lookahead, all_weights = None, 0, [weights]
+    if speculation and make_proposer:
+        drafts = speculation.attach(runner, proposer := make_proposer(runner))
+        lookahead, all_weights = proposer.lookahead, [weights, *speculation.weights]
 
-    fill_randomly = partial(weights.fill_randomly, options.seed or 0)
-    fill_weights = partial(load_with_progress, weights) if files else fill_randomly
-    if device.type == "cuda":
-        warm_up = WarmUp(runner)
-        with compile_only(usable_cpus()):
-            warm_up.call_each_kernel()
-            fill_weights()
-        room = memory.gpu_room(options, device, warm_up.measure_worst_step())
-    else:
-        limit_onednn_caches()
-        fill_weights()
-        # Prepacked weights round differently, so either all ranks prepack or none does.
-        if all(ranks.minimum(int(memory.can_spare_a_copy(options, weights)))):
-            weights.prepack()
-        room = memory.cpu_room(options, weights)
+    room = _load(runner, all_weights, drafts, options, ranks)
+    threshold = family.longrope_threshold(longest)
     layout = CacheLayout(
-        block_size, cache.windows, max_num_tokens, family.longrope_threshold(longest)
+        block_size, cache.windows, max_num_tokens, threshold, max_drafts, lookahead
     )
     num_blocks, num_states = ranks.minimum(*memory.size_pools(room, options, cache, layout))
     cache.allocate(num_blocks, num_states)
     if device.type == "cuda" and not options.enforce_eager:
         # The graphs hold collectives, so all ranks must pad a step alike.
         [max_padded] = ranks.minimum(most_padded(weights.num_bytes / len(model.layers)))
-        runner.capture_graphs(max_padded)
+        runner.capture_graphs(max_padded, drafts.choices if drafts else [0])
 
     info = EngineInfo(
         device=device.type,
@@ -116,15 +117,49 @@ def _start(options: EngineOptions, ranks: Rendezvous) -> tuple[Scheduler, ModelR
         max_num_seqs=max_num_seqs,
         block_size=block_size,
         num_blocks=num_blocks // len(layout.windows),
+        max_drafts=max_drafts,
     )
-    _log_plan(info, weights, cache, options, num_blocks, num_states)
+    _log_plan(info, all_weights, cache, options, num_blocks, num_states)
+    if speculation:
+        logger.info(f"Speculation: up to {max_drafts} drafts a step, by {speculation.method}")
     manager = KVCacheManager(layout, num_blocks, num_states, options.enable_prefix_caching)
-    return Scheduler(manager, max_num_seqs, info.max_model_len), runner, info
+    return Scheduler(manager, max_num_seqs, info.max_model_len, drafts), runner, info
+
+
+def _load(
+    runner: ModelRunner,
+    all_weights: list[Weights],
+    drafts: DraftPolicy | None,
+    options: EngineOptions,
+    ranks: Rendezvous,
+) -> memory.Room:
+    """Fills the weights while the kernels compile, and returns what is left for the pool."""
+
+    def fill_weights() -> None:
+        for weights in all_weights:
+            if options.load_format == "dummy":
+                weights.fill_randomly(options.seed or 0)
+            else:
+                load_with_progress(weights)
+
+    if (device := runner.cache.config.device).type == "cuda":
+        warm_up = WarmUp(runner, drafts)
+        with compile_only(usable_cpus()):
+            warm_up.call_each_kernel()
+            fill_weights()
+        return memory.gpu_room(options, device, warm_up.measure_worst_step())
+    limit_onednn_caches()
+    fill_weights()
+    for weights in all_weights:
+        # Prepacked weights round differently, so either all ranks prepack or none does.
+        if all(ranks.minimum(int(memory.can_spare_a_copy(options, weights)))):
+            weights.prepack()
+    return memory.cpu_room(options, all_weights[0])
 
 
 def _log_plan(
     info: EngineInfo,
-    weights: Weights,
+    all_weights: list[Weights],
     cache: KVCache,
     options: EngineOptions,
     num_blocks: int,
@@ -136,7 +171,7 @@ def _log_plan(
         reason = "the model's limit"
     else:
         reason = f"all that the pool holds; the model's limit is {cache.config.max_length:,}"
-    weight_gib = weights.num_bytes / memory.GIB
+    weight_gib = sum(each.num_bytes for each in all_weights) / memory.GIB
     pool_gib = num_blocks * cache.block_bytes / memory.GIB
     ranks = options.tensor_parallel_size
     place = info.device if ranks == 1 else f"{info.device}, for rank 0 of {ranks}"

@@ -8,6 +8,7 @@ import torch
 
 from octavo.distributed.shard import CannotSplit, Shard
 from octavo.errors import StartupError
+from octavo.kv_cache.layout import CacheLayout
 from octavo.kv_cache.storage import KVCache, Pages
 from octavo.loading.quantization import Quantization
 from octavo.loading.weights import Weights
@@ -22,8 +23,11 @@ def check_feasible(
     quantization: Quantization | None,
     device: torch.device,
     options: EngineOptions,
-) -> None:
-    """By rank 0's shard, which is the largest."""
+) -> int:
+    """Returns the bytes that are left after the weights, and any context that was asked for.
+
+    All is judged by rank 0's shard, which is the largest.
+    """
     build, num_ranks = (
         partial(family.build_on_meta, dtype, quantization),
         options.tensor_parallel_size,
@@ -38,7 +42,9 @@ def check_feasible(
         ) from None
     if options.deterministic:
         _check_can_repeat(family, weights, cache, device, options)
-    check_weights_fit(weights, device, options)
+    layout = CacheLayout(cache.config.block_size, cache.windows)
+    context_bytes = layout.most_blocks(options.max_model_len or 0) * cache.block_bytes
+    return check_weights_fit(weights, device, options) - context_bytes
 
 
 def _working_sizes(build: Callable[[Shard], object]) -> list[int]:

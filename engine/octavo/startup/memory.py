@@ -33,14 +33,16 @@ class StepBytes(NamedTuple):
 _NO_STEP = StepBytes()
 
 
-def check_weights_fit(weights: Weights, device: torch.device, options: EngineOptions) -> None:
+def check_weights_fit(weights: Weights, device: torch.device, options: EngineOptions) -> int:
+    """Returns the bytes that they leave."""
     remedy = "Choose a smaller model"
     if weights.dtype == torch.float32:
         remedy += ", or pass --dtype bfloat16"
     if device.type == "cuda":
         remedy += ", or raise --gpu-memory-utilization or --tensor-parallel-size"
     what = "the weights" if options.tensor_parallel_size == 1 else "a rank's weights"
-    _require(weights.num_bytes, _available_bytes(device, options), what, remedy)
+    _require(weights.num_bytes, available := _available_bytes(device, options), what, remedy)
+    return available - weights.num_bytes
 
 
 def gpu_room(options: EngineOptions, device: torch.device, step: StepBytes) -> Room:

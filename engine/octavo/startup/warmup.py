@@ -1,12 +1,13 @@
 """Made-up steps, to compile every kernel and to measure memory before the first request."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
 from octavo.kv_cache.layout import NO_STATE, StateMove
 from octavo.messages import MAX_LOGPROBS, EngineRequest, Sampling
 from octavo.runner.model_runner import ModelRunner
+from octavo.scheduling.drafts import DraftPolicy
 from octavo.scheduling.output import NewRequest, ScheduledRequest, SchedulerOutput
 from octavo.startup.memory import StepBytes
 from octavo_kernels import FEW_TOKENS, FUSED_ROW_COUNTS
@@ -17,8 +18,8 @@ _EVERY_OPTION = Sampling(top_k=1, top_p=0.5, presence_penalty=1.0, logit_bias={0
 class WarmUp:
     """Its steps use every option, and all their requests read and write block 0 and state 0."""
 
-    def __init__(self, runner: ModelRunner) -> None:
-        self._runner, self._config = runner, runner.cache.config
+    def __init__(self, runner: ModelRunner, drafts: DraftPolicy | None) -> None:
+        self._runner, self._config, self._drafts = runner, runner.cache.config, drafts
 
     def call_each_kernel(self) -> None:
         """Prefill attention comes first, being the slowest to compile."""
@@ -27,8 +28,9 @@ class WarmUp:
         decode_only = [(count, count) for count in (2, min(max_num_seqs, 2 * FEW_TOKENS))]
         sizes = [(most, max_num_seqs), *decode_only, *((n, 1) for n in FUSED_ROW_COUNTS)]
         for num_tokens, num_requests in sizes:
-            self._runner.forward(step := self._step(min(num_tokens, most), num_requests))
-            self._sample(step)
+            self._run(self._step(min(num_tokens, most), num_requests))
+        for step in self._steps_with_drafts():
+            self._run(step)
         model = self._runner.model
         with self._runner.computing():
             for count in FUSED_ROW_COUNTS:
@@ -39,7 +41,38 @@ class WarmUp:
         step = self._step(self._runner.max_num_tokens, self._config.max_num_seqs)
         forward = _measured(lambda: self._runner.forward(step))
         sample = _measured(lambda: self._sample(step))
-        return StepBytes(*(a + max(a, b) for a, b in zip(forward, sample, strict=True)))
+        drafting = StepBytes()
+        if self._drafts:
+            count = min(self._drafts.max_num_seqs, self._runner.max_num_tokens)
+            step = self._step(count, count)._replace(num_proposed=self._drafts.choices[-1])
+            drafting = _measured(lambda: self._run(step))
+        peaks = zip(forward, sample, drafting, strict=True)
+        return StepBytes(*(max(a, c) + max(a, b, c) for a, b, c in peaks))
+
+    def _steps_with_drafts(self) -> Iterator[SchedulerOutput]:
+        """Attention has kernels for each number of drafts, and a drafter for each batch size."""
+        if (drafts := self._drafts) is None:
+            return
+        most = min(drafts.max_num_seqs, self._config.max_num_seqs)
+        for num_drafts in drafts.choices[1:]:
+            width = 1 + num_drafts
+            for count in {min(each, most) for each in (2, 2 * FEW_TOKENS, *FUSED_ROW_COUNTS)}:
+                step = self._step(count, count)
+                if count * width > self._runner.max_num_tokens:
+                    yield step._replace(num_proposed=num_drafts)
+                    continue
+                decodes = [
+                    each._replace(tokens=None, num_tokens=width, scores_prompt=False)
+                    for each in step.requests
+                ]
+                step = step._replace(num_drafts=num_drafts, num_proposed=num_drafts)
+                yield step._replace(requests=decodes)
+                if 1 < count <= 2 * FEW_TOKENS:  # beside a prompt
+                    yield step._replace(requests=decodes[1:] + step.requests[:1])
+
+    def _run(self, step: SchedulerOutput) -> None:
+        self._runner.forward(step)
+        self._sample(step)
 
     def _step(self, num_tokens: int, num_requests: int) -> SchedulerOutput:
         max_length = self._config.max_length
@@ -54,12 +87,15 @@ class WarmUp:
                 index, prompt, 1, sampling, logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS
             )
             step.new_requests.append(NewRequest(spec, index, []))
-            step.requests.append(ScheduledRequest(spec, index, 0, len(prompt), prompt, True, True))
+            request = ScheduledRequest(spec, index, 0, len(prompt), prompt, True, True)
+            step.requests.append(request._replace(num_slots=max_length))
             step.state_moves[index] = StateMove(NO_STATE, 0)
         return step
 
     def _sample(self, step: SchedulerOutput) -> None:
-        masks = self._runner.blank_masks([each.req_index for each in step.requests])
+        masks = self._runner.blank_masks(
+            [each.req_index for each in step.requests for _ in range(1 + each.num_drafts)]
+        )
         masks.bits.numpy().fill(-1)
         self._runner.sample(masks)
 

@@ -30,6 +30,10 @@ class TensorParallelExecutor:
     def blank_masks(self, req_indexes: list[int]) -> Masks:
         return self.runner.blank_masks(req_indexes)
 
+    def drafts_of(self, req_indexes: list[int]) -> list[list[int]]:
+        with self.workers.watched():
+            return self.runner.drafts_of(req_indexes)
+
     def sample(self, masks: Masks | None) -> Callable[[], ModelRunnerOutput]:
         with self.workers.watched():
             wait = self.runner.sample(masks)

@@ -12,11 +12,12 @@ _CHEAPEST = Sampling(temperature=0, seed=0)
 
 
 class _SentStep(Struct, array_like=True):
-    requests: list[tuple[int, int, int, Sequence[int] | None, bool, bool]]  # without their specs
+    requests: list[tuple[int, int, int, Sequence[int] | None, bool, bool, int, int]]  # no specs
     new_requests: list[NewRequest]
     table_writes: list[TableWrite]
     state_moves: dict[int, StateMove]
     num_drafts: int
+    num_proposed: int
 
 
 def encode_step(scheduled: SchedulerOutput) -> bytes:
@@ -44,5 +45,10 @@ class StepDecoder:
         self._specs.update((new.req_index, new.spec) for new in sent.new_requests)
         requests = [ScheduledRequest(self._specs[each[0]], *each) for each in sent.requests]
         return SchedulerOutput(
-            requests, sent.new_requests, sent.table_writes, sent.state_moves, sent.num_drafts
+            requests,
+            sent.new_requests,
+            sent.table_writes,
+            sent.state_moves,
+            sent.num_drafts,
+            sent.num_proposed,
         )

@@ -18,6 +18,7 @@ from octavo_kernels.classes import checks_classes
 from octavo_kernels.dense.norm import Norm, normalize_twin, standardized
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.positions.rotation import check_angles, rotate_twin, turn
+from octavo_kernels.recurrent.batch import Drafts, count_of
 
 _SEQUENCES_PER_STEP = tl.constexpr(512)
 
@@ -29,6 +30,8 @@ class Pending(NamedTuple):
     starts: Tensor  # [sequences + 1]: sequence b has tokens starts[b] to starts[b + 1] - 1
     sources: Tensor  # [sequences]: the slot to read, or -1 for a sequence that begins here
     targets: Tensor  # [sequences]: the slot to write, which may be the source, or -1
+    # With these, a slot has the groups once more for each draft, as they stand after that draft.
+    drafts: Drafts | None = None
 
 
 class _Shape(NamedTuple):
@@ -71,12 +74,14 @@ def compress(
         raise ValueError("bias must have a row for each token of a group")
     rotated = check_angles(angles, width, device)
     check_tensor("positions", positions, (num_tokens,), torch.int32, device)
-    pool, starts, sources, targets = pending
-    num_seqs, entries = len(sources), (None, groups, 2, width)
+    pool, starts, sources, targets, drafts = pending
+    num_seqs, entries = len(sources), (None, None if drafts else groups, 2, width)
     check_tensor("pending.pool", pool, entries, torch.float32, device, strided_dims=1)
     check_tensor("pending.starts", starts, (num_seqs + 1,), torch.int32, device)
     check_tensor("pending.sources", sources, (num_seqs,), torch.int32, device)
     check_tensor("pending.targets", targets, (num_seqs,), torch.int32, device)
+    if drafts:
+        drafts.check("pending.drafts", num_seqs, device, pool.size(1) // groups - 1)
 
     gpu = launching.gpu_of(device)
     if gpu is None or not num_tokens or not num_seqs:
@@ -86,69 +91,86 @@ def compress(
         width, launching.power_of_two(width), ratio, groups,
         min(launching.power_of_two(groups * ratio), 16), projected.stride(0), pool.stride(0),
     )  # fmt: skip
-    shared, shape = (projected, bias, positions, pool, starts, sources), map(tl.constexpr, sizes)
-    constants = {"SHAPE": _Shape(*shape), "num_warps": 8}
+    counts, accepted = drafts[:2] if drafts else (None, None)
+    shared = projected, bias, positions, pool, starts, sources, accepted
+    constants = {"SHAPE": _Shape(*map(tl.constexpr, sizes)), "num_warps": 8}
     launching.launch(
         _finish_kernel, gpu, (num_tokens,), *shared, num_seqs, norm.weight, norm.eps, angles, out,
         ROTATED=rotated, **constants,
     )  # fmt: skip
-    launching.launch(_keep_kernel, gpu, (num_seqs,), *shared, targets, **constants)
+    launching.launch(_keep_kernel, gpu, (num_seqs,), *shared, targets, counts, **constants)
     return out
 
 
 def _twin(
     projected: Tensor, bias: Tensor, norm: Norm, angles: Tensor, positions: Tensor, pending: Pending
 ) -> Tensor:
-    ratio, (_, groups, _, width) = len(bias), pending.pool.shape
+    ratio, width = len(bias), len(norm.weight)
+    groups = bias.size(1) // width
     out = norm.weight.new_zeros(len(projected), width)
-    nothing = torch.tensor([0.0, NO_LOGIT.value], device=out.device)[:, None]
     starts = pending.starts.tolist() if len(out) else [0]
     check_starts("pending.starts", starts, len(out))
-    slots = pending.sources.tolist(), pending.targets.tolist()
-    for start, end, source, target in zip(starts, starts[1:], *slots, strict=False):
+    versions = pending.pool.unflatten(1, (-1, groups))
+    drafts = pending.drafts[:2] if pending.drafts else (torch.zeros_like(pending.sources),) * 2
+    columns = (each.tolist() for each in (pending.sources, pending.targets, *drafts))
+    for start, end, source, target, count, accepted in zip(
+        starts, starts[1:], *columns, strict=False
+    ):
         if start == end:
             continue
         first_row, skipped = divmod(int(positions[start]), ratio)
-        finished = (skipped + end - start) // ratio
-        num_rows = finished + groups
-        # Groups of [candidates, gates]: those that overlap the first row, then one for each row.
-        grid = nothing[:, None].repeat((num_rows + groups - 1) * ratio, 1, groups, width)
-        chunk = grid[(groups - 1) * ratio + skipped :][: end - start]
-        chunk.copy_(projected[start:end].unflatten(1, (2, groups, width)))
-        chunk[:, 1].add_(bias[positions[start:end] % ratio].view(-1, groups, width))
-        chunk[:, 1].mul_(LOG2_E.value)
-        grid = grid.unflatten(0, (-1, ratio))
-        kept = nothing.repeat(num_rows, 1, 1, width)
-        if source >= 0:
-            kept[:groups, 0] = pending.pool[source]
-        halves = (grid[half : half + num_rows, :, :, half] for half in range(groups))
-        candidates, gates = torch.cat([kept, *halves], 1).unbind(2)
-        largest = gates.amax(1)
-        weights = (gates - largest[:, None]).exp2()
-        pooled = (weights * candidates).sum(1) / weights.sum(1)
-        if target >= 0:
-            lse = largest + weights.sum(1).log2()
-            pending.pool[target] = torch.stack([pooled, lse], 1)[finished:]
+        earlier = versions[source, accepted].clone() if source >= 0 else None
+        for version, until in enumerate(range(end - count, end + 1)):
+            entries = _pool_twin(projected[start:until], bias, skipped, earlier, width)
+            if target >= 0:
+                versions[target, version] = entries[-groups:]
 
-        rows = normalize_twin(pooled[:finished], norm._replace(weight=norm.weight.float()))
-        turns = angles[first_row * ratio :: ratio][:finished].contiguous()
+        rows = normalize_twin(entries[:-groups, 0], norm._replace(weight=norm.weight.float()))
+        turns = angles[first_row * ratio :: ratio][: len(rows)].contiguous()
         rows = rotate_twin(rows[:, None], turns, adjacent=True, last=True)
         out[start + ratio - 1 - skipped : end : ratio] = rows[:, 0]
     return out
 
 
+def _pool_twin(
+    projected: Tensor, bias: Tensor, skipped: int, earlier: Tensor | None, width: int
+) -> Tensor:
+    """One sequence's entries [rows, 2, width]: the finished rows, and then the unfinished."""
+    ratio, groups, length = len(bias), bias.size(1) // width, len(projected)
+    nothing = torch.tensor([0.0, NO_LOGIT.value], device=bias.device)[:, None]
+    num_rows = (skipped + length) // ratio + groups
+    # Groups of [candidates, gates]: those that overlap the first row, then one for each row.
+    grid = nothing[:, None].repeat((num_rows + groups - 1) * ratio, 1, groups, width)
+    chunk = grid[(groups - 1) * ratio + skipped :][:length]
+    chunk.copy_(projected.unflatten(1, (2, groups, width)))
+    chunk[:, 1].add_(bias[torch.arange(skipped, skipped + length) % ratio].view(-1, groups, width))
+    chunk[:, 1].mul_(LOG2_E.value)
+    grid = grid.unflatten(0, (-1, ratio))
+    kept = nothing.repeat(num_rows, 1, 1, width)
+    if earlier is not None:
+        kept[:groups, 0] = earlier
+    halves = (grid[half : half + num_rows, :, :, half] for half in range(groups))
+    candidates, gates = torch.cat([kept, *halves], 1).unbind(2)
+    largest = gates.amax(1)
+    weights = (gates - largest[:, None]).exp2()
+    pooled = (weights * candidates).sum(1) / weights.sum(1)
+    return torch.stack([pooled, largest + weights.sum(1).log2()], 1)
+
+
 @triton.jit
 def _pool(
-    inputs: tl.tuple, sequence: tl.tensor, row: tl.tensor, SHAPE: tl.constexpr
+    inputs: tl.tuple, accepted: tl.tensor, sequence: tl.tensor, end: tl.tensor, row: tl.tensor,
+    SHAPE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The entry for all that a sequence has had of `row`: its candidate, and its gate in base 2."""
+    """The entry for `row` as of the tokens before `end`: its candidate, and its gate in base 2."""
     projected, bias, positions, pool, starts, sources = inputs
     WIDTH: tl.constexpr = SHAPE.width
-    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    start = tl.load(starts + sequence)
     source, first_position = tl.load(sources + sequence), tl.load(positions + start)
     channels = tl.arange(0, SHAPE.block)
     ahead = row - first_position // SHAPE.ratio
     kept = channels < tl.where((source >= 0) & (ahead < SHAPE.groups), WIDTH, 0)
+    ahead += accepted * SHAPE.groups
     entry = pool + source.to(tl.int64) * SHAPE.slot_stride + ahead * 2 * WIDTH + channels
     weighted, largest = tl.load(entry, kept, 0.0), tl.load(entry + WIDTH, kept, NO_LOGIT)
     total = tl.full((SHAPE.block,), 1.0, tl.float32)
@@ -170,8 +192,8 @@ def _pool(
 @triton.jit(do_not_specialize=["num_seqs"])
 def _finish_kernel(
     projected: tl.tensor, bias: tl.tensor, positions: tl.tensor,
-    pool: tl.tensor, starts: tl.tensor, sources: tl.tensor, num_seqs: tl.tensor,
-    gain: tl.tensor, eps: tl.tensor, angles: tl.tensor, out: tl.tensor,
+    pool: tl.tensor, starts: tl.tensor, sources: tl.tensor, accepted_counts: tl.tensor,
+    num_seqs: tl.tensor, gain: tl.tensor, eps: tl.tensor, angles: tl.tensor, out: tl.tensor,
     SHAPE: tl.constexpr, ROTATED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_kernel_start(PDL)
@@ -190,7 +212,8 @@ def _finish_kernel(
     row = tl.zeros((SHAPE.block,), tl.float32)
     if finishes:
         inputs = projected, bias, positions, pool, starts, sources
-        row, _gate = _pool(inputs, sequence, position // SHAPE.ratio, SHAPE)
+        accepted = count_of(accepted_counts, sequence)
+        row, _gate = _pool(inputs, accepted, sequence, token + 1, position // SHAPE.ratio, SHAPE)
         row = standardized(row, inside, eps, SHAPE.width, False)
         even, odd = tl.split(
             tl.reshape(row * tl.load(gain + channels, inside, 0.0), (SHAPE.block // 2, 2))
@@ -207,8 +230,8 @@ def _finish_kernel(
 @triton.jit
 def _keep_kernel(
     projected: tl.tensor, bias: tl.tensor, positions: tl.tensor,
-    pool: tl.tensor, starts: tl.tensor, sources: tl.tensor, targets: tl.tensor,
-    SHAPE: tl.constexpr, PDL: tl.constexpr,
+    pool: tl.tensor, starts: tl.tensor, sources: tl.tensor, accepted_counts: tl.tensor,
+    targets: tl.tensor, draft_counts: tl.tensor, SHAPE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_kernel_start(PDL)
     sequence = tl.program_id(0)
@@ -219,11 +242,19 @@ def _keep_kernel(
 
     if (start < end) & (target >= 0):
         inputs = projected, bias, positions, pool, starts, sources
-        unfinished = (tl.load(positions + end - 1) + 1) // SHAPE.ratio
-        # Entries only move towards the front, so none is overwritten before it is read.
-        for ahead in tl.static_range(SHAPE.groups):
-            candidate, gate = _pool(inputs, sequence, unfinished + ahead, SHAPE)
-            tl.debug_barrier()
-            entry = pool + target * SHAPE.slot_stride + ahead * 2 * SHAPE.width + channels
-            tl.store(entry, candidate, channels < SHAPE.width)
-            tl.store(entry + SHAPE.width, gate, channels < SHAPE.width)
+        accepted, count = count_of(accepted_counts, sequence), count_of(draft_counts, sequence)
+        # No entry is overwritten before it is read: the source's version is written last, and
+        # within it entries only move towards the front.
+        for turn_number in range(count + 1):
+            version = (accepted + 1 + turn_number) % (count + 1)
+            until = end - count + version
+            unfinished = (tl.load(positions + until - 1) + 1) // SHAPE.ratio
+            entries = pool + target * SHAPE.slot_stride + version * SHAPE.groups * 2 * SHAPE.width
+            for ahead in tl.static_range(SHAPE.groups):
+                candidate, gate = _pool(
+                    inputs, accepted, sequence, until, unfinished + ahead, SHAPE
+                )
+                tl.debug_barrier()
+                entry = entries + ahead * 2 * SHAPE.width + channels
+                tl.store(entry, candidate, channels < SHAPE.width)
+                tl.store(entry + SHAPE.width, gate, channels < SHAPE.width)

@@ -32,6 +32,13 @@ class Drafts(NamedTuple):
     accepted: Tensor
     most: int  # A sequence with drafts has at most this many, and one token before them.
 
+    def check(self, name: str, num_seqs: int, device: torch.device, room: int) -> None:
+        """A state has `room` for this many drafts."""
+        check_tensor(f"{name}.counts", self.counts, (num_seqs,), torch.int32, device)
+        check_tensor(f"{name}.accepted", self.accepted, (num_seqs,), torch.int32, device)
+        if not 0 <= self.most <= room:
+            raise ValueError(f"{name}.most must be from 0 to {room}, not {self.most}")
+
 
 class StateSpan(NamedTuple):
     """One sequence of a `StateBatch`, for the twins."""
@@ -71,11 +78,8 @@ class StateBatch(NamedTuple):
         shape = self.sources.shape
         check_tensor("batch.targets", self.targets, shape, torch.int32, device)
         check_tensor("batch.starts", self.starts, (len(self.sources) + 1,), torch.int32, device)
-        if drafts := self.drafts:
-            check_tensor("batch.drafts.counts", drafts.counts, shape, torch.int32, device)
-            check_tensor("batch.drafts.accepted", drafts.accepted, shape, torch.int32, device)
-            if not 0 <= drafts.most <= room:
-                raise ValueError(f"batch.drafts.most must be from 0 to {room}, not {drafts.most}")
+        if self.drafts:
+            self.drafts.check("batch.drafts", len(self.sources), device, room)
 
     def spans(self, num_tokens: int, room: int) -> Iterator[StateSpan]:
         """The sequences that touch a state."""

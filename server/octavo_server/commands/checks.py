@@ -4,7 +4,6 @@ A check imports what it needs only if its flag is given, as the engine's start w
 """
 
 import argparse
-import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,6 +13,7 @@ from typing import Any
 
 from octavo.errors import StartupError
 from octavo.options import EngineOptions
+from octavo_server.engine_flags import given_options
 from octavo_server.settings import Settings, given_settings
 
 Check = Callable[[], object]
@@ -34,12 +34,12 @@ def run_checks(checks: Iterable[Check]) -> None:
 def flag_checks(args: argparse.Namespace) -> Iterator[Check]:
     """Each flag is tried alone, so that no problem hides another."""
     yield partial(_check_places, args)
-    names = [field.name for field in dataclasses.fields(EngineOptions) if field.name != "model"]
-    options = {name: getattr(args, name) for name in names}
+    options = given_options(args)
     for name, value in options.items():
-        yield partial(EngineOptions, model="", **{name: value})
-    together = {name: options[name] for name in ("deterministic", "tensor_parallel_size")}
-    yield partial(EngineOptions, model="", **together)
+        needed = {"load_format": "dummy"} if name == "speculative_config" else {}
+        yield partial(EngineOptions, **{"model": "", name: value, **needed})
+    for names in ({"deterministic", "tensor_parallel_size"}, {"speculative_config", "load_format"}):
+        yield partial(EngineOptions, model="", **{k: v for k, v in options.items() if k in names})
 
     settings = given_settings(args)
     for name, value in settings.items():

@@ -1,7 +1,6 @@
 """`octavo serve`: its flags, and the order in which the server starts."""
 
 import argparse
-import json
 import os
 import signal
 import socket
@@ -16,7 +15,7 @@ from octavo.options import EngineOptions
 from octavo.streams import ignore_stderr_failures
 from octavo_server.commands.checks import Check, flag_checks, run_checks
 from octavo_server.commands.vllm_flags import add_vllm_flags, review_vllm_flags
-from octavo_server.engine_flags import add_engine_flags, engine_options
+from octavo_server.engine_flags import add_engine_flags, engine_options, json_object, json_value
 from octavo_server.settings import Settings
 
 _SWITCH = argparse.BooleanOptionalAction
@@ -90,7 +89,7 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--chat-template", metavar="FILE", help="a Jinja file, or the template itself")
     add(
         "--default-chat-template-kwargs",
-        type=_json_object,
+        type=json_object,
         metavar="JSON",
         help="variables for the chat template, such as enable_thinking",
     )
@@ -103,13 +102,13 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--override-generation-config",
-        type=_json_object,
+        type=json_object,
         metavar="JSON",
         help="sampling defaults, such as temperature; max_new_tokens is also a limit",
     )
     add(
         "--structured-outputs-config",
-        type=_json_object,
+        type=json_object,
         metavar="JSON",
         help="settings for constrained answers, such as disable_any_whitespace",
     )
@@ -158,18 +157,5 @@ def keep_front_end_light() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
-def _json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"not valid JSON ({error})") from None
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := _json(text), dict):
-        raise argparse.ArgumentTypeError("expected a JSON object")
-    return value
-
-
 def _origins(text: str) -> list[str]:
-    return [str(origin) for origin in _json(text)] if text.startswith("[") else [text]
+    return [str(origin) for origin in json_value(text)] if text.startswith("[") else [text]

@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-_FLAG = re.compile(r"(?P<flag>--[\w-]+|-cc)(?:\.(?P<keys>[\w.-]+))?(?:=(?P<value>.*))?", re.DOTALL)
+_FLAG = re.compile(
+    r"(?P<flag>--[\w-]+|-cc|-sc)(?:\.(?P<keys>[\w.-]+))?(?:=(?P<value>.*))?", re.DOTALL
+)
 
 
 def respell(words: Iterable[str]) -> list[str]:

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
+from prometheus_client.parser import text_string_to_metric_families
 
 from octavo.bench import BenchError
 from octavo_server.load.conversation import Message, Turn
@@ -88,6 +89,18 @@ async def word_level_vocabulary(
         case {"prompt": str(text)} if len(set(text.split())) == len(request["tokens"]):
             return text.split()
     return None
+
+
+async def draft_counts(session: aiohttp.ClientSession, root: str) -> tuple[float, float]:
+    """How often the server has verified drafts, and how many it accepted. Zeros if it is silent."""
+    try:
+        async with session.get(f"{root}/metrics", timeout=_PROBE_TIMEOUT) as response:
+            families = text_string_to_metric_families(await response.text())
+        totals = {each.name: sum(sample.value for sample in each.samples) for each in families}
+    except (aiohttp.ClientError, TimeoutError, ValueError):
+        totals = {}
+    prefix = "vllm:spec_decode_num"
+    return totals.get(f"{prefix}_drafts", 0), totals.get(f"{prefix}_accepted_tokens", 0)
 
 
 @dataclass

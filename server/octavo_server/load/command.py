@@ -8,6 +8,7 @@ import resource
 import secrets
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from operator import sub
 from pathlib import Path
 
 import uvloop
@@ -19,6 +20,7 @@ from octavo.bench.workloads import WARMUP_OUTPUT_LEN
 from octavo_server.load.client import (
     Client,
     choose_model,
+    draft_counts,
     open_session,
     server_root,
     word_level_vocabulary,
@@ -63,8 +65,11 @@ async def _sweep(args: argparse.Namespace, plan: Plan) -> None:
         # Saved and printed in a way that keeps the finished loads if the sweep is interrupted.
         try:
             for load in plan.loads:
+                before = await draft_counts(session, root)
                 recording = await _measure(client, source, plan.num_prompts(load), load, args.seed)
-                run.points.append(summarize(load, recording, run.goodput_limits_ms))
+                run.points.append(point := summarize(load, recording, run.goodput_limits_ms))
+                verified, accepted = map(sub, await draft_counts(session, root), before)
+                point.accepted_length = 1 + accepted / verified if verified > 0 else None
                 if args.result_filename:
                     save_run(run, args.result_filename)
                 if not run.points[-1].num_served:

@@ -52,6 +52,9 @@ class Point(msgspec.Struct, kw_only=True):
     client_cpu_share: float
     client_lag_ms: Distribution | None
     warnings: list[str]
+    accepted_length: float | None = (
+        None  # tokens for each step with drafts, by the server's metrics
+    )
 
     @property
     def num_failed(self) -> int:

@@ -25,6 +25,8 @@ def print_run(run: Run) -> None:
 def _throughput_table(run: Run) -> Table:
     limits = ", ".join(f"{name} <= {ms:g} ms" for name, ms in run.goodput_limits_ms.items())
     headers = ["served", "failed", "req/s", "input\ntok/s", "output\ntok/s", "input\ncached"]
+    speculates = any(point.accepted_length for point in run.points)
+    headers += ["accepted\nlength"] if speculates else []
     table = _table([*headers, "good\nreq/s"] if limits else headers)
     table.caption = f"good: {limits}" if limits else None
     for point in run.points:
@@ -36,6 +38,8 @@ def _throughput_table(run: Run) -> Table:
             _number(point.output_tokens_per_s),
             _cached_share(point),
         ]
+        if speculates:
+            cells.append(_number(point.accepted_length))
         if limits:
             cells.append(f"{_number(point.good_requests_per_s)} ({point.good_share:.0%})")
         table.add_row(str(point.load), *cells)
