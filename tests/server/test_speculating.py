@@ -29,7 +29,9 @@ def test_answers_metrics_the_status_line_and_the_load_tester(
 ):
     """The model drafts for itself, so every draft is accepted."""
     pinned = ["-sc.num_speculative_tokens_per_batch_size", "[[1, 64, 2]]"]
-    with Server(model_folder, *SMALL, "--spec-model", model_folder, *pinned) as server:
+    with Server(
+        model_folder, *SMALL, "--spec-method=draft_model", "--spec-model", model_folder, *pinned
+    ) as server:
         fields = {"model": "", "prompt": "Hello", "max_tokens": 31, "temperature": 1, "seed": 3}
         fields["extra_body"] = {"ignore_eos": True}
         chunks = list(server.ready().client.completions.create(stream=True, **fields))
