@@ -120,7 +120,8 @@ def choose_expert_tile(most_tokens: int, share: float, operands: Operands) -> Ti
     Further tiles would read an expert's weights again, so there is room above the mean. That costs
     little, since a tile with few tokens multiplies only a quarter of its rows.
     """
-    rows = min(max(launching.power_of_two(int(2 * share * most_tokens)), 64), 256, most_tokens)
+    rows = launching.power_of_two(int(2 * share * most_tokens))
+    rows = min(max(rows, 64), 256, max(most_tokens, 8))
     columns = 2 * _COLUMNS if rows == 128 and not operands.is_widened else _COLUMNS
     return _filled(rows, columns, 2, operands)._replace(tail_rows=rows // 4 if rows >= 64 else 0)
 
