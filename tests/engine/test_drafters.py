@@ -87,9 +87,17 @@ def test_logits_are_the_oracle_s(name, tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", DRAFTERS)
-def test_graphs_draft_as_plain_calls_do(name, tmp_path):
+def test_graphs_draft_as_plain_calls_do(name, tmp_path, monkeypatch):
     """Under synthetic acceptance, the drafts themselves become the answers."""
     target, config, _ = save_pair(name, tmp_path)
+    empty = torch.empty
+
+    def poisoned(*args, **options):
+        """An index that is used before it is written is out of range."""
+        tensor = empty(*args, **options)
+        return tensor.fill_(1 << 30) if tensor.dtype in (torch.int32, torch.int64) else tensor
+
+    monkeypatch.setattr(torch, "empty", poisoned)
     tokens = []
     for is_eager in (True, False):
         engine = start_engine(target, **pinned(**config), enforce_eager=is_eager)

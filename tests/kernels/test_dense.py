@@ -213,6 +213,7 @@ def test_fp8_inputs(group_size, shape, rows):
     weight, values = random_matrix(Format("fp8", group_size, fp8_inputs=True), *shape, dtype=HALF)
     weight.scales[::3, 0], values[::3, : group_size or None] = 0, 0
     x, bias = randn(rows, shape[1], dtype=HALF), randn(shape[0], dtype=HALF)
+    x[:, 0] = 251 / 32  # with a prime as the largest, no value falls halfway between two codes
     expected = reference_activation(rounded_to_fp8(x.double()) @ values.T + bias, "silu", True)
     assert_near(linear(x, weight, bias, activation="silu", gated=True), expected, HALF)
     sizes = 2.0 ** torch.randint(-20, 20, (rows, 1), device=DEVICE).to(HALF)

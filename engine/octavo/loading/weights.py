@@ -94,7 +94,9 @@ class Weights:
         return one.dtype != other.dtype or not torch.equal(one, other)
 
     def empty(self, *shape: Width, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.empty([*map(held, shape)], dtype=dtype or self.dtype, device=self.device)
+        # The warm-up runs before the files are read, and indexes with what it finds here.
+        allocate = torch.zeros if dtype in (torch.int32, torch.int64) else torch.empty
+        return allocate([*map(held, shape)], dtype=dtype or self.dtype, device=self.device)
 
     def matrix(self, out_width: int, in_width: int) -> Tensor:
         return allocate_weight(out_width, in_width, self.dtype, self.device)
