@@ -160,6 +160,22 @@ def check_closeness(case, oracles, specs, answers):
         assert ours.max() < 2 * theirs.max()
 
 
+@pytest.mark.parametrize("count", [1, 3, 20])
+def test_graphs_sample_as_plain_calls_do(engine, count):
+    """Asking for logprobs keeps a step out of the sampler's graphs."""
+    answers = []
+    for logprobs in (None, 0):
+        specs = [
+            EngineRequest(
+                i, [5 + i] * 9, 12, Sampling(seed=i, top_k=50, presence_penalty=0.5),
+                logprobs=logprobs, cache_salt=f"{count} {logprobs}",
+            )
+            for i in range(count)
+        ]  # fmt: skip
+        answers.append([answer.tokens for answer in run(engine, specs).values()])
+    assert answers[0] == answers[1] and len(set(answers[0][0])) > 1
+
+
 def test_nothing_compiles_or_waits_once_ready(engine):
     sampling = Sampling(top_k=9, top_p=0.9, min_p=0.01, presence_penalty=0.5, logit_bias={7: 2.0})
     options = [{}, {"logprobs": 0, "sampling": sampling}, {"prompt_logprobs": 3}]

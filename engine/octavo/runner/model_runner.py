@@ -17,6 +17,8 @@ from octavo.runner.sampler import Hidden, Masks, Sampler
 from octavo.scheduling.output import SchedulerOutput
 from octavo_kernels import batch_invariant, overlapped_launches, unchecked
 
+_MOST_GRAPHED_DRAWS = 32
+
 
 class Speculator(Protocol):
     """Writes the next step's drafts into the requests' progress. See `octavo.speculation`."""
@@ -50,9 +52,9 @@ class ModelRunner:
         shares = any(shares for _, shares in cache.attentions)
         first_table = self.tables.host_blocks[0] if shares else None
         self._arranger = Arranger(first_table, cache.config.block_size)
-        self.sampler = Sampler(model, self.tables.progress, seed)
-        self.states = model.embedding.new_empty(max_num_tokens, model.embedding.size(1))
         self.graphs = Graphs()
+        self.sampler = Sampler(model, self.tables.progress, seed, self.graphs)
+        self.states = model.embedding.new_empty(max_num_tokens, model.embedding.size(1))
         self.speculator: Speculator | None = None
         self._padding: Padding | None = None
         self._step: tuple[SchedulerOutput, BatchShape, Hidden]  # between its two calls
@@ -94,8 +96,15 @@ class ModelRunner:
         shapes = sorted((shape for each in by_count for shape in each), reverse=True)
         self.graphs.capture(self._run_model, shapes)
         self._padding = Padding(by_count, max_padded)
-        if self.speculator:
-            with self.computing():
+        with self.computing():
+            if not self.group:  # or one rank could replay a collective that another launches
+                counts = range(1, min(*limits[:2], _MOST_GRAPHED_DRAWS) + 1)
+                exact = [BatchShape(count, False, 0) for count in counts]
+                tokens = {
+                    s.num_tokens: self.inputs.tokens(self._padding.pad(s) or s) for s in exact
+                }
+                self.sampler.capture_graphs(self.states, tokens)
+            if self.speculator:
                 self.speculator.capture_graphs(shapes, draft_counts)
 
     def on_failure(self, report: Callable[[str], None]) -> None:

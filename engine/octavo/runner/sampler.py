@@ -14,6 +14,7 @@ from torch import Tensor
 from octavo.constraints.bitmask import num_words
 from octavo.models.base import CausalModel
 from octavo.runner.arrangement import Arrangement
+from octavo.runner.graphs import Graphs
 from octavo.runner.output import PendingLogprobs, PendingOutput
 from octavo.runner.transfer import download, upload, upload_into
 from octavo.scheduling.output import NewRequest, ScheduledRequest
@@ -40,13 +41,18 @@ class Masks(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, model: CausalModel, progress: Tensor, seed: int | None) -> None:
+    def __init__(
+        self, model: CausalModel, progress: Tensor, seed: int | None, graphs: Graphs
+    ) -> None:
         self._model, self._progress, self._device = model, progress, progress.device
         self._settings = np.zeros(len(progress), SETTINGS)
         self._biases: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # tokens and amounts
         self._seen = progress.new_empty(len(progress), model.vocab_size, dtype=torch.int16)
         most_draws = len(progress) * progress.size(1)  # more than a token and its drafts for each
         self._draws = progress.new_zeros(most_draws, 2)
+        self._step_settings = progress.new_zeros(most_draws, SETTINGS.itemsize // 4)
+        self._graphs = graphs
+        self._graphed: dict[int, tuple[Tensor, StepTokens]] = {}  # by the number of draws
         self._no_masks = progress.new_zeros(1, num_words(model.vocab_size))
         self._seeds = random.Random(seed)
         # For benchmarks: changes the draws of a step with drafts, before they are compared.
@@ -91,12 +97,18 @@ class Sampler:
                 self._score_prompt(each, hidden.states[start:end], output)
         if drawing:
             self._draw(hidden, drawing, places, masks, output)
+            output.progress = download(self._progress)
         if self._device.type == "cuda":
             output.done = torch.cuda.Event()
             output.done.record()
         else:
             output.finished_at = perf_counter()
         return output
+
+    def capture_graphs(self, states: Tensor, tokens: dict[int, StepTokens]) -> None:
+        """By number of draws. A small model's step takes less time than launching these does."""
+        self._graphed = {count: (states[:count], each) for count, each in tokens.items()}
+        self._graphs.capture(self._draw_plainly, sorted(tokens, reverse=True))
 
     def draft_settings(self, req_indexes: np.ndarray) -> np.ndarray:
         """For `draw_drafts`, as int32 [requests, words]."""
@@ -125,17 +137,23 @@ class Sampler:
         output: PendingOutput,
     ) -> None:
         """For each draw, `drawing` has its request and `places` its token's place in the batch."""
-        if places[-1] == len(places) - 1:
-            states = hidden.states[: len(places)]
+        count, is_run = len(places), places[-1] == len(places) - 1
+        settings, output.draws = self._step_settings[:count], self._draws[:count]
+        upload_into(settings, self._settings_of(drawing, places, hidden.arranged, masks))
+        is_scored = any(each.spec.logprobs is not None for each in output.requests)
+        is_plain = is_run and not (masks or is_scored or self._biases or self.override_draws)
+        if is_plain and count in self._graphed and self._graphed[count][1] is hidden.tokens:
+            self._graphs.run(self._draw_plainly, count)
+            return
+        if is_run:
+            states = hidden.states[:count]
         else:
             output.places = upload(np.array(places), self._device)
             states = hidden.states.index_select(0, output.places)
-        settings = self._settings_of(drawing, places, hidden.arranged, masks)
         bits = self._no_masks if masks is None else masks.bits.to(self._device, non_blocking=True)
-        output.draws = draws = self._draws[: len(places)]
-        is_scored = any(each.spec.logprobs is not None for each in output.requests)
+        draws = output.draws
         at_once = _SCORED_AT_ONCE if is_scored else _AT_ONCE
-        for start in range(0, len(places), at_once):
+        for start in range(0, count, at_once):
             some = slice(start, start + at_once)
             requests, logits = drawing[some], self._model.logits(states[some])
             scored = [i for i, each in enumerate(requests) if each.spec.logprobs is not None]
@@ -153,7 +171,12 @@ class Sampler:
         if self.override_draws and hidden.arranged.decode_width > 1:
             self.override_draws(draws, hidden)
         accept(draws, settings, hidden.tokens, self._seen, self._progress)
-        output.progress = download(self._progress)
+
+    def _draw_plainly(self, count: int) -> None:
+        states, tokens = self._graphed[count]
+        settings, draws = self._step_settings[:count], self._draws[:count]
+        sample(self._model.logits(states), settings, tokens, self._seen, self._no_masks, draws)
+        accept(draws, settings, tokens, self._seen, self._progress)
 
     def _settings_of(
         self,
@@ -161,7 +184,7 @@ class Sampler:
         places: list[int],
         arranged: Arrangement,
         masks: Masks | None,
-    ) -> Tensor:
+    ) -> np.ndarray:
         settings = self._settings.take([each.req_index for each in drawing])
         settings["batch_index"] = places
         if (width := arranged.decode_width) > 1:
@@ -174,7 +197,7 @@ class Sampler:
             first_mask[req_indexes] = firsts
             firsts = first_mask[settings["req_index"]]
             settings["mask_row"] = np.where(firsts < 0, -1, firsts + settings["drafts_before"])
-        return upload(settings.view(np.int32).reshape(len(drawing), -1), self._device)
+        return settings.view(np.int32).reshape(len(drawing), -1)
 
     def _add_biases(self, logits: Tensor, requests: list[ScheduledRequest]) -> None:
         biases = [
