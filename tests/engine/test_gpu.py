@@ -167,7 +167,7 @@ def test_graphs_sample_as_plain_calls_do(engine, count):
     for logprobs in (None, 0):
         specs = [
             EngineRequest(
-                i, [5 + i] * 9, 12, Sampling(seed=i, top_k=50, presence_penalty=0.5),
+                i, [5 + i] * 9, 12, Sampling(seed=i, top_k=50, temperature=500, presence_penalty=2),
                 logprobs=logprobs, cache_salt=f"{count} {logprobs}",
             )
             for i in range(count)

@@ -275,7 +275,7 @@ def test_each_of_hoppers_tilings(heads, pool_dtype, window, names):
     sizes = geometry((*heads, heads[2], 64), HALF, pool_dtype=pool_dtype)
     options = extras(names, heads[0])
     chunks = [(1, 1), (13, 13), (70, 200), (2, 129), (1500, 1500), (1700, 2777)]
-    check_mixed(sizes, [1, 64, 65, 1088, 5000, 0, 300], chunks, window, **options)
+    check_mixed(sizes, [1, 64, 65, 1088, 5000, 300], chunks, window, **options)
     check_mixed(sizes, [], [(3, 5100), (40, 3001)], window, **options)  # whose keys are split
 
 

@@ -30,7 +30,6 @@ from octavo_kernels.recurrent.heads import (
     unit_scales,
 )
 
-_MODE = 1
 _DECAY_WIDTH = tl.constexpr(DECAY_WIDTH)
 
 
@@ -55,14 +54,12 @@ def advance_by_tokens(
     num_warps = max(heads.KEY_BLOCK * heads.VALUE_BLOCK // 2048, 1)
     grid = heads.VALUE_HEADS, count_lanes(batch, heads.VALUE_HEADS, gpu)
     at_once = max(16 // num_warps * gpu.num_sms // heads.VALUE_HEADS, 1)
-    if _MODE >= 2:
-        grid = heads.VALUE_HEADS, min(at_once, len(batch.sources))
     aligned = (heads.KEY_DIM | heads.VALUE_DIM | states.stride(0) | states.data_ptr()) % 16 == 0
     launching.launch(
         _delta_step_kernel, gpu, grid,
         qkv, qkv.stride(0), *gates.arguments(), states, states.stride(0), *recording, *epilogue,
         out, *batch.arguments(), len(batch.sources), longest, heads.constants(),
-        AHEAD=at_once if gpu.architecture >= 90 and aligned and _MODE % 3 else 0,
+        AHEAD=at_once if gpu.architecture >= 90 and aligned else 0,
         SINGLE=longest == 1 and records is None, num_warps=num_warps, num_stages=1, maxnreg=128,
     )  # fmt: skip
 
