@@ -45,8 +45,9 @@ def test_answers_metrics_the_status_line_and_the_load_tester(
         assert server.metric("spec_decode_num_accepted_tokens_per_pos_total", position="1") == 10
         assert server.metric("inter_token_latency_seconds_count") == 10
 
-        load = "--num-prompts 2 --vocab-size 500 --input-len 8 --output-len 16 --ignore-eos --result-filename"
-        main(["bench", "serve", "--base-url", server.url, *load.split(), str(tmp_path / "run")])
+        load = "--num-prompts 2 --vocab-size 500 --input-len 8 --output-len 16 --ignore-eos"
+        result = f"--result-filename={tmp_path / 'run'}"
+        main(["bench", "serve", "--base-url", server.url, *load.split(), result])
         assert load_run(tmp_path / "run").points[0].accepted_length == 3
         assert re.search(r"accepted(?s:.*)3\.00", capsys.readouterr().out)
         wait_for(lambda: "accepted length 3.00" in server.log)

@@ -39,7 +39,7 @@ def choose_rows(sizes: PagedGeometry, num_queries: int) -> int:
     return min(padded_width(sizes.group * num_queries), most)
 
 
-@triton.jit(do_not_specialize=["num_seqs", "num_queries"])
+@triton.jit(do_not_specialize=["num_seqs"])
 def decode_kernel(
     q: tl.tensor, k_pool: tl.tensor, v_pool: tl.tensor, out: tl.tensor, scale: tl.tensor,
     sinks: tl.tensor, slopes: tl.tensor, kv_scales: tl.tensor,

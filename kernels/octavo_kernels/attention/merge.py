@@ -10,7 +10,7 @@ MAX_TOKEN_PROGRAMS = 256
 FEW_TOKENS = 64  # up to here, many small programs are the quickest
 
 
-@triton.jit(do_not_specialize=["num_seqs", "num_queries"])
+@triton.jit(do_not_specialize=["num_seqs"])
 def merge_kernel(
     out: tl.tensor, sinks: tl.tensor, parts: tl.tensor, part_lse: tl.tensor,
     lengths: tl.tensor, split_seqs: tl.tensor, num_seqs: tl.tensor, num_queries: tl.tensor,

@@ -293,7 +293,7 @@ def _consume(
             _store_result(sums, results, piece, num_queries, value_scale, sinks, SHAPE, PAIRED)
 
 
-@gluon.jit(do_not_specialize=["num_seqs", "num_queries"])
+@gluon.jit(do_not_specialize=["num_seqs"])
 def hopper_decode_kernel(
     q: gl.tensor, k_pool: gl.tensor, v_pool: gl.tensor, out: gl.tensor, scale: gl.tensor,
     sinks: gl.tensor, slopes: gl.tensor, kv_scales: gl.tensor,
