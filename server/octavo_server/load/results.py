@@ -31,7 +31,7 @@ class Distribution(msgspec.Struct):
     max: float
 
 
-class Point(msgspec.Struct, kw_only=True):
+class Point(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The result at one load. Tokens, rates and latencies are those of served requests alone."""
 
     load: Load
@@ -52,9 +52,7 @@ class Point(msgspec.Struct, kw_only=True):
     client_cpu_share: float
     client_lag_ms: Distribution | None
     warnings: list[str]
-    accepted_length: float | None = (
-        None  # tokens for each step with drafts, by the server's metrics
-    )
+    accepted_length: float | None = None  # tokens a step with drafts, by the metrics
 
     @property
     def num_failed(self) -> int:
