@@ -88,6 +88,8 @@ class Cache:
             rows, q.split(query_counts), out.split(query_counts), strict=True
         ):
             k, v = self.dense[0][row], self.dense[-1][row][..., : sizes.value_dim]
+            if not len(k) and batch.plan is not None:
+                continue  # padding gets zeros only without a plan
             assert_near(
                 actual, reference(queries.double(), k.double(), v.double(), **options), sizes.dtype
             )
@@ -275,7 +277,7 @@ def test_each_of_hoppers_tilings(heads, pool_dtype, window, names):
     sizes = geometry((*heads, heads[2], 64), HALF, pool_dtype=pool_dtype)
     options = extras(names, heads[0])
     chunks = [(1, 1), (13, 13), (70, 200), (2, 129), (1500, 1500), (1700, 2777)]
-    check_mixed(sizes, [1, 64, 65, 1088, 5000, 300], chunks, window, **options)
+    check_mixed(sizes, [1, 64, 65, 1088, 5000, 0, 300], chunks, window, **options)
     check_mixed(sizes, [], [(3, 5100), (40, 3001)], window, **options)  # whose keys are split
 
 

@@ -106,7 +106,7 @@ class Sampler:
         return output
 
     def capture_graphs(self, states: Tensor, tokens: dict[int, StepTokens]) -> None:
-        """By number of draws. A small model's step takes less time than launching these does."""
+        """One for each number of draws in `tokens`, to spare the host four launches a step."""
         self._graphed = {count: (states[:count], each) for count, each in tokens.items()}
         self._graphs.capture(self._draw_plainly, sorted(tokens, reverse=True))
 
@@ -142,6 +142,7 @@ class Sampler:
         upload_into(settings, self._settings_of(drawing, places, hidden.arranged, masks))
         is_scored = any(each.spec.logprobs is not None for each in output.requests)
         is_plain = is_run and not (masks or is_scored or self._biases or self.override_draws)
+        # A graph reads the tokens where it was captured, and their place depends on the padding.
         if is_plain and count in self._graphed and self._graphed[count][1] is hidden.tokens:
             self._graphs.run(self._draw_plainly, count)
             return

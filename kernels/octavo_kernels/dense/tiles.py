@@ -121,7 +121,7 @@ def choose_expert_tile(most_tokens: int, share: float, operands: Operands) -> Ti
     little, since a tile with few tokens multiplies only a quarter of its rows.
     """
     rows = launching.power_of_two(int(2 * share * most_tokens))
-    rows = min(max(rows, 64), 256, max(most_tokens, 8))
+    rows = min(max(rows, 64), 256, max(most_tokens, 8))  # the tensor cores take 8 or more
     columns = 2 * _COLUMNS if rows == 128 and not operands.is_widened else _COLUMNS
     return _filled(rows, columns, 2, operands)._replace(tail_rows=rows // 4 if rows >= 64 else 0)
 
