@@ -61,9 +61,16 @@ def in_fp8(name, weight):
     return {name: codes.view(weight.shape), f"{name}_scale_inv": scales[:, 0, :, 0].clone()}
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe"])
-def test_the_published_form_in_chunks_that_end_anywhere(model_type, tmp_path):
-    model = save_as_published(model_type, tmp_path)
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("qwen3_5", {}),
+        ("qwen3_5_moe", {}),
+        ("qwen3_5_moe", {"shared_expert_intermediate_size": 32}),  # joins the others' stack
+    ],
+)
+def test_the_published_form_in_chunks_that_end_anywhere(model_type, changes, tmp_path):
+    model = save_as_published(model_type, tmp_path, **changes)
     # Without prefix caching, nothing moves a chunk's end to a block boundary.
     engine = start_engine(tmp_path, max_num_batched_tokens=71, enable_prefix_caching=False)
     specs = [request(words(length), number=length) for length in (2, 68, 150, 3)]

@@ -57,6 +57,18 @@ def test_route(name):
         assert len(set(experts) & set(range(count))) == routing.top_k
 
 
+@pytest.mark.parametrize("shared", ["plain", "gated"])
+@pytest.mark.parametrize("name", ROUTINGS)
+def test_route_adds_a_shared_expert(name, shared):
+    count, routing = ROUTINGS[name]()
+    logits = randn(3, count + (shared == "gated"), scale=3.0)
+    chosen, weights = (each.tolist() for each in route(logits, routing._replace(shared=shared)))
+    for row, experts, actual in zip(logits, chosen, weights, strict=True):
+        gate = row[-1].double().sigmoid().item() if shared == "gated" else 1.0
+        expected = reference_route(row[:count], routing) | {count: gate}
+        assert dict(zip(experts, actual, strict=True)) == pytest.approx(expected, rel=1e-4)
+
+
 def test_route_weighs_experts_that_are_given():
     logits, routing = randn(2, 10), Routing(3, "sqrtsoftplus", scale=1.5)
     given = [[9, 0, 4], [1, 2, 3]]

@@ -44,22 +44,20 @@ class Experts:
         sizes: ExpertSizes,
         activation: str = "silu",
         limit: float | None = None,
+        shared: str | None = None,
     ) -> Experts:
-        """The checkpoint has two stacked tensors for all experts, or three tensors for each."""
+        """The MLP named `shared` becomes one more expert, the last. See `can_join`."""
         count, _, width, _ = sizes
-        end = ".weight" if weights.has(f"{name}.gate_up_proj.weight") else ""
-        if weights.has(first := f"{name}.gate_up_proj{end}"):
-            inner = weights.split_inputs(second := f"{name}.down_proj{end}", sizes.inner)
-            gate_up = _stacked(weights, first, count, inner + inner, width)
-            down = _stacked(weights, second, count, width, inner)
-        else:
-            parts = ["gate_proj", "up_proj", "down_proj"]
-            if weights.has(f"{name}.0.w1.weight"):
-                parts = ["w1", "w3", "w2"]
-            inner = weights.split_inputs(f"{name}.0.{parts[2]}.weight", sizes.inner)
-            gate_up = _one_by_one(weights, name, parts[:2], count, inner, width)
-            down = _one_by_one(weights, name, parts[2:], count, width, inner)
-        return cls(gate_up, down, activation, limit, weights.shard.group)
+        *ups, down = _names(weights, name)
+        inner = weights.split_inputs(down.format(0), sizes.inner)
+        extra = _mlp_names(shared) if shared else []
+        return cls(
+            _stack(weights, ups, extra[:2], count, inner, width, inner + inner),
+            _stack(weights, [down], extra[2:], count, width, inner, width),
+            activation,
+            limit,
+            weights.shard.group,
+        )
 
     @classmethod
     def interleaved(cls, weights: Weights, name: str, sizes: ExpertSizes, limit: float) -> Experts:
@@ -107,22 +105,51 @@ class Experts:
         return self.reduce_group.all_reduce(out, residual) if self.reduce_group else out
 
 
-def _stacked(weights: Weights, name: str, *shape: Width) -> Matrix:
-    matrices = weights.projection(weights.format_of([name]), *shape)
-    weights.declare_matrix(name, *shape, into=matrices)
-    return matrices
+def can_join(weights: Weights, name: str, shared: str) -> bool:
+    """Whether the MLP `shared`, if it has their size, is stored like the experts `name`."""
+    names = _names(weights, name)
+    return all(
+        weights.quantized_as(own.format(0)) == weights.quantized_as(other)
+        and not weights.is_scattered(other)
+        for own, other in zip((names[0], names[-2], names[-1]), _mlp_names(shared), strict=True)
+    )
 
 
-def _one_by_one(
-    weights: Weights, name: str, parts: list[str], count: int, rows: Width, width: Width
+def _mlp_names(name: str) -> list[str]:
+    return [f"{name}.{part}.weight" for part in ("gate_proj", "up_proj", "down_proj")]
+
+
+def _names(weights: Weights, name: str) -> list[str]:
+    """Two stacked tensors for all experts, or three for each, with `{}` for its number."""
+    for end in (".weight", ""):
+        if weights.has(stacked := f"{name}.gate_up_proj{end}"):
+            return [stacked, f"{name}.down_proj{end}"]
+    if weights.has(f"{name}.0.w1.weight"):
+        return [f"{name}.{{}}.{part}.weight" for part in ("w1", "w3", "w2")]
+    return _mlp_names(f"{name}.{{}}")
+
+
+def _stack(
+    weights: Weights,
+    names: list[str],
+    shared_names: list[str],
+    count: int,
+    rows: Width,
+    width: Width,
+    all_rows: Width,
 ) -> Matrix:
-    height = held(rows)
+    """An expert's matrix has `all_rows`, and each of its parts, such as the gate, has `rows`."""
+    height, is_stacked = held(rows), "{}" not in names[0]
+    experts = {} if is_stacked else {e: [each.format(e) for each in names] for e in range(count)}
     places = {
-        f"{name}.{expert}.{part}.weight": (expert, slice(index * height, (index + 1) * height))
-        for expert in range(count)
-        for index, part in enumerate(parts)
+        key: (expert, slice(index * height, (index + 1) * height))
+        for expert, keys in (experts | {count: shared_names}).items()
+        for index, key in enumerate(keys)
     }
-    matrices = weights.projection(weights.format_of(places), count, len(parts) * height, width)
+    format = weights.format_of([*places, *(names if is_stacked else [])])
+    matrices = weights.projection(format, count + bool(shared_names), all_rows, width)
+    if is_stacked:
+        weights.declare_matrix(names[0], count, all_rows, width, into=matrices[:count])
     for key, place in places.items():
         weights.declare_matrix(key, rows, width, into=matrices[place])
     return matrices

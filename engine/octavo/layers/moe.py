@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from octavo.errors import StartupError
-from octavo.layers.experts import Experts
+from octavo.layers.experts import Experts, ExpertSizes, can_join
 from octavo.layers.linear import Linear
-from octavo.layers.mlp import MLP
+from octavo.layers.mlp import MLP, activation_named
+from octavo.loading.weights import Weights
 from octavo_kernels import Norm, Routing, normalize, route, sigmoid_gate
 
 
@@ -30,7 +31,7 @@ class MoE:
 
 @dataclass
 class SharedExpertMoE:
-    """An MoE with one more expert, which every token uses."""
+    """An MoE with one more expert, which every token uses, of another size or format."""
 
     router: Linear
     routing: Routing
@@ -61,8 +62,29 @@ class SharedExpertMoE:
         return self.experts(x, topk_ids, topk_weights, residual, shared=(shared.down, inner))
 
 
+def with_shared_expert(
+    weights: Weights,
+    router: Linear,
+    routing: Routing,
+    name: str,
+    sizes: ExpertSizes,
+    shared: str,
+    shared_inner: int,
+    hidden_act: str,
+    gated: bool = False,
+) -> MoE | SharedExpertMoE:
+    """Where it can, the shared expert joins the others, and so needs no kernels of its own."""
+    activation = activation_named(hidden_act)
+    if shared_inner == sizes.inner and can_join(weights, name, shared):
+        experts = Experts.named(weights, name, sizes, activation, shared=shared)
+        return MoE(router, routing._replace(shared="gated" if gated else "plain"), experts)
+    experts = Experts.named(weights, name, sizes, activation)
+    mlp = MLP.gated(weights, shared, sizes.width, shared_inner, hidden_act)
+    return SharedExpertMoE(router, routing, experts, mlp, gated)
+
+
 def _check(routing: Routing, experts: Experts) -> None:
     try:
-        routing.check(experts.down.shape[0])
+        routing.check(experts.down.shape[0] - bool(routing.shared))
     except ValueError as error:
         raise StartupError(f"The experts cannot be routed ({error}): mend config.json.") from None

@@ -120,14 +120,18 @@ class Weights:
         }
         return formats.pop() if len(formats) == 1 else None
 
+    def is_scattered(self, name: str) -> bool:
+        """Whether the checkpoint declares that a group's inputs are no neighbours."""
+        scheme = self._scheme_of(name)
+        return scheme is not None and scheme.is_scattered
+
     def input_order(self, name: str, inputs: Width) -> Tensor | None:
         """For codes whose groups are scattered, the order of inputs in which each is a run."""
         if self._is_stored(name):
             # A tensor of the wrong width is reported when the weights are loaded.
             fits = self._stored.by_name[name].shape[-1] == whole(inputs)
             return self._stored.input_order(name) if fits else None
-        scheme = self._scheme_of(name)
-        return torch.arange(whole(inputs)) if scheme and scheme.is_scattered else None
+        return torch.arange(whole(inputs)) if self.is_scattered(name) else None
 
     def projection(self, format: Format | None, *shape: Width) -> Matrix:
         """Allocate [out, in] or [experts, out, in], to be filled through `declare_matrix`."""
@@ -177,10 +181,8 @@ class Weights:
             check_scales_follow(name, shape[-1], self.quantized_as(name))
         at_load = self.quantization is not None and self.quantization.at_load
         rounded = at_load and self.quantized_as(name) is not None
-        if ".experts." in name and isinstance(into, Quantized):
-            scheme = self._scheme_of(name)
-            if scheme and scheme.is_scattered:
-                refuse(_SCATTERED_EXPERTS)
+        if ".experts." in name and isinstance(into, Quantized) and self.is_scattered(name):
+            refuse(_SCATTERED_EXPERTS)
         transposed = self._is_transposed(name, transposed)
         self.parameters[name] = Parameter(shape, into, convert, rounded, transposed, sorts_inputs)
 

@@ -10,11 +10,10 @@ from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.attention import LatentAttention
 from octavo.layers.batch import Batch
 from octavo.layers.decoder_layer import DecoderLayer
-from octavo.layers.experts import Experts
 from octavo.layers.indexer import Indexer, IndexerSize, IndexerSizes
-from octavo.layers.linear import Linear, activation_named
+from octavo.layers.linear import Linear
 from octavo.layers.mlp import MLP, FeedForward
-from octavo.layers.moe import SharedExpertMoE
+from octavo.layers.moe import with_shared_expert
 from octavo.layers.norms import layer_norm, rms_norm
 from octavo.layers.rotary import Rotary, build_cos_sin_cache
 from octavo.loading.config import Count, Fields, Size
@@ -119,12 +118,15 @@ class DeepSeekV3(DeepSeek, kw_only=True):
         if self.is_dense(layer):
             return MLP.gated(weights, name, width, self.intermediate_size, self.hidden_act)
         bias = weights.declare(f"{name}.gate.e_score_correction_bias", count, dtype=torch.float32)
-        shared_inner = inner * self.n_shared_experts
-        return SharedExpertMoE(
+        return with_shared_expert(
+            weights,
             Linear.named(weights, f"{name}.gate", width, count, False),
             self.routing._replace(bias=bias),
-            Experts.named(weights, f"{name}.experts", sizes, activation_named(self.hidden_act)),
-            MLP.gated(weights, f"{name}.shared_experts", width, shared_inner, self.hidden_act),
+            f"{name}.experts",
+            sizes,
+            f"{name}.shared_experts",
+            inner * self.n_shared_experts,
+            self.hidden_act,
         )
 
 

@@ -12,10 +12,10 @@ from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.batch import Batch
 from octavo.layers.decoder_layer import Mixer, SelfAttention
 from octavo.layers.delta_net import DeltaSizes, GatedDeltaNet
-from octavo.layers.experts import Experts, ExpertSizes
+from octavo.layers.experts import ExpertSizes
 from octavo.layers.linear import Linear, by_part
-from octavo.layers.mlp import MLP, FeedForward
-from octavo.layers.moe import SharedExpertMoE
+from octavo.layers.mlp import FeedForward
+from octavo.layers.moe import with_shared_expert
 from octavo.layers.norms import offset_rms_norm
 from octavo.layers.rotary import Rotary
 from octavo.loading.config import Size
@@ -101,13 +101,16 @@ class Qwen35Moe(Qwen35, kw_only=True):
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
         count, top_k, width, _ = sizes = self.expert_sizes
         outputs = {f"{name}.gate": count, f"{name}.shared_expert_gate": 1}
-        shared_inner = self.shared_expert_intermediate_size
-        return SharedExpertMoE(
+        return with_shared_expert(
+            weights,
             Linear.stacked(weights, width, outputs, bias=False),
             Routing(top_k),
-            Experts.named(weights, f"{name}.experts", sizes),
-            MLP.gated(weights, f"{name}.shared_expert", width, shared_inner, self.hidden_act),
-            gates_shared=True,
+            f"{name}.experts",
+            sizes,
+            f"{name}.shared_expert",
+            self.shared_expert_intermediate_size,
+            self.hidden_act,
+            gated=True,
         )
 
 

@@ -34,10 +34,15 @@ class Routing(NamedTuple):
     groups: int = 1  # equal runs of experts, each rated by the sum of its best two
     top_groups: int = 1  # how many of them the choice is made from
     expert_scales: Tensor | None = None  # float32 [experts]; multiply the final weights
+    # Every token also takes one more expert, the stack's last. Its weight is 1 if "plain". If
+    # "gated" it is the sigmoid of one more logit.
+    shared: str | None = None
 
     def check(self, num_experts: int) -> None:
         if self.scoring not in _SCORINGS:
             raise ValueError(f"scoring must be one of {', '.join(_SCORINGS)}, not {self.scoring!r}")
+        if self.shared not in (None, "plain", "gated"):
+            raise ValueError(f"shared must be None, 'plain' or 'gated', not {self.shared!r}")
         if not 1 <= self.top_groups <= self.groups or num_experts % self.groups:
             raise ValueError(
                 f"groups must divide the {num_experts} experts and be at least top_groups, "
@@ -53,16 +58,18 @@ def route(logits: Tensor, routing: Routing, chosen: Tensor | None = None) -> tup
     """From `logits` [tokens, experts]: int32 experts and float32 weights, both [tokens, top_k].
 
     A token's experts are distinct and exist, even if its logits are NaN. Given `chosen`, as by
-    a hash of the token, only the weights are computed.
+    a hash of the token, only the weights are computed. A shared expert adds a last column.
     """
     check_activations("logits", logits)
-    num_tokens, num_experts = logits.shape
+    num_tokens, num_experts = len(logits), logits.size(1) - (routing.shared == "gated")
     routing.check(num_experts)
-    shape, device = (num_tokens, routing.top_k), logits.device
+    shape, device = (num_tokens, routing.top_k + bool(routing.shared)), logits.device
     for name in ("bias", "expert_scales"):
         if (values := getattr(routing, name)) is not None:
             check_tensor(name, values, (num_experts,), torch.float32, device)
     if chosen is not None:
+        if routing.shared:
+            raise ValueError("chosen cannot be given beside routing.shared")
         check_tensor("chosen", chosen, shape, torch.int32, device)
     gpu = launching.gpu_of(device)
     if gpu is None or not num_tokens:
@@ -78,13 +85,16 @@ def route(logits: Tensor, routing: Routing, chosen: Tensor | None = None) -> tup
         chosen, weights,
         GROUPS=groups, MEMBERS=num_experts // groups, TOP_GROUPS=routing.top_groups,
         TOP_K=routing.top_k, SCORING=routing.scoring, RENORMALIZE=routing.renormalize, GIVEN=given,
-        num_warps=1,
+        SHARED=routing.shared, num_warps=1,
     )  # fmt: skip
     return chosen, weights
 
 
 def route_twin(logits: Tensor, routing: Routing, chosen: Tensor | None) -> tuple[Tensor, Tensor]:
-    scores = _SCORINGS[routing.scoring](logits.float())
+    logits, gate = logits.float(), logits.new_ones(len(logits), 1, dtype=torch.float32)
+    if routing.shared == "gated":
+        logits, gate = logits[:, :-1], logits[:, -1:].sigmoid()
+    scores = _SCORINGS[routing.scoring](logits)
     if chosen is None:
         merits = scores if routing.bias is None else scores + routing.bias
         if routing.top_groups < routing.groups:
@@ -98,7 +108,10 @@ def route_twin(logits: Tensor, routing: Routing, chosen: Tensor | None) -> tuple
         weights /= weights.sum(1, keepdim=True) + 1e-20
     if routing.expert_scales is not None:
         weights *= routing.expert_scales[chosen]
-    return chosen, weights.mul_(routing.scale)
+    weights *= routing.scale
+    if routing.shared:
+        return F.pad(chosen, (0, 1), value=scores.size(1)), torch.cat([weights, gate], 1)
+    return chosen, weights
 
 
 _OUT = tl.constexpr(-(2**31))  # ranks below every float
@@ -134,10 +147,13 @@ def _route_kernel(
     logits: tl.tensor, logits_stride: tl.tensor, bias: tl.tensor, expert_scales: tl.tensor,
     scale: tl.tensor, chosen: tl.tensor, weights: tl.tensor,
     GROUPS: tl.constexpr, MEMBERS: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
-    SCORING: tl.constexpr, RENORMALIZE: tl.constexpr, GIVEN: tl.constexpr, PDL: tl.constexpr,
+    SCORING: tl.constexpr, RENORMALIZE: tl.constexpr, GIVEN: tl.constexpr, SHARED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_kernel_start(PDL)
+    EXPERTS: tl.constexpr = GROUPS * MEMBERS
     token = tl.program_id(0).to(tl.int64)
+    first = token * (TOP_K if SHARED is None else TOP_K + 1)
     groups = tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
     members = tl.arange(0, triton.next_power_of_2(MEMBERS))[None, :]
     real = (groups < GROUPS) & (members < MEMBERS)
@@ -146,7 +162,9 @@ def _route_kernel(
     favour = 0.0 if bias is None else tl.load(bias + experts, real, 0.0)
     wait_for_previous_kernel(PDL)
 
-    scores = tl.load(logits + token * logits_stride + experts, real, float("-inf")).to(tl.float32)
+    logits += token * logits_stride
+    scores = tl.load(logits + experts, real, float("-inf")).to(tl.float32)
+    gate = tl.sigmoid(tl.load(logits + EXPERTS).to(tl.float32)) if SHARED == "gated" else 1.0
     if SCORING == "softmax":
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
@@ -165,7 +183,7 @@ def _route_kernel(
 
     picks, shares = tl.zeros(places.shape, tl.int32), tl.zeros(places.shape, tl.float32)
     for place in tl.static_range(TOP_K):
-        pick = tl.load(chosen + token * TOP_K + place) if GIVEN else _best(ranks, experts)
+        pick = tl.load(chosen + first + place) if GIVEN else _best(ranks, experts)
         ranks = tl.where(experts == pick, _OUT, ranks)
         picks = tl.where(places == place, pick, picks)
         shares = tl.where(places == place, tl.sum(tl.where(experts == pick, scores, 0.0)), shares)
@@ -174,5 +192,8 @@ def _route_kernel(
     if expert_scales is not None:
         shares *= tl.load(expert_scales + picks)
     if not GIVEN:
-        tl.store(chosen + token * TOP_K + places, picks, places < TOP_K)
-    tl.store(weights + token * TOP_K + places, shares * scale, places < TOP_K)
+        tl.store(chosen + first + places, picks, places < TOP_K)
+    tl.store(weights + first + places, shares * scale, places < TOP_K)
+    if SHARED is not None:
+        tl.store(chosen + first + TOP_K, EXPERTS)
+        tl.store(weights + first + TOP_K, gate)
