@@ -10,6 +10,7 @@ from octavo_kernels.attention.paged import PagedAttention, PagedBatch
 from octavo_kernels.attention.plan import Chunk, SharedPrefix
 from octavo_kernels.attention.qkv import rotate_and_store
 from octavo_kernels.attention.split import split_qkv
+from octavo_kernels.compiling.ahead import compile_only
 from octavo_kernels.compressed.attention import compressed_attention, sparse_latent_attention
 from octavo_kernels.compressed.compressor import Pending, compress
 from octavo_kernels.compressed.grouped import grouped_linear, grouped_projection, quantize_q8_0
@@ -25,7 +26,7 @@ from octavo_kernels.dense.norm import Norm, add_normalized, normalize
 from octavo_kernels.dense.quantized import Quantized, quickest_format
 from octavo_kernels.experts.mix import mix_experts
 from octavo_kernels.experts.route import Routing, route
-from octavo_kernels.launching import batch_invariant, compile_only, overlapped_launches
+from octavo_kernels.launching import batch_invariant, overlapped_launches
 from octavo_kernels.positions.frequencies import Frequencies, alibi_slopes
 from octavo_kernels.positions.rope import RaggedPositions, apply_rope
 from octavo_kernels.recurrent.batch import Drafts, StateBatch

@@ -14,6 +14,7 @@ try:
 except ModuleNotFoundError:
     triton = SimpleNamespace(
         jit=lambda function=None, **_: function or (lambda decorated: decorated),
+        AsyncCompileMode=object,
         knobs=SimpleNamespace(runtime=SimpleNamespace(interpret=False)),
     )
     tl = SimpleNamespace(constexpr=lambda value: value)

@@ -1,10 +1,8 @@
-"""Decides between a kernel and its twin, and launches or compiles the kernel."""
+"""Decides between a kernel and its twin, and launches the kernel."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -31,7 +29,8 @@ _INTERPRETER = Gpu(architecture=80, num_sms=8)
 _pdl: ContextVar[bool] = ContextVar("pdl", default=False)
 _invariant: ContextVar[bool] = ContextVar("invariant", default=False)
 _checked: ContextVar[bool] = ContextVar("checked", default=True)
-_compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
+Diversion = Callable[[Any, tuple[Any, ...], dict[str, Any]], object]
+_diversion: ContextVar[Diversion | None] = ContextVar("diversion", default=None)
 
 
 @cache
@@ -47,8 +46,8 @@ def launch(kernel: Any, gpu: Gpu, grid: tuple[int, ...], *args: Any, **constants
     pdl = gpu.architecture >= 90 and _pdl.get()
     constants = {"PDL": pdl, "launch_pdl": pdl, "enable_fp_fusion": True} | constants
     args = tuple(map(_fp8_as_bytes, args))
-    if (compiled := _compiling.get()) is not None:
-        compiled.append(kernel.warmup(*args, grid=grid, **constants))
+    if divert := _diversion.get():
+        divert(kernel, args, constants)
     else:
         kernel.run(*args, grid=grid, warmup=False, **constants)
 
@@ -78,6 +77,11 @@ def unchecked(enabled: bool = True) -> AbstractContextManager[None]:
     return _holding(_checked, not enabled)
 
 
+def diverted(to: Diversion) -> AbstractContextManager[None]:
+    """Nothing is launched. `to` gets each kernel, with its arguments and its constants."""
+    return _holding(_diversion, to)
+
+
 def is_checked() -> bool:
     return _checked.get()
 
@@ -87,41 +91,12 @@ def is_batch_invariant() -> bool:
 
 
 @contextmanager
-def _holding(setting: ContextVar[bool], value: bool) -> Iterator[None]:
+def _holding(setting: ContextVar[Any], value: Any) -> Iterator[None]:
     token = setting.set(value)
     try:
         yield
     finally:
         setting.reset(token)
-
-
-@contextmanager
-def compile_only(num_threads: int | None = None) -> Iterator[None]:
-    """Ops called inside compile their kernels in background threads, and compute nothing.
-
-    On leaving, every kernel is loaded and ready to launch. By default each CPU gets a thread.
-    """
-    compiled: list[Any] = []
-    token = _compiling.set(compiled)
-    device = torch.cuda.current_device()
-    try:
-        with ThreadPoolExecutor(
-            num_threads or os.cpu_count(), "compile", torch.cuda.set_device, (device,)
-        ) as pool:
-            with triton.AsyncCompileMode(pool):
-                yield
-            kernels = {
-                k if isinstance(k, triton.compiler.CompiledKernel) else k.result() for k in compiled
-            }
-            # Triton builds each launcher with the C compiler, which is worth the threads. But it
-            # loads them all under one module name, where threads would get each other's.
-            # The class is private. Without it, the loop below builds them one by one.
-            if build := getattr(triton.runtime.driver.active, "launcher_cls", None):
-                list(pool.map(lambda kernel: build(kernel.src, kernel.metadata), kernels))
-        for kernel in kernels:
-            _ = kernel.run
-    finally:
-        _compiling.reset(token)
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

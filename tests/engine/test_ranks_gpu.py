@@ -85,7 +85,7 @@ def on_one_gpu(monkeypatch):
 
     def launch_unless_compiling(*args, **constants):
         is_follower = isinstance(threading.current_thread(), WorkerThread)
-        if not is_follower or launching._compiling.get() is None:
+        if not is_follower or launching._diversion.get() is None:
             launch(*args, **constants)
 
     def follow_in_a_stream(self):

@@ -1,7 +1,6 @@
 """`octavo bench kernels`."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,13 +16,12 @@ def test_every_case_is_accepted_by_its_op(monkeypatch):
     launched = []
     monkeypatch.setattr(inputs, "DEVICE", "meta")
     monkeypatch.setattr(launching, "gpu_of", lambda _: launching.Gpu(90, 132))
-    monkeypatch.setattr(launching, "_compiling", SimpleNamespace(get=lambda: launched))
-    monkeypatch.setattr("triton.runtime.JITFunction.warmup", lambda kernel, *_, **__: kernel)
     names = []
     for case in timing.cases():
-        call = case.prepare()
-        launched.clear()
-        call()
+        with launching.diverted(lambda kernel, *_: launched.append(kernel)):
+            call = case.prepare()
+            launched.clear()
+            call()
         assert bool(launched) != ("FA2" in case.name or "PyTorch" in case.name), case.name
         names.append(case.name)
     assert len(set(names)) == len(names) > 50

@@ -1,0 +1,1 @@
+"""Compiles kernels before their first launch, on all cores."""
