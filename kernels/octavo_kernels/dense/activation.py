@@ -69,17 +69,24 @@ def activate_twin(x: Tensor, activation: str, gated: bool, limit: float | None) 
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
+    """A third of `tl.sigmoid`'s instructions, since `exp2` and `rsqrt` ignore subnormal numbers."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * (-1.4426950408889634 * SLOPE)))
+    return root * root
+
+
+@triton.jit
 def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
-        x = x * tl.sigmoid(x)
+        x = x * _sigmoid(x, 1.0)
     elif ACTIVATION == "gelu":
         x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y)
-        x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+        x = x * _sigmoid(x + 0.044715 * x * x * x, 1.5957691216057308)
     elif ACTIVATION == "relu":
         x = tl.where(x < 0.0, 0.0, x)
     elif ACTIVATION == "swiglu_oai":
-        x = x * tl.sigmoid(1.702 * x)
+        x = x * _sigmoid(x, 1.702)
     return x
 
 

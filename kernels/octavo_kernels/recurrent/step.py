@@ -31,6 +31,7 @@ from octavo_kernels.recurrent.heads import (
 )
 
 _DECAY_WIDTH = tl.constexpr(DECAY_WIDTH)
+_FEW_TOKENS = 8
 
 
 def advance_by_tokens(
@@ -51,16 +52,19 @@ def advance_by_tokens(
     if gated_norm:
         norm, gate = gated_norm
         epilogue = norm.weight, norm.eps, gate, gate.stride(0)
-    num_warps = max(heads.KEY_BLOCK * heads.VALUE_BLOCK // 2048, 1)
+    # Few tokens wait for latency, which more warps and an early fetch hide. Many are bound by
+    # bandwidth, and there both cost time. The number of warps affects rounding.
+    few = len(qkv) <= _FEW_TOKENS and not launching.is_batch_invariant()
+    num_warps = max(heads.KEY_BLOCK * heads.VALUE_BLOCK // (2048 if few else 4096), 1)
     grid = heads.VALUE_HEADS, count_lanes(batch, heads.VALUE_HEADS, gpu)
-    at_once = max(16 // num_warps * gpu.num_sms // heads.VALUE_HEADS, 1)
     aligned = (heads.KEY_DIM | heads.VALUE_DIM | states.stride(0) | states.data_ptr()) % 16 == 0
     launching.launch(
         _delta_step_kernel, gpu, grid,
         qkv, qkv.stride(0), *gates.arguments(), states, states.stride(0), *recording, *epilogue,
         out, *batch.arguments(), len(batch.sources), longest, heads.constants(),
-        AHEAD=at_once if gpu.architecture >= 90 and aligned else 0,
-        SINGLE=longest == 1 and records is None, num_warps=num_warps, num_stages=1, maxnreg=128,
+        PREFETCH=few and gpu.architecture >= 90 and aligned,
+        SINGLE=longest == 1 and records is None,
+        num_warps=num_warps, num_stages=1, maxnreg=128 if few else 248,
     )  # fmt: skip
 
 
@@ -142,9 +146,9 @@ def _delta_step_kernel(
     starts: tl.tensor, sources: tl.tensor, targets: tl.tensor,
     draft_counts: tl.tensor, accepted_counts: tl.tensor,
     num_sequences: tl.tensor, longest: tl.tensor,
-    HEADS: Heads, AHEAD: tl.constexpr, SINGLE: tl.constexpr, PDL: tl.constexpr,
+    HEADS: Heads, PREFETCH: tl.constexpr, SINGLE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`AHEAD` is the number of sequences that run at once. `SINGLE` says that `longest` is 1."""
+    """`SINGLE` says that `longest` is 1."""
     let_next_kernel_start(PDL)
     RECORD: tl.constexpr = HEADS.KEY_DIM + HEADS.VALUE_DIM + _DECAY_WIDTH
     head = tl.program_id(0)
@@ -157,9 +161,8 @@ def _delta_step_kernel(
     norm = eps if gate is None else tl.load(norm_gain + values, is_value, 0.0), eps, gate_stride
     lanes = tl.arange(0, 1024)
     first, last = span_of_sequences(lanes, starts, accepted_counts, num_sequences, 1, longest)
-    if AHEAD:
-        end_of_wave = tl.minimum(last, first + AHEAD)
-        _warm_l2(states, state_stride, sources, first + tl.program_id(1), end_of_wave, HEADS)
+    if PREFETCH:
+        _warm_l2(states, state_stride, sources, first + tl.program_id(1), last, HEADS)
     wait_for_previous_kernel(PDL)
 
     for sequence in range(first + tl.program_id(1), last, tl.num_programs(1)):
@@ -169,8 +172,6 @@ def _delta_step_kernel(
         source = tl.load(sources + sequence).to(tl.int64)
         target = tl.load(targets + sequence).to(tl.int64)
         accepted, num_drafts = count_of(accepted_counts, sequence), count_of(draft_counts, sequence)
-        if AHEAD:
-            _warm_l2(states, state_stride, sources, sequence + AHEAD, last, HEADS)
         if length + accepted > 0:
             stored = (keys < tl.where(source < 0, 0, HEADS.KEY_DIM)) & is_value[None, :]
             state = tl.load(states + source * state_stride + cells, stored, 0.0)
