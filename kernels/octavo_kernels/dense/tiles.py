@@ -27,6 +27,7 @@ class Tile(NamedTuple):
     # tiles for all SMs, and yet no sum is shared between programs.
     fold: int = 1
     tail_rows: int = 0  # a tile with no more tokens than this multiplies only these
+    warps: int = 4  # of each consumer
 
 
 class Operands(NamedTuple):
@@ -111,7 +112,12 @@ def choose_tile(
         if min(most_tokens, 8) * fold <= rows <= max(most_tokens * fold, 8)
         and (consumers == 2 or rows < 256)
     )
-    return min(candidates, key=cycles)
+    tile = min(candidates, key=cycles)
+    if operands.weight_bytes == 2 and tile.consumers == 2:  # In step, they are up to 10% quicker.
+        return tile._replace(columns=2 * tile.columns, consumers=1, warps=8)
+    if operands.weight_bytes < 1 and tile.rows < 256:  # A longer ring costs up to 12%.
+        return tile._replace(num_stages=4)
+    return tile
 
 
 def choose_expert_tile(most_tokens: int, share: float, operands: Operands) -> Tile:

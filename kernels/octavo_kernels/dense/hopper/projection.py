@@ -68,7 +68,8 @@ def _launch(
         _input_descriptor(inputs, tile) if work.tokens is None else inputs, token_scaling.rows,
         _weight_descriptor(codes, problem, token_scaling.rows is not None, tile), scaling,
         epilogue.bias, out, *work, PROBLEM=problem, TILE=tile,
-        num_warps=4, maxnreg=168 if tile.consumers == 2 else 128, enable_fp_fusion=False,
+        num_warps=tile.warps, maxnreg=168 if tile.consumers * tile.warps == 8 else 128,
+        enable_fp_fusion=False,
     )  # fmt: skip
 
 
