@@ -55,7 +55,6 @@ def decode_kernel(
         let_next_kernel_start(PDL)
     kv_head = tl.program_id(0)
     offsets, heads, live = own_queries(tl.arange(0, ROWS), num_queries, SHAPE)
-    wait_for_previous_kernel(PDL)
 
     while cursor[1] < run[1]:
         seq = cursor[0]
@@ -65,6 +64,7 @@ def decode_kernel(
         if low < high:
             tokens = seq * num_queries + offsets
             positions = tl.load(lengths + seq) - num_queries + offsets
+            wait_for_previous_kernel(PDL)  # only now, since the loads so far need not wait
             queries = load_queries(
                 q, tokens, heads, positions, live, k_pool, scale, slopes, kv_scales, SHAPE
             )
@@ -80,4 +80,5 @@ def decode_kernel(
             else:
                 part_rows = (part * num_queries + offsets) * SHAPE.heads + heads
                 store_part(state, parts, part_lse, part_rows, live, SHAPE)
+    wait_for_previous_kernel(PDL)  # for a program without work
     let_next_kernel_start(PDL)

@@ -91,5 +91,9 @@ def own_queries(rows: tl.tensor, num_queries: tl.tensor, SHAPE: tl.constexpr) ->
     the grid counts several. They run at the same time, so all but one find the keys in L2.
     """
     rows += tl.program_id(2) * rows.shape[0]
-    offsets = rows // SHAPE.group
-    return offsets, tl.program_id(0) * SHAPE.group + rows % SHAPE.group, offsets < num_queries
+    if num_queries == 1:  # Triton compiles for a 1, and then sees that all rows have one position.
+        offsets, members, live = rows * 0, rows, rows < SHAPE.group
+    else:
+        offsets, members = rows // SHAPE.group, rows % SHAPE.group
+        live = offsets < num_queries
+    return offsets, tl.program_id(0) * SHAPE.group + members, live
