@@ -10,11 +10,12 @@ from octavo.distributed.shard import held
 from octavo.kv_cache.storage import KVCache, Pages
 from octavo.loading.weights import Weights
 from octavo.models.base import Family
+from octavo_kernels import Quantized
 
 
 class Work(NamedTuple):
     num_bytes: float  # read from the device's memory
-    flop: float
+    flop: float  # in 16 bits. One in FP8 counts half, as tensor cores do it twice as fast.
 
 
 class Keys(NamedTuple):
@@ -38,6 +39,9 @@ class ModelCost(NamedTuple):
     head_weights: int
     state_bytes: int
     keys: list[Keys]
+    fp8_weights: int  # the layers' that meet FP8 activations
+    expert_bytes: int  # of all routed experts
+    token_share: float  # of those, for one token
 
     @classmethod
     def of(
@@ -54,17 +58,24 @@ class ModelCost(NamedTuple):
                     token_bytes /= sizes.dtype.itemsize
                 flop = 2 * sizes.num_heads * (sizes.head_dim + sizes.value_dim)
                 kinds[Keys(layer.window, token_bytes, flop)] += 1
-        num_bytes = num_weights = 0.0
+        num_bytes = num_weights = fp8_weights = expert_bytes = 0.0
         for name, parameter in weights.parameters.items():
             share = _share_read_by_a_token(name, held(parameter.shape[0]), family)
             num_bytes += share * parameter.target.nbytes
-            num_weights += share * math.prod(map(held, parameter.shape))
+            num_weights += (count := share * math.prod(map(held, parameter.shape)))
+            if isinstance(parameter.target, Quantized) and parameter.target.format.fp8_inputs:
+                fp8_weights += count
+            if ".experts." in name:
+                expert_bytes += parameter.target.nbytes
         return cls(
             round(num_bytes) - looked_up * weights.dtype.itemsize,
             round(num_weights) - looked_up - head_weights,
             head_weights,
             cache.state_bytes,
             [Keys(window, size * n, flop * n) for (window, size, flop), n in kinds.items()],
+            round(fp8_weights),
+            round(expert_bytes),
+            _share_read_by_a_token(".experts.", 1, family),
         )
 
 
@@ -74,13 +85,18 @@ def _share_read_by_a_token(name: str, num_rows: int, family: Family) -> float:
     return 1 / num_rows if ".embed_tokens_per_layer." in name else 1.0
 
 
-def least_work(workload: Workload, model: ModelCost) -> Iterator[Work]:
+def least_work(
+    workload: Workload, model: ModelCost, expert_share: float | None = None
+) -> Iterator[Work]:
     """The work of each step: all prompts at once, then a token for every open request.
 
-    A shared prefix is computed once and read once a step. A batch reads the experts of one token.
+    A shared prefix is computed once and read once a step. A decode step reads `expert_share` of
+    the experts, by default those of one token.
     """
     prefix, prompts = workload.prefix_len, [length for length, _ in workload.lengths]
-    multiplies = model.layer_weights * (prefix + sum(prompts)) + model.head_weights * len(prompts)
+    per_token = model.layer_weights - model.fp8_weights / 2
+    more_experts = model.expert_bytes * ((expert_share or model.token_share) - model.token_share)
+    multiplies = per_token * (prefix + sum(prompts)) + model.head_weights * len(prompts)
     flop = 2.0 * multiplies
     for keys in model.keys:
         own_pairs = sum(keys.pairs(prefix + length) - keys.pairs(prefix) for length in prompts)
@@ -88,8 +104,8 @@ def least_work(workload: Workload, model: ModelCost) -> Iterator[Work]:
     yield Work(model.weight_bytes, flop)
     for step in range(1, max(output for _, output in workload.lengths)):
         contexts = [length + step for length, output in workload.lengths if step < output]
-        num_bytes: float = model.weight_bytes + model.state_bytes * len(contexts)
-        flop = 2.0 * (model.layer_weights + model.head_weights) * len(contexts)
+        num_bytes = model.weight_bytes + more_experts + model.state_bytes * len(contexts)
+        flop = 2.0 * (per_token + model.head_weights) * len(contexts)
         for keys in model.keys:
             shared = keys.seen(prefix + min(contexts)) - keys.seen(min(contexts))
             num_bytes += keys.token_bytes * (shared + sum(map(keys.seen, contexts)))

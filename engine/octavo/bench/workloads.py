@@ -1,4 +1,4 @@
-"""Five fixed workloads, the same over HTTP and in process.
+"""Fixed workloads, the same over HTTP and in process.
 
 Their requests are submitted together, sampled greedily and run past end-of-sequence, so each
 yields exactly `output_len` tokens.
@@ -35,7 +35,11 @@ WORKLOADS = {
     "throughput": Workload(_uneven_lengths(256, 100, 1024)),
     "prefill": Workload([(8192, 1)]),
     "shared-prefix": Workload([(64, 128)] * 128, prefix_len=4096),
+    "batch4": Workload([(512, 256)] * 4),
+    "batch128": Workload([(256, 128)] * 128),
+    "long": Workload([(16384, 128)] * 4),
 }
+DEFAULT_WORKLOADS = ["single", "batch32", "throughput", "prefill", "shared-prefix"]
 
 WARMUP_OUTPUT_LEN = 16
 

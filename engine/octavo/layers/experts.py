@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +16,9 @@ from octavo_kernels import Format, Matrix, Norm, mix_experts
 
 if TYPE_CHECKING:
     from octavo.distributed.group import Group
+
+# Where it is set, each layer appends the experts that its tokens chose.
+routing_log: ContextVar[list[Tensor] | None] = ContextVar("routing_log", default=None)
 
 
 class ExpertSizes(NamedTuple):
@@ -85,6 +89,8 @@ class Experts:
         `shared` is a shared expert's down projection and its input, so that one all-reduce
         serves both. With it, `residual` must not be `x`.
         """
+        if (log := routing_log.get()) is not None:
+            log.append(topk_ids)
         out = None if self.reduce_group else residual
         if shared:
             down, inner = shared

@@ -6,7 +6,7 @@ import argparse
 import importlib
 
 from octavo.bench import BenchError
-from octavo.bench.workloads import WORKLOADS
+from octavo.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
 from octavo_server.engine_flags import add_engine_flags
 from octavo_server.load import flags
 
@@ -30,7 +30,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     engine = _add_command(commands, "engine", ".engine", "run the fixed workloads without HTTP")
     engine.add_argument("model", help="a folder, or a name on the hub")
     add_engine_flags(engine)
-    engine.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    engine.add_argument("--workload", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
     engine.add_argument("--repeats", type=int, default=3, help="timed passes; the median counts")
     engine.add_argument("--temperature", type=float, default=0.0)
     engine.add_argument("--top-p", type=float, default=1.0)

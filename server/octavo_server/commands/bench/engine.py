@@ -9,8 +9,9 @@ from rich.progress import track
 from octavo import LLM
 from octavo.bench import BenchError
 from octavo.bench.limits import ModelCost, least_work
+from octavo.bench.routing import share_of_experts_read
 from octavo.bench.timing import time_workload
-from octavo.bench.workloads import WORKLOADS
+from octavo.bench.workloads import WORKLOADS, make_requests
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.quantization import read_quantization
 from octavo.models import read_family
@@ -31,14 +32,25 @@ def main(args: argparse.Namespace) -> None:
     built = family.build_on_meta(dtype, read_quantization(checkpoint, options.quantization, device))
     model = ModelCost.of(*built, family, fp8_keys=options.kv_cache_dtype != "auto")
     ceilings = measure_ceilings(device.type, dtype)
-    llm = LLM(**asdict(options))
+    sampling = {"temperature": args.temperature, "top_p": args.top_p}
+    llm, console = LLM(**asdict(options)), Console(stderr=True)
+    timings = [
+        (name, time_workload(llm, name, family.vocab_size, args.repeats, **sampling))
+        for name in track(args.workload, "Measuring", console=console, auto_refresh=False)
+    ]
+    shares = {}
+    if sizes := family.expert_sizes:
+        del llm  # A graph does not tell which experts it reads.
+        plain = replace(options, speculative_config={"num_speculative_tokens": 0})
+        llm = LLM(**asdict(replace(plain, enforce_eager=True)))
+        for name in track(args.workload, "Counting experts", console=console, auto_refresh=False):
+            requests = make_requests(name, family.vocab_size, seed=0)
+            shares[name] = share_of_experts_read(llm, requests, sizes.num_experts, **sampling)
 
     results = []
-    sampling = {"temperature": args.temperature, "top_p": args.top_p}
-    console = Console(stderr=True)
-    for name in track(args.workload, "Measuring", console=console, auto_refresh=False):
-        seconds = time_workload(llm, name, family.vocab_size, args.repeats, **sampling)
-        least = sum(ceilings.least_seconds(*work) for work in least_work(WORKLOADS[name], model))
+    for name, seconds in timings:
+        steps = least_work(WORKLOADS[name], model, shares.get(name))
+        least = sum(ceilings.least_seconds(*work) for work in steps)
         num_tokens = sum(output_len for _, output_len in WORKLOADS[name].lengths)
         if num_tokens == 1:
             results.append(Result(name, seconds * 1e3, "ms", least * 1e3, least / seconds))
