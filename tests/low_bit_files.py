@@ -1,7 +1,7 @@
 """Writers of low-bit checkpoints, for `quantized_files.publish`.
 
 compressed-tensors writes its own. The others' libraries are too heavy to install, so their layouts
-are written out here, field by field.
+are written out here, field by field. `published` holds a few files that they did write.
 """
 
 import re
