@@ -21,7 +21,7 @@ OPS = [
         op
         for op in (getattr(ops, name) for name in ops.__all__)
         if inspect.isfunction(op)
-        and op.__module__.split(".")[1] not in ("launching", "dense", "experts")
+        and op.__module__.split(".")[1] not in ("launching", "compiling", "dense", "experts")
     ),
     *(
         getattr(owner, name)
