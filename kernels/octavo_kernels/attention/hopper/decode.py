@@ -237,7 +237,7 @@ def _store_result(
     channels = _channels(WIDTH, gl.SliceLayout(1, weighted.type.layout), PAIRED)
     cells = rows[None, :] * WIDTH + channels[:, None]
     if sinks is not None:
-        sink = gl.load(sinks + heads)
+        sink = gl.load(sinks + heads, live, 0.0)
         total += gl.where(num_parts == 0, gl.exp2(sink * LOG2_E - largest), 0.0)
     total = gl.maximum(total, 1e-30)
     weighted *= (value_scale / total)[None, :]
