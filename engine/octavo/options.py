@@ -1,6 +1,7 @@
 """What the user may choose about an engine. The names are vLLM's."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any
@@ -29,6 +30,8 @@ DTYPES = {
     "float": "float32",
 }
 MAX_RANKS = 16  # their processes start before the devices can be counted
+DEFAULT_MAX_IMAGES = 999
+_HOST = re.compile(r"[\w-]+(\.[\w-]+)*\.?|\[?[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*\]?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +61,9 @@ class EngineOptions:
     enforce_eager: bool = False
     seed: int | None = None
     speculative_config: dict[str, Any] | None = None
+    language_model_only: bool = False
+    limit_mm_per_prompt: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -103,6 +109,15 @@ class EngineOptions:
                 "--gpu-memory-utilization must be above 0 and at most 1, "
                 f"not {self.gpu_memory_utilization}."
             )
+        for modality, limit in (self.limit_mm_per_prompt or {}).items():
+            _count(modality, limit)
+
+    @property
+    def max_images(self) -> int:
+        """The most images in one prompt."""
+        if self.language_model_only:
+            return 0
+        return _count("image", (self.limit_mm_per_prompt or {}).get("image", DEFAULT_MAX_IMAGES))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +131,33 @@ class FrontendOptions:
     generation_config: str = "auto"
     override_generation_config: Mapping[str, Any] | None = None
     structured_outputs_config: Mapping[str, Any] | None = None
+    allowed_media_domains: list[str] | None = None
+    allowed_local_media_path: str | None = None
+
+    def __post_init__(self) -> None:
+        for each in fields(FrontendOptions):
+            if each.name in ("allowed_media_domains", "allowed_local_media_path"):
+                object.__setattr__(self, each.name, _plain(each, getattr(self, each.name)))
+        for domain in self.allowed_media_domains or ():
+            if not _HOST.fullmatch(domain):
+                raise StartupError(
+                    f"--allowed-media-domains cannot hold {domain!r}: give each host by its whole "
+                    "name, such as upload.wikimedia.org, with no scheme, port or wildcard."
+                )
+        folder = self.allowed_local_media_path
+        if folder and not os.path.isdir(os.path.expanduser(folder)):
+            raise StartupError(f"--allowed-local-media-path {folder} is not a folder.")
+
+
+def _count(modality: str, limit: Any) -> int:
+    """A limit is a count, or an object with a count beside the sizes that vLLM profiles with."""
+    count = limit.get("count", DEFAULT_MAX_IMAGES) if isinstance(limit, dict) else limit
+    if type(count) is not int or count < 0:
+        raise StartupError(
+            f"--limit-mm-per-prompt cannot give {modality} the limit {count!r}: "
+            'give a count of 0 or more, as in {"image": 4}.'
+        )
+    return count
 
 
 def _plain(field: Field[Any], value: Any) -> Any:

@@ -33,9 +33,9 @@ VLLM_OPTIONS = {
         "enable_prompt_tokens_details enable_tokenizer_info_endpoint",
     ),
     **_ignored(
-        "Octavo reads text alone",
-        switches="language_model_only skip_mm_profiling",
-        valued="limit_mm_per_prompt mm_encoder_tp_mode mm_processor_cache_gb "
+        "Octavo plans the memory and the caching of images itself",
+        switches="disable_chunked_mm_input disable_mm_preprocessor_cache skip_mm_profiling",
+        valued="mm_encoder_attn_backend mm_encoder_tp_mode mm_processor_cache_gb "
         "mm_processor_cache_type",
     ),
     **_ignored(

@@ -6,7 +6,15 @@ import json
 import re
 from typing import Any
 
-from octavo.options import BLOCK_SIZES, DEVICES, DTYPES, INDEXER_DTYPES, LOAD_FORMATS, EngineOptions
+from octavo.options import (
+    BLOCK_SIZES,
+    DEFAULT_MAX_IMAGES,
+    DEVICES,
+    DTYPES,
+    INDEXER_DTYPES,
+    LOAD_FORMATS,
+    EngineOptions,
+)
 
 _MULTIPLIERS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 
@@ -83,6 +91,23 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--spec-method", metavar="NAME", help="that configuration's method")
     add("--spec-model", metavar="NAME", help="its model")
     add("--spec-tokens", type=int, metavar="N", help="its num_speculative_tokens; 0 turns it off")
+    add(
+        "--language-model-only",
+        action=argparse.BooleanOptionalAction,
+        help="load no vision tower, and refuse images",
+    )
+    add(
+        "--limit-mm-per-prompt",
+        type=_limits,
+        metavar="JSON",
+        help=f'most images in a prompt (default: {{"image": {DEFAULT_MAX_IMAGES}}})',
+    )
+    add(
+        "--mm-processor-kwargs",
+        type=json_object,
+        metavar="JSON",
+        help="settings for the model's image processor, such as max_pixels",
+    )
 
 
 def engine_options(args: argparse.Namespace) -> EngineOptions:
@@ -111,6 +136,13 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value := json_value(text), dict):
         raise argparse.ArgumentTypeError("expected a JSON object")
     return value
+
+
+def _limits(text: str) -> dict[str, Any]:
+    """JSON, or `image=4,video=0` as older versions of vLLM spelled it."""
+    if re.fullmatch(r"\w+=\d+(, *\w+=\d+)*", text):
+        return {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", text)}
+    return json_object(text)
 
 
 def _token_count(text: str) -> int:

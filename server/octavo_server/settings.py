@@ -36,6 +36,7 @@ class Settings(FrontendOptions):
     served_model_name: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.max_num_queued_reqs < 1:
             raise StartupError("--max-num-queued-reqs must be at least 1.")
         if not self.shutdown_timeout >= 0:
@@ -66,6 +67,7 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     values["api_key"] = _given_keys(args.api_key)
     origins = chain.from_iterable(args.allowed_origins or ())
     values["allowed_origins"] = [_as_browsers_spell(origin) for origin in origins]
+    values["allowed_media_domains"] = list(chain(*args.allowed_media_domains or ())) or None
     values["root_path"] = f"/{(args.root_path or '').strip('/')}".rstrip("/")
     parser = (args.structured_outputs_config or {}).get("reasoning_parser")
     if parser and isinstance(parser, str) and not args.reasoning_parser:

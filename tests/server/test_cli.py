@@ -99,7 +99,7 @@ def test_common_flags_are_honoured_in_silence(parse, notices):
     [
         "--enable-auto-tool-choice",
         "--trust-remote-code",
-        "--language-model-only",
+        "--skip-mm-profiling",
         "--async-scheduling",
         "--no-enable-chunked-prefill",
         "--enable-prompt-tokens-details",

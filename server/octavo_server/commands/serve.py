@@ -56,7 +56,7 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--allowed-origins",
         nargs="+",
-        type=_origins,
+        type=_names,
         metavar="ORIGIN",
         help="web origins that may call the API, or a JSON list of them (default: none)",
     )
@@ -112,6 +112,14 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help="settings for constrained answers, such as disable_any_whitespace",
     )
+    add(
+        "--allowed-media-domains",
+        nargs="+",
+        type=_names,
+        metavar="HOST",
+        help="fetch images from these hosts (default: none, so only data: URLs work)",
+    )
+    add("--allowed-local-media-path", metavar="DIR", help="read file: URLs under this folder")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -157,5 +165,5 @@ def keep_front_end_light() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
-def _origins(text: str) -> list[str]:
-    return [str(origin) for origin in json_value(text)] if text.startswith("[") else [text]
+def _names(text: str) -> list[str]:
+    return [str(name) for name in json_value(text)] if text.startswith("[") else [text]
