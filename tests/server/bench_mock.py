@@ -29,10 +29,15 @@ def usage_event(prompt_tokens: int, completion_tokens: int) -> bytes:
     return event({"choices": [], "usage": usage})
 
 
+def text_of(message: Body) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else " ".join(p.get("text", "") for p in content)
+
+
 def whole_reply(body: Body) -> list[bytes]:
     """The events of a good reply, with one token for each id or word of the prompt."""
     if "messages" in body:
-        prompt = " ".join(message["content"] for message in body["messages"])
+        prompt = " ".join(text_of(message) for message in body["messages"])
     else:
         prompt = body["prompt"]
     return [
@@ -66,7 +71,7 @@ class MockServer:
 
     @contextlib.asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
-        app = web.Application()
+        app = web.Application(client_max_size=16 * 2**20)
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/detokenize", self._detokenize)
         app.router.add_post("/v1/completions", self._generate)

@@ -1,14 +1,20 @@
 """The fixed workloads, random prompts and the reading of datasets."""
 
+import base64
+import io
 import json
+from collections import Counter
 from dataclasses import replace
 
 import pytest
+from PIL import Image
 
 from octavo.bench import BenchError
 from octavo.bench.workloads import make_requests
 from octavo_server.load.conversation import Turn
 from octavo_server.load.dataset import read_dataset
+from octavo_server.load.flags import ImageBucket
+from octavo_server.load.images import WithImages
 from octavo_server.load.prompts import (
     COMMON_WORDS,
     DatasetPrompts,
@@ -70,6 +76,24 @@ def test_later_turns_have_varied_pauses_that_the_seed_fixes():
     assert 1 <= min(second) < 1.2
     assert 2.8 < max(second) <= 3
     assert pauses_s(0) == pauses_s(1)
+
+
+def test_the_seed_fixes_the_pictures_sizes_but_not_their_content():
+    def size(url):
+        return Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).size
+
+    buckets = [ImageBucket(4, 6, weight=3), ImageBucket(20, 10, weight=1)]
+    source = WithImages(RANDOM, num_images=3, range_ratio=0.5, buckets=buckets, seed=0)
+    first, again, second = (
+        [turn.image_urls for (turn,) in source.conversations(100, seed)] for seed in (1, 1, 2)
+    )
+    assert first == again
+    assert {len(urls) for urls in first} == {1, 2, 3, 4, 5}
+    assert [[*map(size, urls)] for urls in first] == [[*map(size, urls)] for urls in second]
+    every_url = [url for urls in first + second for url in urls]
+    assert len(set(every_url)) == len(every_url)
+    counts = Counter(map(size, every_url))
+    assert 2 < counts[6, 4] / counts[10, 20] < 4
 
 
 def test_a_prefix_is_shared_within_a_pass_but_not_between_passes():

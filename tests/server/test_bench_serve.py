@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import base64
+import io
 import json
 import socket
 import subprocess
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from aiohttp import web
+from PIL import Image
 
 from octavo_server.commands.bench import add_parser
 from octavo_server.load.results import load_run, save_run
@@ -188,6 +191,60 @@ def test_turns_after_a_failure_are_failures(server, serve):
     assert point.failures == {"not sent: an earlier turn failed": 2, "HTTP 503: queue full": 1}
 
 
+def images_in(message):
+    urls = [part["image_url"]["url"] for part in message["content"][1:]]
+    files = [base64.b64decode(url.removeprefix("data:image/jpeg;base64,")) for url in urls]
+    return [Image.open(io.BytesIO(file), formats=["JPEG"]) for file in files]
+
+
+@pytest.mark.parametrize("sizes", ["{(30, 50, 1): 1, (9, 9, 16): 0.0}", '{"(30, 50, 1)": 1.0}'])
+def test_no_picture_is_sent_twice_in_a_sweep_or_by_a_second_run(server, serve, sizes):
+    flags = "--output-len 1 --num-prompts 3 --max-concurrency 1 2"
+    for _ in range(2):
+        run = serve(
+            f"{flags} --random-mm-base-items-per-request 2", "--random-mm-bucket-config", sizes
+        )
+    images = [image for body in server.bodies for image in images_in(*body["messages"])]
+    assert {(image.height, image.width) for image in images} == {(30, 50)}
+    assert len({image.tobytes() for image in images}) == 2 * 2 * (1 + 3 + 3)
+    assert [point.num_served for point in run.points] == [3, 3]
+    assert run.prompts["random_mm_bucket_config"] == [{"height": 30, "width": 50, "weight": 1}]
+
+
+def test_later_turns_keep_their_pictures_and_add_new_ones(server, serve):
+    serve(f"{SMALL} --num-prompts 1 --num-turns 2 --random-mm-base-items-per-request 1")
+    (first,), (again, _, second) = (body["messages"] for body in server.bodies)
+    assert again == first
+    assert len(first["content"][0]["text"].split()) == 8
+    (one,), (other,) = images_in(first), images_in(second)
+    assert {one.size, other.size} <= {(256, 256), (1280, 720)}
+    assert one.tobytes() != other.tobytes()
+
+
+def test_pictures_join_the_last_message_of_a_dataset(server, serve, tmp_path):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What?"}]
+    path = tmp_path / "data.jsonl"
+    path.write_text(json.dumps({"messages": messages}))
+    serve("--num-prompts 1 --random-mm-base-items-per-request 2 --dataset-path", path)
+    system, question = server.bodies[-1]["messages"]
+    assert system["content"].endswith("Be brief.")
+    assert question["content"][0] == {"type": "text", "text": "What?"}
+    assert len(images_in(question)) == 2
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        *["512x512", "512", "{}", "{[8, 8, 1]: 1}", "{(8, 8): 1}", "{(8, 8, 16): 1}"],
+        *["{(0, 8, 1): 1}", "{(8, 99999, 1): 1}", "{(8, 8, 1): 0}", "{(8, 8, 1): -1}"],
+    ],
+)
+def test_bad_picture_sizes_are_explained(serve, capsys, sizes):
+    with pytest.raises(SystemExit):
+        serve("--random-mm-bucket-config", sizes)
+    assert "expected {(HEIGHT, WIDTH, 1): WEIGHT, ...}" in capsys.readouterr().err
+
+
 def test_chat_uses_the_words_of_a_word_level_tokenizer(server, serve):
     server.word_level = True
     serve(f"{SMALL} --num-prompts 1 --endpoint /v1/chat/completions")
@@ -253,6 +310,8 @@ def test_unreachable_server_gets_one_line():
         ("--workload single --input-len 8", "--input-len does not apply to --workload"),
         ("--workload single --endpoint /v1/chat/completions", "sends token ids"),
         ("--num-turns 2 --endpoint /v1/completions", "--num-turns needs"),
+        ("--random-mm-base-items-per-request 1 --endpoint /v1/completions", "images need"),
+        ("--random-mm-base-items-per-request 1 --workload single", "does not apply to --workload"),
         ("--think-time 1", "needs conversations of several turns"),
         ("--num-prefixes 2", "needs --random-prefix-len"),
         ("--dataset-path missing.jsonl", "cannot read missing.jsonl"),

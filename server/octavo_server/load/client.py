@@ -12,7 +12,7 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from octavo.bench import BenchError
-from octavo_server.load.conversation import Message, Turn
+from octavo_server.load.conversation import ChatMessage, Turn
 from octavo_server.load.flags import CHAT
 from octavo_server.load.stream import (
     Outcome,
@@ -111,7 +111,7 @@ class Client:
     common_fields: dict[str, Any]  # the model and sampling settings
 
     async def send(
-        self, history: Sequence[Message], turn: Turn, planned_at: float
+        self, history: Sequence[ChatMessage], turn: Turn, planned_at: float
     ) -> tuple[Outcome, str]:
         """Stream one reply. Returns its outcome, which holds any failure, and its text."""
         stream = ReplyStream()
@@ -124,14 +124,14 @@ class Client:
             outcome.cut_short = outcome.output_tokens < turn.output_len
         return outcome, stream.text
 
-    def _body(self, history: Sequence[Message], turn: Turn) -> bytes:
+    def _body(self, history: Sequence[ChatMessage], turn: Turn) -> bytes:
         body: dict[str, Any] = self.common_fields | {
             "max_tokens": turn.output_len,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
         if self.endpoint == CHAT:
-            body["messages"] = [*history, *turn.messages]
+            body["messages"] = [*history, *turn.chat_messages]
         else:
             body["prompt"] = turn.token_ids or "\n\n".join(m["content"] for m in turn.messages)
         return msgspec.json.encode(body)

@@ -1,9 +1,11 @@
 """The flags of `octavo bench serve` and `plot`, named as in `vllm bench serve` where it has one."""
 
 import argparse
+import ast
 import json
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,8 +15,21 @@ COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 DEFAULT_INPUT_LEN = 1024
 DEFAULT_OUTPUT_LEN = 128
+_MAX_IMAGE_SIDE = 16_384
 
 Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class ImageBucket:
+    """A size of picture, and how often it is drawn compared with the other sizes."""
+
+    height: int
+    width: int
+    weight: float
+
+
+DEFAULT_IMAGE_BUCKETS = (ImageBucket(256, 256, 0.5), ImageBucket(720, 1280, 0.5))
 
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +40,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         )
     )
     _add_prompt_flags(parser.add_argument_group("prompts", "Random, unless a source is named."))
+    _add_image_flags(parser.add_argument_group("images", "Any of these adds random pictures."))
     _add_sampling_flags(parser.add_argument_group("sampling"))
     _add_result_flags(parser.add_argument_group("results"))
 
@@ -47,7 +63,7 @@ def _add_server_flags(group: argparse._ArgumentGroup) -> None:
     add(
         "--endpoint",
         choices=(COMPLETIONS, CHAT),
-        help="default: chat for a dataset or several turns, otherwise completions",
+        help="default: chat for a dataset, images or several turns, otherwise completions",
     )
     add("--model", metavar="NAME", help="default: the first that the server lists")
     add(
@@ -121,6 +137,28 @@ def _add_prompt_flags(group: argparse._ArgumentGroup) -> None:
     )
 
 
+def _add_image_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add(
+        "--random-mm-base-items-per-request",
+        type=_count,
+        metavar="N",
+        help="new pictures in each request (default: 1)",
+    )
+    add(
+        "--random-mm-num-mm-items-range-ratio",
+        type=_share_or_all,
+        metavar="R",
+        help="vary their number by up to this share, rounded up",
+    )
+    add(
+        "--random-mm-bucket-config",
+        type=_image_buckets,
+        metavar="SIZES",
+        help="{(HEIGHT, WIDTH, 1): WEIGHT, ...} (default: {(256, 256, 1): 1, (720, 1280, 1): 1})",
+    )
+
+
 def _add_sampling_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
@@ -168,11 +206,43 @@ def _parse_limit(text: str) -> tuple[str, float]:
     return name, float(limit_ms)
 
 
+def _parse_image_buckets(text: str) -> list[ImageBucket]:
+    """Reads a Python dict as vLLM does. Keys may be quoted. Their third number counts frames."""
+    try:
+        weights = {
+            ast.literal_eval(size) if isinstance(size, str) else size: weight
+            for size, weight in ast.literal_eval(text).items()
+        }
+    except (SyntaxError, TypeError, AttributeError):
+        raise ValueError(text) from None
+    buckets = []
+    for entry in weights.items():
+        match entry:
+            case _, 0:  # vLLM's examples list a video size that is never drawn
+                continue
+            case (int(height), int(width), 1), int(weight) | float(weight):
+                buckets.append(ImageBucket(height, width, weight))
+            case _:
+                raise ValueError(text)
+    return buckets
+
+
+def _is_drawable(bucket: ImageBucket) -> bool:
+    sides_fit = all(0 < side <= _MAX_IMAGE_SIDE for side in (bucket.height, bucket.width))
+    return sides_fit and 0 < bucket.weight < math.inf
+
+
 _count = _flag_type(int, lambda value: value >= 0, "a whole number, 0 or more")
 _positive = _flag_type(int, lambda value: value > 0, "a whole number, 1 or more")
 _rate = _flag_type(float, lambda value: value > 0, "a number above 0, or inf")
 _seconds = _flag_type(float, lambda value: 0 < value < math.inf, "a number above 0")
 _share = _flag_type(float, lambda value: 0 <= value < 1, "a number from 0 to below 1")
+_share_or_all = _flag_type(float, lambda value: 0 <= value <= 1, "a number from 0 to 1")
+_image_buckets = _flag_type(
+    _parse_image_buckets,
+    lambda buckets: bool(buckets) and all(map(_is_drawable, buckets)),
+    f"{{(HEIGHT, WIDTH, 1): WEIGHT, ...}} with sides up to {_MAX_IMAGE_SIDE} and no video",
+)
 _json_object: Callable[[str], dict[str, Any]] = _flag_type(
     json.loads, lambda value: isinstance(value, dict), "a JSON object"
 )

@@ -9,7 +9,14 @@ from octavo.bench import BenchError
 from octavo.bench.workloads import WORKLOADS
 from octavo_server.load.conversation import Conversation
 from octavo_server.load.dataset import read_dataset
-from octavo_server.load.flags import CHAT, COMPLETIONS, DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN
+from octavo_server.load.flags import (
+    CHAT,
+    COMPLETIONS,
+    DEFAULT_IMAGE_BUCKETS,
+    DEFAULT_INPUT_LEN,
+    DEFAULT_OUTPUT_LEN,
+)
+from octavo_server.load.images import WithImages
 from octavo_server.load.prompts import (
     DatasetPrompts,
     PromptSource,
@@ -21,6 +28,11 @@ from octavo_server.load.results import Load
 
 _RANDOM_FLAGS = ("input_len", "random_range_ratio", "random_prefix_len", "num_prefixes")
 _SIZE_FLAGS = (*_RANDOM_FLAGS, "output_len", "num_turns", "think_time", "num_prompts")
+_IMAGE_DEFAULTS = {
+    "random_mm_base_items_per_request": 1,
+    "random_mm_num_mm_items_range_ratio": 0.0,
+    "random_mm_bucket_config": DEFAULT_IMAGE_BUCKETS,
+}
 
 _DEFAULT_ARRIVALS_S = 30
 _DEFAULT_PROMPTS_PER_CLIENT = 10
@@ -33,7 +45,8 @@ class Plan:
     def __init__(self, args: argparse.Namespace) -> None:
         _reject_conflicts(args)
         self._args = args
-        wants_chat = args.dataset_path or (args.num_turns or 1) > 1
+        self._image_flags = _image_flags(args)
+        wants_chat = args.dataset_path or self._image_flags or (args.num_turns or 1) > 1
         self.endpoint: str = args.endpoint or (CHAT if wants_chat else COMPLETIONS)
         self.loads = [
             Load(rate if rate < math.inf else None, max_concurrency)
@@ -79,7 +92,7 @@ class Plan:
         elif not args.workload:
             flags["input_len"] = args.input_len or DEFAULT_INPUT_LEN
             flags["output_len"] = args.output_len or DEFAULT_OUTPUT_LEN
-        return _without_none(flags)
+        return _without_none(flags) | self._image_flags
 
     def num_prompts(self, load: Load) -> int:
         if self._args.workload:
@@ -93,10 +106,18 @@ class Plan:
         return _DEFAULT_NUM_PROMPTS
 
     def prompt_source(self, words: Sequence[str]) -> PromptSource:
-        args, source = self._args, self._unpaused_source(words)
+        args, source = self._args, self._text_source(words)
+        if flags := self._image_flags:
+            source = WithImages(
+                source,
+                num_images=flags["random_mm_base_items_per_request"],
+                range_ratio=flags["random_mm_num_mm_items_range_ratio"],
+                buckets=flags["random_mm_bucket_config"],
+                seed=args.seed,
+            )
         return WithPauses(source, args.think_time, args.seed) if args.think_time else source
 
-    def _unpaused_source(self, words: Sequence[str]) -> PromptSource:
+    def _text_source(self, words: Sequence[str]) -> PromptSource:
         args = self._args
         if args.workload:
             return WorkloadPrompts(args.workload, args.vocab_size)
@@ -115,8 +136,15 @@ class Plan:
         )
 
 
+def _image_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """Empty if none was given. Otherwise the others take their defaults."""
+    given = _without_none({name: getattr(args, name) for name in _IMAGE_DEFAULTS})
+    return _IMAGE_DEFAULTS | given if given else {}
+
+
 def _reject_conflicts(args: argparse.Namespace) -> None:
-    for source, unused in (("workload", _SIZE_FLAGS), ("dataset_path", _RANDOM_FLAGS)):
+    unused_flags = {"workload": (*_SIZE_FLAGS, *_IMAGE_DEFAULTS), "dataset_path": _RANDOM_FLAGS}
+    for source, unused in unused_flags.items():
         for name in unused:
             if getattr(args, source) and getattr(args, name) is not None:
                 raise BenchError(f"{_flag(name)} does not apply to {_flag(source)}")
@@ -124,6 +152,8 @@ def _reject_conflicts(args: argparse.Namespace) -> None:
         raise BenchError(f"--workload sends token ids, which need --endpoint {COMPLETIONS}")
     if (args.num_turns or 1) > 1 and args.endpoint == COMPLETIONS:
         raise BenchError(f"--num-turns needs --endpoint {CHAT}")
+    if _image_flags(args) and args.endpoint == COMPLETIONS:
+        raise BenchError(f"images need --endpoint {CHAT}")
     if args.num_prefixes and not args.random_prefix_len:
         raise BenchError("--num-prefixes needs --random-prefix-len")
 

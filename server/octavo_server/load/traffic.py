@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from octavo_server.load.client import Client
-from octavo_server.load.conversation import Conversation, Message
+from octavo_server.load.conversation import ChatMessage, Conversation, Message
 from octavo_server.load.results import Load
 from octavo_server.load.stream import Outcome
 
@@ -77,7 +77,7 @@ async def _converse(
     planned_at: float,
     record: Callable[[Outcome], None],
 ) -> None:
-    history: list[Message] = []
+    history: list[ChatMessage] = []
     turns = iter(conversation)
     for turn in turns:
         planned_at = await _sleep_until(planned_at + turn.pause_s)
@@ -86,7 +86,7 @@ async def _converse(
         planned_at = outcome.ended_at
         if outcome.failure is not None:
             break
-        history += [*turn.messages, Message(role="assistant", content=reply)]
+        history += [*turn.chat_messages, Message(role="assistant", content=reply)]
     for _ in turns:
         record(Outcome(planned_at, planned_at, failure="not sent: an earlier turn failed"))
 
