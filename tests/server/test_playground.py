@@ -1,11 +1,14 @@
 """The playground, in headless Chromium against a real server."""
 
+import base64
+import io
 import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from server.serving import PATIENCE_S, SMALL, Server, wait_for
@@ -16,6 +19,34 @@ CHAT = "**/v1/chat/completions"
 MARKUP = "<img src=x onerror=alert(1)><b>é</b> &amp;"
 ENDLESS = {"ignore_eos": True, "max_tokens": CONTEXT - 500}
 NAMES = ["--host-resolver-rules=MAP *.example 127.0.0.1", "--no-proxy-server"]
+
+# Lets a test play the model: `stream(pieces)` sends one event for each, and `end()` closes.
+SCRIPTED_MODEL = """() => {
+    const realFetch = fetch;
+    let body;
+    const send = (data) => body.enqueue(new TextEncoder().encode(`data: ${data}\\n\\n`));
+    const usage = { completion_tokens: 1 };
+    window.requests = [];
+    window.fetch = async (path, options) => {
+        if (!path.includes("chat")) return realFetch(path, options);
+        requests.push(JSON.parse(options.body));
+        return new Response(new ReadableStream({ start: (controller) => (body = controller) }));
+    };
+    window.stream = (pieces) => pieces.forEach(
+        (content) => send(JSON.stringify({ choices: [{ delta: { content } }], usage })));
+    window.end = () => send("[DONE]");
+}"""
+# The answer as HTML, without the spans that hold its lines, and with only what tests care about.
+OUTLINE = """(root) => root.innerHTML
+    .replace(/<\\/?span[^>]*>| (title|target|rel|dir)="[^"]*"| class=""/g, "")"""
+TRANSFER_FILE = """([type, name, bytes, texts]) => {
+    const data = new DataTransfer();
+    data.items.add(new File([new Uint8Array(bytes)], name, { type: "image/png" }));
+    for (const kind of texts) data.setData(kind, "cell");
+    const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+    const event = new (type === "paste" ? ClipboardEvent : DragEvent)(type, options);
+    return !document.activeElement.dispatchEvent(event);
+}"""
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
 expect.set_options(timeout=1000 * PATIENCE_S)
@@ -62,6 +93,55 @@ def finished(page, index=0):
     answer = page.locator(".answer").nth(index)
     expect(answer).to_have_attribute("aria-busy", "false")
     return answer
+
+
+@pytest.fixture
+def scripted(page):
+    page.evaluate(SCRIPTED_MODEL)
+    return page
+
+
+def begin(page, text, pieces):
+    """Asks the scripted model, which starts its answer. Returns the messages that it got."""
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("button", name="Stop")).to_be_visible()
+    page.evaluate("pieces => stream(pieces)", list(pieces))
+    return page.evaluate("requests.at(-1).messages")
+
+
+def exchange(page, text, pieces):
+    messages = begin(page, text, pieces)
+    page.evaluate("end()")
+    finished(page, -1)
+    return messages
+
+
+def shown(page, pieces):
+    exchange(page, "Hello", pieces)
+    return page.locator(".content").last.evaluate(OUTLINE)
+
+
+def picture(colour):
+    file = io.BytesIO()
+    Image.new("RGB", (40, 30), colour).save(file, "PNG")
+    return file.getvalue()
+
+
+def image_part(colour):
+    url = f"data:image/png;base64,{base64.b64encode(picture(colour)).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def choose(page, name, content, mime_type="image/png"):
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Add a picture").click()
+    chooser.value.set_files({"name": name, "mimeType": mime_type, "buffer": content})
+
+
+def transfer(page, event, colour, texts=()):
+    """Pastes or drops a picture. Returns whether the page took it from the browser."""
+    return page.evaluate(TRANSFER_FILE, [event, f"{colour}.png", [*picture(colour)], [*texts]])
 
 
 def test_a_conversation_shows_what_the_api_answers(page, client):
@@ -124,6 +204,142 @@ def test_a_refused_message_goes_back_to_the_box(page):
     expect(page.get_by_role("alert")).to_contain_text("top_p must be")
     expect(page.get_by_label("Message")).to_have_value("Hello")
     expect(page.locator("article")).to_have_count(0)
+
+
+def test_pictures_are_pasted_dropped_or_chosen_and_stay_in_the_conversation(scripted):
+    page = scripted
+    assert not transfer(page, "paste", "white", texts=["text/plain", "text/html"])
+    assert transfer(page, "paste", "red")
+    assert transfer(page, "dragover", "green")
+    assert transfer(page, "drop", "green")
+    choose(page, "blue.png", picture("blue"))
+    expect(page.locator("#tray img")).to_have_count(3)
+    page.get_by_role("button", name="Remove green.png").click()
+
+    (first,) = exchange(page, "Which?", ["Red."])
+    text = {"type": "text", "text": "Which?"}
+    assert first["content"] == [image_part("red"), image_part("blue"), text]
+    expect(page.locator("#tray img")).to_have_count(0)
+    widths = "images => images.map((image) => image.naturalWidth)"
+    assert page.locator(".question img").evaluate_all(widths) == [40, 40]
+
+    transfer(page, "paste", "black")
+    again, _, second = exchange(page, "", ["Black."])
+    assert (again, second["content"]) == (first, [image_part("black")])
+
+
+def test_a_refused_picture_goes_back_and_spoils_no_later_turn(page):
+    steer(page, max_tokens=2)
+    choose(page, "red.png", picture("red"))
+    say(page, "Hello")
+    expect(page.get_by_role("alert")).to_contain_text("image")
+    expect(page.locator("article")).to_have_count(0)
+    expect(page.get_by_label("Message")).to_have_value("Hello")
+    page.get_by_role("button", name="Remove red.png").click()
+    expect(page.get_by_role("alert")).to_be_hidden()
+    assert say(page, "Hello")["messages"] == [{"role": "user", "content": "Hello"}]
+    finished(page)
+
+
+def test_a_file_that_is_no_picture_is_named(page):
+    choose(page, "notes.pdf", b"%PDF", "application/pdf")
+    expect(page.get_by_role("alert")).to_contain_text("notes.pdf is not a JPEG, PNG, WebP or GIF")
+    choose(page, "broken.png", b"nothing")
+    expect(page.get_by_role("alert")).to_have_text("broken.png cannot be read.")
+    expect(page.locator("#tray img")).to_have_count(0)
+
+
+MARKDOWN = {
+    "# A\r\nb\nc\n\n### *d*\n---": "<h2>A</h2><p>b\nc</p><h4><em>d</em></h4><hr>",
+    "**a *b*** ~~c~~ _d_": "<p><strong>a <em>b</em></strong> <del>c</del> <em>d</em></p>",
+    "***a*** **b:**c": "<p><em><strong>a</strong></em> <strong>b:</strong>c</p>",
+    "`*a*` `` ` `` \\*b\\*": "<p><code>*a*</code> <code>`</code> *b*</p>",
+    "a_b_c 2*3*4 x * y \\(z\\) **a `b [c](": "<p>a_b_c 2*3*4 x * y \\(z\\) **a `b [c](</p>",
+    "3. a\n  - b\n\n4. c\nd": (
+        '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol><p>d</p>'
+    ),
+    "> a\n> > b\n\nc": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote><p>c</p>",
+    "````md\n```\n\n\t# *a*\n````\nb": (
+        '<pre data-language="md"><code>```\n\n\t# *a*</code></pre><p>b</p>'
+    ),
+    "- a\n  ```\n   b\n  ```": "<ul><li><p>a</p><pre><code> b</code></pre></li></ul>",
+    "```\nnever closed": "<pre><code>never closed</code></pre>",
+    "a\n| b | c |\n|---|--:|\n| `\\|` | d<br>e |\nf": (
+        '<p>a</p><table><thead><tr><th>b</th><th class="right">c</th></tr></thead>'
+        '<tbody><tr><td><code>|</code></td><td class="right">d\ne</td></tr></tbody></table><p>f</p>'
+    ),
+    '[*a*](https://a.example/(b) "c") (http://b.example/c_d_).': (
+        '<p><a href="https://a.example/(b)"><em>a</em></a> '
+        '(<a href="http://b.example/c_d">http://b.example/c_d</a>_).</p>'
+    ),
+}
+
+
+def test_markdown_is_the_same_whole_and_letter_by_letter(scripted):
+    for text, html in MARKDOWN.items():
+        assert shown(scripted, [text]) == html
+        assert shown(scripted, text) == html
+    assert exchange(scripted, "And?", ["No."])[-2] == {"role": "assistant", "content": text}
+
+
+def test_half_finished_markdown_is_readable(scripted):
+    steps = [
+        ("a **b", "<p>a <strong>b</strong></p>"),
+        ("** `c", "<p>a <strong>b</strong> <code>c</code></p>"),
+        ("`\n```\nd\n``", "<p>a <strong>b</strong> <code>c</code></p><pre><code>d</code></pre>"),
+    ]
+    begin(scripted, "Hello", [])
+    for text, html in steps:
+        scripted.evaluate("pieces => stream(pieces)", list(text))
+        wait_for(lambda html=html: scripted.locator(".content").evaluate(OUTLINE) == html)
+    expect(scripted.locator(".answer")).to_have_attribute("aria-busy", "true")
+
+
+def test_an_answer_runs_and_loads_nothing(scripted):
+    inert = ["[a](javascript:alert(1))", "[a](JaVaScRiPt:a)", "[a](\x01javascript:a)"]
+    inert += ["[a](data:text/html,a)", "[a](/metrics)", "![a](data:image/png,a)", MARKUP]
+    for text in inert:
+        exchange(scripted, "Hello", text)
+        assert scripted.locator(".content").last.text_content() == text
+    expect(scripted.locator(".content :not(p, span)")).to_have_count(0)
+
+    html = shown(scripted, "![a](http://a.example/b.png)")
+    assert html == '<p><a href="http://a.example/b.png">a</a></p>'
+    expect(scripted.get_by_role("link")).to_have_attribute("rel", "noreferrer")
+
+
+@pytest.mark.parametrize("unit", ["*a* ", "- *a*\n", "*a* b\n", "a|b\n-|-\n"])
+def test_streaming_draws_a_bounded_number_of_elements_for_each_piece(scripted, unit):
+    scripted.evaluate("""() => {
+        const create = document.createElement.bind(document);
+        window.numCreated = 0;
+        document.createElement = (tag) => (numCreated++, create(tag));
+    }""")
+    counts = []
+    for num_pieces in (1000, 4000):
+        exchange(scripted, "Hello", [unit] * num_pieces)
+        counts.append(scripted.evaluate("numCreated") - sum(counts))
+    assert counts[1] < 4.5 * counts[0]
+
+
+def test_runaway_marks_nest_only_so_deep(scripted):
+    units = ["> ", "- ", "*a ", "[", "[a](", "` `` ", "http://(", "\\"]
+    lines = [unit * 5000 + "b* " * 5000 for unit in units]
+    exchange(scripted, "Hello", ["\n\n".join([*lines, "The end."])])
+    expect(scripted.locator(".content > p").last).to_have_text("The end.")
+    depth = "function depth(node) { return 1 + Math.max(0, ...[...node.children].map(depth)) }"
+    assert scripted.locator(".content").evaluate(depth) < 64
+
+
+def test_wide_code_tables_and_pictures_fit_a_phone(scripted):
+    scripted.set_viewport_size({"width": 320, "height": 640})
+    for _ in range(12):
+        transfer(scripted, "paste", "red")
+    expect(scripted.locator("#tray img")).to_have_count(12)
+    assert scripted.evaluate("document.documentElement.scrollWidth") == 320
+    exchange(scripted, "Hello", [f"```\n{'wide ' * 99}\n```\n{'|wide' * 30}\n{'|-' * 30}"])
+    expect(scripted.locator("th")).to_have_count(30)
+    assert scripted.locator("#transcript").evaluate("view => view.scrollWidth") == 320
 
 
 def test_a_long_word_fits_a_phone(page):
