@@ -73,7 +73,8 @@ class OutputCollector:
         content, tokens, params = unpack_prompt(prompt)[0], plan.requests[0].prompt, plan.params
         self._params, self._tokenizer = params, tokenizer if params.detokenize else None
         # The caller's own integers are much quicker to list than new ones.
-        token_ids = content[-len(tokens) :] if isinstance(content, list) else list(tokens)
+        given = None if plan.requests[0].images else content
+        token_ids = given[-len(tokens) :] if isinstance(given, list) else list(tokens)
         choices = [CompletionOutput(index, "", []) for index in range(params.n)]
         if params.logprobs is not None:
             for choice in choices:

@@ -9,6 +9,8 @@ from octavo.async_llm import AsyncLLM
 from octavo.dispatch.generation import Generation
 from octavo.dispatch.threads import Lane
 from octavo.errors import InvalidRequest
+from octavo.frontend.chat import Conversation
+from octavo.frontend.chat.pictures import is_picture
 from octavo.frontend.frontend import Frontend
 from octavo.frontend.job import Job
 from octavo.logs import logger
@@ -54,7 +56,7 @@ class Service:
                 raise _in_clients_words(error, job.field_names) from None
         with self._admitted(len(plan.requests)):
             if self._settings.enable_log_requests:
-                logger.info("Request %d: %.2000r", plan.requests[0].id, job.source)
+                logger.info("Request %d: %.2000r", plan.requests[0].id, _for_log(job.source))
             with self.llm.submit(dataclasses.replace(plan, model=name), arrived_at) as generation:
                 yield generation
 
@@ -73,6 +75,19 @@ class Service:
             yield
         finally:
             self.num_open -= num_choices
+
+
+def _for_log(source: object) -> object:
+    """Without its images, whose megabytes would be slow to write and would hide the text."""
+    if not isinstance(source, Conversation):
+        return source
+    messages = []
+    for message in source.messages:
+        if isinstance(content := message.get("content"), list):
+            parts = ["<image>" if is_picture(part) else part for part in content]
+            message = {**message, "content": parts}
+        messages.append(message)
+    return dataclasses.replace(source, messages=messages)
 
 
 def _in_clients_words(error: InvalidRequest, field_names: Mapping[str, str]) -> ApiError:

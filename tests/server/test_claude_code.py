@@ -82,7 +82,7 @@ def test_a_session_loads_a_tool_and_keeps_its_prefix(post):
     assert [tool["function"]["name"] for tool in conversation.tools] == ["ToolSearch"]
     loaded, media, _ = (m["content"] for m in conversation.messages if m["role"] == "tool")
     assert json.dumps(CITY, ensure_ascii=False) in loaded
-    assert re.findall(r"\[(\w+) left out", media) == ["image", "PDF"]
+    assert re.findall(r"\[(\w+) left out", str(media)) == ["image", "PDF"]
 
 
 def test_the_billing_header_is_dropped_in_each_form(server):

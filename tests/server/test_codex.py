@@ -104,7 +104,9 @@ def test_a_session_has_each_kind_of_call_and_keeps_its_prefix(stream):
     assert [call["name"] for call in calls] == [names[2], names[1], names[3], "sky__time"]
     assert calls[1]["arguments"] == {"input": EDIT}
     results = [m["content"] for m in conversation.messages if m["role"] == "tool"]
-    assert results[0] == "[image left out: this model reads only text]"
+    assert [part["fallback"] for part in results[0]] == [
+        "[image left out: this model reads only text]"
+    ]
     assert '"sky__time"' in results[2]
     assert json.dumps(CITY, ensure_ascii=False) in results[2]
 
@@ -233,7 +235,7 @@ def test_a_call_that_the_model_breaks_off_does_not_end_the_turn(stream):
 def test_an_image_is_refused_once_and_the_session_goes_on(server, stream):
     items = [message("user", "Look", IMAGE)]
     status, answer = server.call("/v1/responses", request(items))
-    assert (status, answer["error"]["param"]) == (400, "input[0].content[1].type")
+    assert (status, answer["error"]["param"]) == (400, "input[0].content[1]")
     assert stream([*items, *HELLO], **saying("Hi"))[-1].response.output_text == "Hi"
 
 

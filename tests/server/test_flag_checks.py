@@ -1,5 +1,6 @@
 """No slip in the flags opens a server, and all slips are reported before any download."""
 
+import json
 import shlex
 import socket
 import subprocess
@@ -7,6 +8,7 @@ import subprocess
 import pytest
 
 from octavo import StartupError
+from octavo.engine_args import read_options
 from octavo_server.cli import parse_args
 from octavo_server.commands.config_file import as_flags
 from octavo_server.commands.serve import read_args
@@ -102,6 +104,52 @@ def test_the_download_folder_and_the_settings_of_structured_output_are_passed_on
     assert settings.structured_outputs_config["disable_any_whitespace"] is True
 
 
+@pytest.mark.parametrize(
+    ("flags", "count"),
+    [
+        ("", 999),
+        ("--language-model-only --limit-mm-per-prompt.image 4", 0),
+        ("--limit-mm-per-prompt.image 0", 0),
+        ("--limit_mm_per_prompt.image.count=2 --limit_mm_per_prompt.image.width=512", 2),
+        ("""--limit-mm-per-prompt '{"video": 0, "audio": {"count": 1}}'""", 999),
+        ("""--limit-mm-per-prompt '{"image": {"width": 512}}'""", 999),
+        ("--limit-mm-per-prompt image=3,video=0", 3),
+    ],
+)
+def test_the_limit_on_images_in_each_of_vllm_s_forms(read, flags, count):
+    assert read(flags)[0].max_images == count
+
+
+def test_options_for_images_are_the_same_in_flags_a_file_and_python(read, tmp_path):
+    given = {
+        "limit_mm_per_prompt": {"image": 2},
+        "mm_processor_kwargs": {"max_pixels": 4096},
+        "allowed_media_domains": ["a.example", "::1"],
+        "allowed_local_media_path": str(tmp_path),
+    }
+    flags = "--limit-mm-per-prompt.image 2 --mm-processor-kwargs.max_pixels 4096 "
+    flags += f"--allowed-media-domains a.example ::1 --allowed-local-media-path {tmp_path}"
+    in_python = read_options("m", **given | {"allowed_local_media_path": tmp_path})
+    for options, settings in (read(flags), read(config=json.dumps(given)), in_python):
+        assert given.items() <= (vars(options) | vars(settings)).items()
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"limit_mm_per_prompt": {"image": True}},
+        {"limit_mm_per_prompt": {"video": {"count": "a"}}},
+        {"allowed_media_domains": "a.example"},
+        {"allowed_media_domains": ["*.example"]},
+        {"allowed_media_domains": ["a.example:8080"]},
+        {"allowed_media_domains": [""]},
+    ],
+)
+def test_a_bad_option_for_images_is_named(given):
+    with pytest.raises(StartupError, match=min(given).replace("_", "-")):
+        read_options("m", **given)
+
+
 def test_a_template_may_use_the_tags_of_transformers(read):
     template = "{% for m in messages %}{%- generation %}{% endgeneration %}{% break %}{% endfor %}"
     assert read(f"--chat-template '{template}'")[1].chat_template == template
@@ -129,6 +177,10 @@ def test_all_bad_flags_are_reported_at_once_and_the_hub_is_not_asked(command, tm
         "--chat-template '{% if'": "--chat-template",
         "--override-generation-config.temperature=-1": "temperature",
         "--structured-outputs-config.shape 1": "'shape'",
+        "--limit-mm-per-prompt.image=-1": "--limit-mm-per-prompt",
+        "--mm-processor-kwargs [1]": "--mm-processor-kwargs",
+        "--allowed-media-domains https://a.example": "--allowed-media-domains",
+        "--allowed-local-media-path ./absent": "--allowed-local-media-path",
     }
     words = [command, "some/model", f"--config={config}", *shlex.split(" ".join(bad))]
     with socket.create_server(("127.0.0.1", 0)) as hub, pytest.MonkeyPatch.context() as patch:

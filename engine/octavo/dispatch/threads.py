@@ -9,10 +9,11 @@ from typing import Any, Literal, TypeVar
 from octavo.dispatch.trials import Trials
 from octavo.errors import EngineDeadError
 
-Lane = Literal["ordinary", "large"]
+Lane = Literal["ordinary", "large", "images"]
 
 # Large bodies get few threads, because a tokenizer needs a hundred times a text's size in memory.
-_NUM_THREADS: dict[Lane, int] = {"ordinary": 8, "large": 2}
+# Those for images mostly wait, for a host or for a worker process.
+_NUM_THREADS: dict[Lane, int] = {"ordinary": 8, "large": 2, "images": 8}
 
 _T = TypeVar("_T")
 

@@ -38,19 +38,19 @@ def build_app(service: Service, settings: Settings) -> FastAPI:
     app.state.service = service
     for module in _MODULES:
         app.include_router(module.router)
-    add_guards(app, settings)
+    add_guards(app, settings, service.frontend.takes_images)
     complete_description(app, has_keys=bool(settings.api_key))
     return app
 
 
-def add_guards(app: FastAPI, settings: Settings) -> None:
+def add_guards(app: FastAPI, settings: Settings, takes_images: bool) -> None:
     """The root path, origins, keys, the limits on bodies, and each protocol's shape of an error.
 
     A request meets the guards in the opposite order to that in which they are added.
     """
     for kind in (*REQUEST_ERRORS, HTTPException, Exception):
         app.add_exception_handler(kind, _handle)
-    app.add_middleware(LimitBodies)
+    app.add_middleware(LimitBodies, takes_images=takes_images)
     if settings.api_key:
         app.add_middleware(RequireApiKey, keys=settings.api_key, refuse=_error_response)
     if settings.allowed_origins:

@@ -12,7 +12,10 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 
 from octavo.dispatch.threads import Lane
-from octavo_server.api.body_limits import check_structure
+from octavo.frontend.chat import Conversation
+from octavo.frontend.chat.rendering import has_pictures
+from octavo_server.api.body_limits import IMAGE_SPANS, check_structure
+from octavo_server.api.image_spans import ImageSpans
 from octavo_server.api.invalid import explain_invalid
 from octavo_server.api.schema import RequestModel
 from octavo_server.api.sending import service_of
@@ -48,12 +51,12 @@ async def _read_body(request: Request, kind: type[RequestModel]) -> RequestModel
             content += chunk
     except ClientDisconnect:
         raise ApiError(499, "The client closed the connection.") from None
-    if content.startswith(codecs.BOM_UTF8):  # as in a file from Windows
-        del content[: len(codecs.BOM_UTF8)]
+    images: ImageSpans = request.scope[IMAGE_SPANS]
     request.state.is_large = len(content) > _LARGE_BYTES
+    request.state.has_much_text = len(content) - images.num_bytes > _LARGE_BYTES
     if request.state.is_large:
-        return await in_thread(request, _decode, content, request.headers, kind)
-    return _decode(content, request.headers, kind)
+        return await in_thread(request, _decode, content, images, request.headers, kind)
+    return _decode(content, images, request.headers, kind)
 
 
 def lane_of(request: Request) -> Lane:
@@ -61,13 +64,26 @@ def lane_of(request: Request) -> Lane:
     return "large" if request.state.is_large else "ordinary"
 
 
+def planning_lane(request: Request, source: object) -> Lane:
+    """For making tokens of a job's source. Text does not wait for a slow host or a large photo."""
+    if request.state.has_much_text or not service_of(request).frontend.takes_images:
+        return lane_of(request)
+    has_images = isinstance(source, Conversation) and has_pictures(source)
+    return "images" if has_images else lane_of(request)
+
+
 async def in_thread(request: Request, work: Callable[..., _T], *arguments: Any) -> _T:
     return await service_of(request).llm.threads.run(lane_of(request), work, *arguments)
 
 
-def _decode(content: bytearray, headers: Headers, kind: type[RequestModel]) -> RequestModel:
+def _decode(
+    content: bytearray, images: ImageSpans, headers: Headers, kind: type[RequestModel]
+) -> RequestModel:
+    without_images = images.cut_from(content)
+    if content.startswith(codecs.BOM_UTF8):  # as in a file from Windows
+        del content[: len(codecs.BOM_UTF8)]
     check_is_plain(content, headers)
-    check_structure(content)
+    check_structure(without_images)
     try:
         body = msgspec.json.decode(content)  # pydantic's parser would take NaN for a number
     except (msgspec.DecodeError, UnicodeError) as error:

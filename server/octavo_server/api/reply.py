@@ -11,7 +11,7 @@ from octavo.dispatch.generation import Generation
 from octavo.frontend.job import Job
 from octavo.frontend.output.delta import Delta
 from octavo_server.api.auth import with_private_cache
-from octavo_server.api.bodies import lane_of
+from octavo_server.api.bodies import planning_lane
 from octavo_server.api.delta_log import DeltaLog
 from octavo_server.api.lazy_json import json_pieces
 from octavo_server.api.schema import ResponseModel
@@ -66,12 +66,12 @@ class Reply(Response):
         job = with_private_cache(self._job, scope)
         request, task = Request(scope), asyncio.current_task()
         assert task
-        service = service_of(request)
+        service, lane = service_of(request), planning_lane(request, job.source)
         send_answer = _send_stream if self._is_streamed else _send_whole
         watcher = asyncio.create_task(_cancel_on_disconnect(task, receive))
         try:
             # In a burst, this reaches the engine before the next request's body is parsed.
-            async with service.generate(job, lane_of(request), self._is_streamed) as generation:
+            async with service.generate(job, lane, self._is_streamed) as generation:
                 # In a task of its own, a token wakes fewer frames.
                 await asyncio.create_task(send_answer(self._make_writer(generation), send))
         except asyncio.CancelledError:

@@ -4,9 +4,10 @@ from fastapi import APIRouter, Request, Response
 from pydantic import StrictInt
 
 from octavo.errors import InvalidRequest
+from octavo.frontend.chat import Conversation
 from octavo.frontend.frontend import Frontend
 from octavo.frontend.inputs.validation import checked_tokens
-from octavo_server.api.bodies import BodyRoute, in_thread
+from octavo_server.api.bodies import BodyRoute, in_thread, planning_lane
 from octavo_server.api.description import failing
 from octavo_server.api.openai.answers import ErrorResponse
 from octavo_server.api.openai.conversation import ChatMessage, ConversationFields, to_conversation
@@ -57,7 +58,16 @@ class TokenizerInfo(ResponseModel):
 async def tokenize(request: Request, body: TokenizeRequest) -> Response:
     """The token ids of a prompt, or of messages as the chat route would send them to the model."""
     frontend = frontend_for(request, body.model)
-    return await in_thread(request, _tokenize, body, frontend)
+    if (body.prompt is None) == (body.messages is None):
+        raise InvalidRequest("Send either prompt or messages.", "prompt")
+    frontend.builder.need_tokenizer("prompt")
+    if body.prompt is None:
+        conversation = await in_thread(request, to_conversation, body.messages, body)
+        tokens = await chat_tokens(request, conversation, bool(body.add_special_tokens), "prompt")
+    else:
+        add_special = body.add_special_tokens is not False
+        tokens = await in_thread(request, _encode, frontend, body.prompt, add_special, "prompt")
+    return await in_thread(request, _answer, frontend, tokens, bool(body.return_token_strs))
 
 
 @router.post("/detokenize", response_model=DetokenizeResponse)
@@ -85,31 +95,47 @@ async def tokenizer_info(request: Request) -> TokenizerInfo:
     )
 
 
-def encode(frontend: Frontend, text: str, add_special: bool, param: str) -> list[int]:
-    tokenizer = frontend.builder.need_tokenizer(param)
-    if len(text) > MAX_CHARS:
-        raise InvalidRequest(f"{param} is over the limit of {MAX_CHARS} characters.", param)
-    tokens = tokenizer.encode(text, add_special_tokens=add_special)
+async def chat_tokens(
+    request: Request, conversation: Conversation, add_special: bool, param: str
+) -> list[int]:
+    """The prompt that the model would be given, with the tokens of any images."""
+    service = service_of(request)
+    arguments = service.frontend, conversation, add_special, param
+    lane = planning_lane(request, conversation)
+    return await service.llm.threads.run(lane, _encode_chat, *arguments)
+
+
+def _encode_chat(
+    frontend: Frontend, conversation: Conversation, add_special: bool, param: str
+) -> list[int]:
+    text, pictures = frontend.render(conversation)
+    if not pictures:
+        return _encode(frontend, text, add_special, param)
+    _check_chars(text, param)
+    tokens = frontend.encode_chat(conversation, add_special_tokens=add_special)
     _check_length(tokens, param)
     return tokens
 
 
-def _tokenize(body: TokenizeRequest, frontend: Frontend) -> Response:
-    if (body.prompt is None) == (body.messages is None):
-        raise InvalidRequest("Send either prompt or messages.", "prompt")
+def _encode(frontend: Frontend, text: str, add_special: bool, param: str) -> list[int]:
+    _check_chars(text, param)
+    tokens = frontend.builder.need_tokenizer(param).encode(text, add_special_tokens=add_special)
+    _check_length(tokens, param)
+    return tokens
+
+
+def _answer(frontend: Frontend, tokens: list[int], has_strings: bool) -> Response:
     tokenizer = frontend.builder.need_tokenizer("prompt")
-    text = body.prompt
-    if text is None:
-        text = frontend.render(to_conversation(body.messages or [], body))
-    add_special = body.add_special_tokens
-    if add_special is None:
-        add_special = body.prompt is not None
-    tokens = encode(frontend, text, add_special, "prompt")
-    pieces = list(map(tokenizer.core.id_to_token, tokens)) if body.return_token_strs else None
+    pieces = list(map(tokenizer.core.id_to_token, tokens)) if has_strings else None
     longest = frontend.info.max_model_len
     return json_response(
         TokenizeResponse(count=len(tokens), max_model_len=longest, tokens=tokens, token_strs=pieces)
     )
+
+
+def _check_chars(text: str, param: str) -> None:
+    if len(text) > MAX_CHARS:
+        raise InvalidRequest(f"{param} is over the limit of {MAX_CHARS} characters.", param)
 
 
 def _check_length(tokens: list[int], param: str) -> None:

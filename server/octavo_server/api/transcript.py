@@ -6,9 +6,10 @@ Anything that has already happened is therefore written down, if only as a note.
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
-from octavo.errors import InvalidRequest
+from octavo_server.api.media import Piece, as_content, as_part, media_note
 
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
@@ -22,6 +23,15 @@ class Transcript:
     def add_text(self, role: str, text: str) -> None:
         self._append(role, "content", text)
 
+    def add_content(self, role: str, pieces: Iterable[Piece]) -> None:
+        if isinstance(content := as_content(pieces), str):
+            self.add_text(role, content)
+            return
+        message = self._turn(role)
+        if isinstance(earlier := message.get("content", ""), str):
+            message["content"] = [as_part(earlier)] if earlier else []
+        message["content"] += content
+
     def add_reasoning(self, text: str) -> None:
         if text:
             self._append("assistant", "reasoning", text)
@@ -31,8 +41,9 @@ class Transcript:
         calls = self._turn("assistant").setdefault("tool_calls", [])
         calls.append({"id": call_id, "type": "function", "function": function})
 
-    def add_result(self, call_id: str, text: str) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+    def add_result(self, call_id: str, *pieces: Piece) -> None:
+        content = as_content(pieces)
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
 
     @property
     def follows_result(self) -> bool:
@@ -42,7 +53,9 @@ class Transcript:
 
     def _append(self, role: str, key: str, text: str) -> None:
         message = self._turn(role)
-        if text:
+        if text and isinstance(message.get(key), list):
+            message[key].append(as_part(text))
+        elif text:
             # Taken out first, so that Python can grow it in place.
             joined = message.pop(key, "")
             joined += f"\n{text}" if joined else text
@@ -52,17 +65,6 @@ class Transcript:
         if not self.messages or self.messages[-1]["role"] != role:
             self.messages.append({"role": role})
         return self.messages[-1]
-
-
-def media_note(kind: str) -> str:
-    """Stands in for an image or the like, so that the model knows what it has not seen."""
-    return f"[{kind} left out: this model reads only text]"
-
-
-def media_refusal(kind: str, param: str) -> InvalidRequest:
-    """For media that the user is asking about. At these words Claude Code stops resending it."""
-    message = f"{param} is not supported. Could not process {kind}: this model reads only text."
-    return InvalidRequest(message, param)
 
 
 def without_billing_header(system: str) -> str:

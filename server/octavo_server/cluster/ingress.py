@@ -47,7 +47,7 @@ class Ingress:
         app.add_route("/health", self._health)
         app.add_route("/metrics", self._metrics)
         app.router.default = self._pass_on
-        add_guards(app, self._settings)
+        add_guards(app, self._settings, takes_images=True)  # if not, a replica has the lower limit
         return app
 
     async def drain(self) -> None:

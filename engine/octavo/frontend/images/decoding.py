@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -19,7 +20,7 @@ MAX_PIXELS = 2**27  # Pillow holds these in 512 MiB
 MAX_JPEG_PIXELS = 2**28
 
 # By what a file begins with. `Image.open` has a limit on pixels that only a global can change.
-_READERS = {
+_READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
     rb"\xff\xd8\xff": JpegImageFile,  # also the first picture of an MPO
     rb"\x89PNG": PngImageFile,
     rb"RIFF....WEBP": WebPImageFile,

@@ -26,8 +26,21 @@ class Text(RequestModel):
     text: str
 
 
+class ImageSource(RequestModel):
+    type: Literal["base64", "url", "file"]
+    media_type: str | None = None
+    data: str | None = None
+    url: str | None = None
+
+    def as_url(self) -> str | None:
+        if self.type == "base64":
+            return self.data and f"data:{self.media_type or ''};base64,{self.data}"
+        return self.url
+
+
 class Image(RequestModel):
     type: Literal["image"]
+    source: ImageSource | None = None
 
 
 class DocumentSource(RequestModel):

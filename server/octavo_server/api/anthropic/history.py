@@ -26,14 +26,9 @@ from octavo_server.api.anthropic.content import (
     Upload,
 )
 from octavo_server.api.anthropic.signature import thinking_in
+from octavo_server.api.media import Piece, image_piece, media_piece, prefixed
 from octavo_server.api.toolbox import Function, Toolbox, built_in_refusal, function_tool
-from octavo_server.api.transcript import (
-    Transcript,
-    media_note,
-    media_refusal,
-    record_text,
-    without_billing_header,
-)
+from octavo_server.api.transcript import Transcript, record_text, without_billing_header
 
 # Agents offer these server tools beside their own, and the model can work without them.
 _OPTIONAL_TOOLS = ("web_search_", "web_fetch_", "tool_search_tool_", "advisor_", "wait_")
@@ -75,24 +70,22 @@ class History:
         content = turn.content or ""
         blocks = [Text(type="text", text=content)] if isinstance(content, str) else content
         for index, block in enumerate(blocks):
-            if is_newest and not self.transcript.follows_result:
-                _refuse_media(block, f"{param}.content[{index}]")
-            self._add_block(turn.role, block, f"{param}.content[{index}]")
+            is_asked_about = is_newest and not self.transcript.follows_result
+            self._add_block(turn.role, block, f"{param}.content[{index}]", is_asked_about)
 
-    def _add_block(self, role: str, block: Block, param: str) -> None:
+    def _add_block(self, role: str, block: Block, param: str, is_asked_about: bool = False) -> None:
         transcript = self.transcript
         match block:
             case Text() | Image() | Document() | SearchResult() | Upload():
-                transcript.add_text(role, self._part_text(block))
+                transcript.add_content(role, self._pieces(block, param, is_asked_about))
             case Thought(thinking=thinking, signature=signature) if role == "assistant":
                 transcript.add_reasoning(thinking or thinking_in(signature or ""))
             case ToolUse(id=call_id, name=name, input=arguments) if role == "assistant":
                 transcript.add_call(call_id, name, arguments)
             case ToolResult(tool_use_id=call_id, content=content, is_error=is_error):
                 # Templates have no place for the flag, and the model has to know.
-                transcript.add_result(
-                    call_id, ("Error: " if is_error else "") + self._text(content)
-                )
+                pieces = self._content(content, param)
+                transcript.add_result(call_id, *prefixed("Error: ", pieces) if is_error else pieces)
             case ServerResult(tool_use_id=call_id, content=content):
                 transcript.add_result(call_id, record_text(content))
             case ToolAddition() | ToolRemoval():
@@ -119,45 +112,42 @@ class History:
             return self.toolbox.load(names)
         return self.toolbox.remove(names)
 
-    def _text(self, content: str | Sequence[ResultPart] | None) -> str:
+    def _content(
+        self, content: str | Sequence[ResultPart] | None, holder: str, is_asked_about: bool = False
+    ) -> list[Piece]:
         if content is None or isinstance(content, str):
-            return content or ""
-        return "\n".join(map(self._part_text, content))
+            return [content] if content else []
+        return [
+            piece
+            for index, part in enumerate(content)
+            for piece in self._pieces(part, f"{holder}.content[{index}]", is_asked_about)
+        ]
 
-    def _part_text(self, part: ResultPart | Upload) -> str:
+    def _pieces(self, part: ResultPart | Upload, param: str, is_asked_about: bool) -> list[Piece]:
         match part:
             case Text(text=text):
-                return text
+                return [text]
+            case Image(source=image):
+                return [image_piece(image and image.as_url(), param, is_asked_about)]
             case ToolReference(tool_name=name):
-                return self.toolbox.load([name])
-            case SearchResult(source=source, title=title, content=content):
-                return f"{title} ({source})\n{self._text(content)}"
+                return [self.toolbox.load([name])]
+            case SearchResult(source=place, title=title, content=content):
+                return [f"{title} ({place})", *self._content(content, param)]
             case BrowserState():
-                return record_text({"tabs": part.tabs, "state_changes": part.state_changes})
-            case Document(source=source, title=title, context=context):
-                body = source.data if source.type == "text" else self._text(source.content)
-                if source.type not in ("text", "content"):
-                    body = media_note("PDF")
-                return "\n".join(filter(None, (title, context, body)))
-        return media_note("image" if isinstance(part, Image) else "file")
+                return [record_text({"tabs": part.tabs, "state_changes": part.state_changes})]
+            case Document(source=source):
+                body: list[Piece] = [source.data or ""]
+                if source.type == "content":
+                    body = self._content(source.content, f"{param}.source", is_asked_about)
+                elif source.type != "text":
+                    body = [media_piece("PDF", f"{param}.source.type", is_asked_about)]
+                return [piece for piece in (part.title, part.context, *body) if piece] or [""]
+        return [media_piece("file", f"{param}.type", is_asked_about)]
 
 
 def _has_summary(turn: Turn) -> bool:
     blocks = turn.content if isinstance(turn.content, list) else ()
     return any(isinstance(block, Compaction) and block.content for block in blocks)
-
-
-def _refuse_media(block: Block, param: str) -> None:
-    match block:
-        case Image():
-            raise media_refusal("image", f"{param}.type")
-        case Upload():
-            raise media_refusal("file", f"{param}.type")
-        case Document(source=source) if source.type not in ("text", "content"):
-            raise media_refusal("PDF", f"{param}.source.type")
-        case Document(source=source) if isinstance(source.content, list):
-            for index, part in enumerate(source.content):
-                _refuse_media(part, f"{param}.source.content[{index}]")
 
 
 def _function(tool: Tool, param: str) -> Function | None:

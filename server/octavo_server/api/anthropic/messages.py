@@ -10,8 +10,8 @@ from octavo_server.api.anthropic.writer import MessageWriter
 from octavo_server.api.bodies import BodyRoute, in_thread, lane_of
 from octavo_server.api.description import failing, streaming
 from octavo_server.api.reply import Reply
-from octavo_server.api.sending import answer_id, frontend_for, json_response
-from octavo_server.api.tokens import encode
+from octavo_server.api.sending import answer_id, json_response, service_of
+from octavo_server.api.tokens import chat_tokens
 
 router = APIRouter(prefix="/v1/messages", route_class=BodyRoute, responses=failing(MessagesError))
 
@@ -30,10 +30,7 @@ async def create_message(request: Request, body: MessagesRequest) -> Response:
 @router.post("/count_tokens", response_model=TokenCount)
 async def count_tokens(request: Request, body: MessagesRequest) -> Response:
     """The length of the prompt that the same request would give the model."""
-    frontend = frontend_for(request, body.model)
-
-    def count() -> int:
-        prompt = frontend.render(to_conversation(body))
-        return len(encode(frontend, prompt, bool(body.add_special_tokens), "messages"))
-
-    return json_response(TokenCount(input_tokens=await in_thread(request, count)))
+    service_of(request).resolve_name(body.model)
+    conversation = await in_thread(request, to_conversation, body)
+    tokens = await chat_tokens(request, conversation, bool(body.add_special_tokens), "messages")
+    return json_response(TokenCount(input_tokens=len(tokens)))

@@ -8,19 +8,21 @@ from typing_extensions import TypedDict
 
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat import Conversation
+from octavo_server.api.media import image_piece, media_note, media_piece
 from octavo_server.api.schema import (
     AsSent,
     Items,
     Refused,
     RequestModel,
 )
-from octavo_server.api.transcript import media_note, without_billing_header
+from octavo_server.api.transcript import without_billing_header
 
 Message = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]]
 
 _MEDIA = {
-    "image_url": "image",
+    "image_pil": "image",
+    "image_embeds": "image",
     "input_audio": "audio",
     "audio_url": "audio",
     "video_url": "video",
@@ -32,9 +34,15 @@ _MEDIA = {
 
 
 @with_config(extra="allow")
+class ImageUrl(TypedDict, total=False):
+    url: str | None
+
+
+@with_config(extra="allow")
 class ContentPart(TypedDict, total=False):
     type: str
     text: str | None
+    image_url: str | ImageUrl | None
 
 
 @with_config(extra="allow")
@@ -102,6 +110,7 @@ class ConversationFields(RequestModel):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     chat_template: Refused = None  # a client may not bring its own
 
 
@@ -113,11 +122,12 @@ def to_conversation(messages: Sequence[Message], body: ConversationFields) -> Co
         case ToolChoice(allowed_tools=AllowedTools(mode="auto") as allowed):
             tools = allowed.among(tools)  # no grammar keeps the model from a tool that it sees
     return Conversation(
-        messages=_as_text(messages),
+        messages=_with_media(messages),
         tools=tools,
         add_generation_prompt=not continues if opens_turn is None else opens_turn,
         continue_final_message=continues,
         template_kwargs=body.chat_template_kwargs or {},
+        mm_processor_kwargs=body.mm_processor_kwargs,
     )
 
 
@@ -146,8 +156,8 @@ def _name_of(tool: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _as_text(messages: Sequence[Message]) -> list[Message]:
-    """Media become notes, except in the user's newest message, where they will be refused.
+def _with_media(messages: Sequence[Message]) -> list[Message]:
+    """Media that cannot be read become notes, except in the user's newest message.
 
     A tool's message cannot hold an image, so agents send one in a user's message right after it.
     """
@@ -155,26 +165,38 @@ def _as_text(messages: Sequence[Message]) -> list[Message]:
     newest = max((index for index, role in enumerate(roles) if role == "user"), default=None)
     if newest and roles[newest - 1] in ("tool", "function"):
         newest = None
-    return [m if index == newest else _with_notes(m) for index, m in enumerate(messages)]
+    return [
+        _message(message, f"messages[{index}]", is_asked_about=index == newest)
+        for index, message in enumerate(messages)
+    ]
 
 
-def _with_notes(message: Message) -> Message:
+def _message(message: Message, param: str, is_asked_about: bool) -> Message:
     content = message.get("content")
-    if message.get("audio"):  # an earlier spoken answer
-        return {**message, "audio": None, "content": content or media_note("audio")}
     is_system = message.get("role") == "system"
     if isinstance(content, list):
-        parts = [_part_or_note(part, is_system) for part in content]
-        return {**message, "content": [part for part in parts if part is not None]}
-    if is_system and isinstance(content, str):
-        return {**message, "content": without_billing_header(content)}
-    return message
+        parts = (
+            _part(part, f"{param}.content[{index}]", is_system, is_asked_about)
+            for index, part in enumerate(content)
+        )
+        content = [part for part in parts if part is not None]
+    elif is_system and isinstance(content, str):
+        content = without_billing_header(content)
+    if message.get("audio") and not is_asked_about:  # an earlier spoken answer
+        return {**message, "audio": None, "content": content or media_note("audio")}
+    return message if content is None else {**message, "content": content}
 
 
-def _part_or_note(part: Any, is_system: bool) -> Any:
-    match part:
-        case {"type": str(kind)} if kind in _MEDIA:
-            return media_note(_MEDIA[kind])
-        case {"type": "text", "text": str(text)} if is_system and text:
-            return without_billing_header(text) or None  # gateways pass Claude Code's through
+def _part(part: Any, param: str, is_system: bool, is_asked_about: bool) -> Any:
+    if not isinstance(part, dict):
+        return part
+    # vLLM lets an image's part leave out its type, or have that of the Responses API.
+    kind = part.get("type", "image_url" if "image_url" in part else None)
+    if kind in ("image_url", "input_image"):
+        url = part.get("image_url")
+        return image_piece(url.get("url") if isinstance(url, dict) else url, param, is_asked_about)
+    if kind in _MEDIA:
+        return media_piece(_MEDIA[kind], param, is_asked_about)
+    if kind == "text" and is_system and part.get("text"):
+        return without_billing_header(part["text"]) or None  # gateways pass Claude Code's through
     return part

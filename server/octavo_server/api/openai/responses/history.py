@@ -3,9 +3,11 @@
 from typing import Any, get_args
 
 from octavo.errors import InvalidRequest
+from octavo_server.api.media import Piece, image_piece, media_note, media_piece, prefixed
 from octavo_server.api.openai.responses.items import (
     CallType,
     HostedCallType,
+    ImageLink,
     Item,
     OutputType,
     Part,
@@ -14,7 +16,7 @@ from octavo_server.api.openai.responses.items import (
     required,
 )
 from octavo_server.api.openai.responses.tools import Tools, flat_name
-from octavo_server.api.transcript import Transcript, media_note, media_refusal, record_text
+from octavo_server.api.transcript import Transcript, record_text
 
 _CALLS, _OUTPUTS, _HOSTED_CALLS = map(get_args, (CallType, OutputType, HostedCallType))
 _ARGUMENTS_OF_BUILT_INS = (
@@ -22,7 +24,6 @@ _ARGUMENTS_OF_BUILT_INS = (
     *("file_id", "video_id", "start_seconds", "end_seconds"),
 )
 _MEDIA = {
-    "input_image": "image",
     "input_audio": "audio",
     "input_file": "file",
     "input_video_reference": "video",
@@ -38,26 +39,28 @@ class History:
         self._add_system(instructions or "")
         turns = [i for i, item in enumerate(items) if item.role not in ("system", "developer")]
         for index, item in enumerate(items):
-            param = f"input[{index}]"
-            if item.role == "user" and index == turns[-1] and not self.transcript.follows_result:
-                _refuse_media(item, param)
-            self._add_item(item, param)
+            is_newest = item.role == "user" and index == turns[-1]
+            is_asked_about = is_newest and not self.transcript.follows_result
+            self._add_item(item, f"input[{index}]", is_asked_about)
             self._has_begun |= item.role not in ("system", "developer", "user")
 
-    def _add_item(self, item: Item, param: str) -> None:
+    def _add_item(self, item: Item, param: str, is_asked_about: bool) -> None:
         transcript = self.transcript
         match item.type:
             case None | "message":
                 role, content = required(item, "role", param), required(item, "content", param)
-                if role in ("system", "developer"):
-                    self._add_system(_joined(content, f"{param}.content"))
-                else:
-                    transcript.add_text(role, _joined(content, f"{param}.content"))
+                pieces = _pieces(content, f"{param}.content", is_asked_about)
+                if role not in ("system", "developer"):
+                    transcript.add_content(role, pieces)
+                elif any(pieces):
+                    transcript.add_content("system", pieces)
             case "agent_message":
-                transcript.add_text("user", _agent_text(item.content or ""))
+                transcript.add_content("user", _agent_pieces(item.content or "", param))
             case "reasoning":
                 field = "content" if item.content else "summary"
-                transcript.add_reasoning(_joined(getattr(item, field) or "", f"{param}.{field}"))
+                pieces = _pieces(getattr(item, field) or "", f"{param}.{field}")
+                texts = (each if isinstance(each, str) else media_note("image") for each in pieces)
+                transcript.add_reasoning("\n".join(texts))
             case "current_time_reminder":
                 self._add_system(f"The time is {required(item, 'current_time', param)}.")
             case "additional_tools" if not self._has_begun:
@@ -68,7 +71,8 @@ class History:
                 self._add_system(self._tools.update(item.tools, f"{param}.tools"))
             case "function_call_output" if item.call_id is None:
                 # It answers no call, so templates have no place for it among the results.
-                transcript.add_text("user", f"From {item.name or 'a tool'}: {_result(item, param)}")
+                sender = f"From {item.name or 'a tool'}: "
+                transcript.add_content("user", prefixed(sender, _result(item, param)))
             case "tool_search_output":
                 found = self._tools.load(_tool_list(item, param), f"{param}.tools")
                 transcript.add_result(_call_id(item, param), found or "No tools were found.")
@@ -76,7 +80,7 @@ class History:
                 if kind in _CALLS or kind in _HOSTED_CALLS:
                     transcript.add_call(_call_id(item, param), *_call(item, kind, param))
                 if kind in _OUTPUTS or kind in _HOSTED_CALLS:
-                    transcript.add_result(_call_id(item, param), _result(item, param))
+                    transcript.add_result(_call_id(item, param), *_result(item, param))
 
     def _add_system(self, text: str) -> None:
         if text:
@@ -99,27 +103,36 @@ def _call(item: Item, kind: str, param: str) -> tuple[str, Any]:
     return kind.removesuffix("_call"), arguments
 
 
-def _result(item: Item, param: str) -> str:
+def _result(item: Item, param: str) -> list[Piece]:
     if item.type in ("function_call_output", "custom_tool_call_output"):
         required(item, "output", param)
-    if item.type in ("computer_call_output", "image_generation_call"):
-        return media_note("image")
+    if item.type == "computer_call_output":
+        url = item.output.get("image_url") if isinstance(item.output, dict) else None
+        return [image_piece(url, f"{param}.output")]
+    if item.type == "image_generation_call":
+        url = item.result and isinstance(item.result, str) and f"data:;base64,{item.result}"
+        return [image_piece(url, f"{param}.result")]
     if isinstance(item.output, str | list):
-        return _joined(item.output, f"{param}.output")
+        return _pieces(item.output, f"{param}.output")
     if item.type == "video_read_call_output":
-        return media_note("video")
+        return [media_note("video")]
     records = (item.output, item.result, item.results, item.outputs, item.error)
-    return "\n".join(record_text(record) for record in records if record)
+    return [record_text(record) for record in records if record]
 
 
-def _agent_text(content: str | list[Part]) -> str:
+def _agent_pieces(content: str | list[Part], param: str) -> list[Piece]:
     """What one of Codex's agents tells another.
 
     Codex expects the server to encrypt it, and so labels the model's plain words as encrypted.
     """
     if isinstance(content, str):
-        return content
-    return "".join(part.text or part.encrypted_content or "" for part in content)
+        return [content]
+    images = [
+        _piece(part, f"{param}.content[{index}]", is_asked_about=False)
+        for index, part in enumerate(content)
+        if part.type == "input_image"
+    ]
+    return ["".join(part.text or part.encrypted_content or "" for part in content), *images]
 
 
 def _tool_list(item: Item, param: str) -> list[Tool]:
@@ -128,21 +141,18 @@ def _tool_list(item: Item, param: str) -> list[Tool]:
     return item.tools
 
 
-def _joined(content: str | list[Part], param: str) -> str:
+def _pieces(content: str | list[Part], param: str, is_asked_about: bool = False) -> list[Piece]:
     if isinstance(content, str):
-        return content
-    return "\n".join(_part_text(part, f"{param}[{index}]") for index, part in enumerate(content))
+        return [content]
+    return [_piece(part, f"{param}[{index}]", is_asked_about) for index, part in enumerate(content)]
 
 
-def _part_text(part: Part, param: str) -> str:
+def _piece(part: Part, param: str, is_asked_about: bool) -> Piece:
     if part.outcome is not None:
         return record_text(part.members())
-    if kind := _MEDIA.get(required(part, "type", param)):
-        return media_note(kind)
+    if required(part, "type", param) == "input_image":
+        url = part.image_url.url if isinstance(part.image_url, ImageLink) else part.image_url
+        return image_piece(url, param, is_asked_about)
+    if kind := _MEDIA.get(part.type or ""):
+        return media_piece(kind, f"{param}.type", is_asked_about)
     return part.text or part.refusal or ""
-
-
-def _refuse_media(message: Item, param: str) -> None:
-    for index, part in enumerate(message.content if isinstance(message.content, list) else ()):
-        if kind := _MEDIA.get(part.type or ""):
-            raise media_refusal(kind, f"{param}.content[{index}].type")

@@ -123,11 +123,18 @@ class ReasoningConfig(RequestModel):
     effort: str | None = None
 
 
+class ImageLink(RequestModel):
+    """The chat API's form, which gateways pass on."""
+
+    url: str
+
+
 class Part(RequestModel):
     type: Literal[TextPartType, MediaPartType] | None = None
     text: str | None = None
     refusal: str | None = None
     encrypted_content: str | None = None
+    image_url: str | ImageLink | None = None
     # The parts of a shell's output have these, and no type.
     stdout: str | None = None
     stderr: str | None = None
