@@ -86,6 +86,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each in a list of them."""
         is_batch = bool(messages) and isinstance(messages[0], (list, tuple))
@@ -101,7 +102,14 @@ class LLM:
         for index, each in enumerate(batch):
             with naming_prompt(index, len(batch)):
                 conversation = dataclasses.replace(shared, messages=each)
-                prompts.append(self._frontend.render(conversation, template=chat_template))
+                text, pictures = self._frontend.render(conversation, template=chat_template)
+            prompts.append(
+                {
+                    "prompt": text,
+                    "multi_modal_data": {"image": pictures},
+                    "mm_processor_kwargs": mm_processor_kwargs,
+                }
+            )
         return self._run(prompts, sampling_params, use_tqdm, None, add_special_tokens=False)
 
     def _launch(self, options: EngineOptions) -> EngineInfo:

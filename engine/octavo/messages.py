@@ -51,6 +51,26 @@ class TokenRules(Struct, frozen=True, omit_defaults=True):
     thinking_token_budget: int | None = None  # then `think_end` is forced
 
 
+class Image(Struct, frozen=True, array_like=True):
+    """A picture, resized and cut up as the model's tower takes it."""
+
+    digest: bytes  # of all that the tower is given
+    pixels: bytes  # uint8
+    shape: tuple[int, ...]  # with the channels on its second axis
+    grid: tuple[int, int]  # rows and columns, of tokens or of tiles
+    scales: list[float]  # Each channel is multiplied by one of these, and then shifted.
+    shifts: list[float]
+    runs: list[tuple[int, int]] = []  # the ranges of the prompt that take its features
+
+    @property
+    def start(self) -> int:
+        return self.runs[0][0]
+
+    @property
+    def end(self) -> int:
+        return self.runs[-1][1]
+
+
 class EngineRequest(Struct, frozen=True, omit_defaults=True):
     """One sequence to continue. `n` choices are `n` requests, which share the prompt's blocks."""
 
@@ -65,6 +85,7 @@ class EngineRequest(Struct, frozen=True, omit_defaults=True):
     priority: int = 0  # lower goes first
     cache_salt: str | None = None
     group: int | None = None  # common to the choices of one client's request, if it has several
+    images: list[Image] | None = None  # in the prompt's order
 
     @property
     def has_grammar(self) -> bool:
@@ -147,3 +168,4 @@ class EngineInfo(Struct, frozen=True):
     block_size: int
     num_blocks: int
     max_drafts: int = 0  # that a request verifies in one step
+    max_image_tokens: int = 0  # of one image; 0 if the engine takes none

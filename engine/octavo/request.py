@@ -89,7 +89,11 @@ class Request:
         while (known := len(of_prompt) + len(of_outputs)) <= index:
             parent = (of_outputs or of_prompt)[-1] if known else self._root_hash()
             end = (known + 1) * block_size
-            digest = sha256(parent + self.tokens_between(end - block_size, end).tobytes()).digest()
+            contents = parent + self.tokens_between(end - block_size, end).tobytes()
+            for image in self.spec.images or ():  # All images have the same placeholders.
+                if end - block_size <= image.start < end:
+                    contents += image.digest + image.start.to_bytes(4)
+            digest = sha256(contents).digest()
             (of_prompt if end <= len(self.prompt) else of_outputs).append(digest)
         return of_prompt[index] if index < len(of_prompt) else of_outputs[index - len(of_prompt)]
 

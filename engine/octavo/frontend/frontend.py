@@ -11,7 +11,11 @@ from msgspec.structs import replace
 from octavo.constraints import StructuredOutputsConfig
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat import Conversation, find_template, render_chat
+from octavo.frontend.chat.pictures import Pictures
+from octavo.frontend.chat.rendering import has_pictures, no_images
 from octavo.frontend.chat.template import read_template, try_template
+from octavo.frontend.images.layouts import layout_of
+from octavo.frontend.images.prompts import ImageIntake, Picture, PromptImages
 from octavo.frontend.inputs.builder import RequestBuilder, naming_prompt
 from octavo.frontend.inputs.generation_config import read_generation_config
 from octavo.frontend.inputs.validation import INT64_MAX, check_integer
@@ -24,6 +28,10 @@ from octavo.options import EngineOptions, FrontendOptions
 from octavo.sampling_params import SamplingParams
 
 MAX_PROMPT_ENTRIES = 2**23  # in one answer: enough for 20 logprobs on each of 390,000 tokens
+_PROMPT_KEYS = {
+    "prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs",
+    "multi_modal_uuids",  # not needed, as images are known by their contents
+}  # fmt: skip
 
 Prompt = str | Mapping[str, Any] | Sequence[int]  # as the Python API takes it
 
@@ -74,6 +82,14 @@ class Frontend:
         self.builder = RequestBuilder(
             self.info, self.tokenizer, end_token_ids, self._generation, grammar_config
         )
+        self._intake: ImageIntake | None = None
+        if self.info.max_image_tokens and self.tokenizer and (layout := layout_of(checkpoint)):
+            folder = str(checkpoint.folder)
+            self._intake = ImageIntake(layout, folder, self.tokenizer, self.info, engine, options)
+
+    @property
+    def takes_images(self) -> bool:
+        return self._intake is not None
 
     @property
     def chat_template(self) -> str | None:
@@ -84,17 +100,45 @@ class Frontend:
 
     def render(
         self, conversation: Conversation, may_call: bool = True, template: str | None = None
-    ) -> str:
+    ) -> tuple[str, list[Picture]]:
+        """The prompt, which has one placeholder for each picture."""
         tokenizer = self.builder.need_tokenizer("messages")
         kwargs = {**self._template_kwargs, **conversation.template_kwargs}
         conversation = dataclasses.replace(conversation, template_kwargs=kwargs)
-        return render_chat(
+        pictures = None
+        if self._intake and has_pictures(conversation):
+            pictures = Pictures(self._intake.layout)
+        prompt = render_chat(
             tokenizer,
             conversation,
             template or self._template,
             call_format=self._call_format,
             may_call=may_call,
+            pictures=pictures,
         )
+        return pictures.take(prompt) if pictures else (prompt, [])
+
+    def encode_chat(
+        self, conversation: Conversation, may_call: bool = True, add_special_tokens: bool = False
+    ) -> list[int]:
+        prompt, pictures = self.render(conversation, may_call)
+        text, _ = self._expand(prompt, pictures, conversation.mm_processor_kwargs, None)
+        tokenizer = self.builder.need_tokenizer("messages")
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _expand(
+        self,
+        prompt: Any,
+        pictures: list[Picture],
+        settings: Mapping[str, Any] | None,
+        cache_salt: str | None,
+    ) -> tuple[Any, PromptImages | None]:
+        """Text stays text, and token ids stay ids."""
+        if not pictures:
+            return prompt, None
+        if self._intake is None:
+            raise no_images(pictures[0].param)
+        return self._intake.expand(prompt, pictures, settings, cache_salt)
 
     def plan_prompts(
         self,
@@ -111,6 +155,7 @@ class Frontend:
         ):
             with naming_prompt(index, len(prompts)):
                 content, cache_salt = unpack_prompt(prompt)
+                content, images = self._expand(content, *_pictures_of(prompt), cache_salt)
                 if (template := templates.get(id(own))) is None:
                     template = templates[id(own)] = self.builder.template(own)
                 # Requests with one object for their rules share a limit on their grammar's time.
@@ -122,6 +167,7 @@ class Frontend:
                     shorten_to_fit=True,
                     priority=priority,
                     cache_salt=cache_salt,
+                    images=images,
                 )
             plans.append(Plan(choices, own))
         return plans
@@ -150,12 +196,16 @@ class Frontend:
             return Plan(build(job.source, params, add_special_tokens=add_special), params)
 
         tools = _callable_tools(job, job.source)
-        prompt = self.render(job.source, may_call=bool(tools))
+        prompt, pictures = self.render(job.source, may_call=bool(tools))
         if job.has_grammar or job.thinking_token_budget is not None:
             prompt = self._chat_format.before_rules(prompt)
         if job.tool_choice == "required":
             params.structured_outputs = None  # it describes content, and there will be none
-        requests = build([prompt], params, add_special_tokens=bool(job.add_special_tokens))
+        text, images = self._expand(
+            prompt, pictures, job.source.mm_processor_kwargs, job.cache_salt
+        )
+        add_special = bool(job.add_special_tokens)
+        requests = build([text], params, add_special_tokens=add_special, images=images)
         rules = self._chat_rules(job, prompt, tools, requests[0].rules)
         parallel = job.parallel_tool_calls
         make_parser = self._chat_format.parser_factory(prompt, tools, parallel, job.has_grammar)
@@ -184,9 +234,27 @@ def unpack_prompt(prompt: Prompt) -> tuple[str | Iterable[int], str | None]:
     """The text or the token ids, and the cache salt."""
     if not isinstance(prompt, Mapping):
         return prompt, None
-    if unknown := set(prompt) - {"prompt", "prompt_token_ids", "cache_salt"}:
+    if unknown := set(prompt) - _PROMPT_KEYS:
         raise InvalidRequest(f"A prompt cannot have {unknown.pop()!r}.", "prompt")
     return prompt.get("prompt_token_ids", prompt.get("prompt", ())), prompt.get("cache_salt")
+
+
+def _pictures_of(prompt: Prompt) -> tuple[list[Picture], Mapping[str, Any] | None]:
+    """Those in `multi_modal_data`, and the settings for them."""
+    if not isinstance(prompt, Mapping) or not (data := prompt.get("multi_modal_data")):
+        return [], None
+    if not isinstance(data, Mapping) or set(data) != {"image"}:
+        raise InvalidRequest('multi_modal_data must be {"image": ...}.', "multi_modal_data")
+    given = data["image"]
+    is_list = isinstance(given, list | tuple) and not isinstance(given, Picture)
+    pictures = [
+        each if isinstance(each, Picture) else Picture(each, f"multi_modal_data.image[{index}]")
+        for index, each in enumerate(given if is_list else [given])
+    ]
+    for source, param in pictures:
+        if not (isinstance(source, str | bytes) or hasattr(source, "getpixel")):
+            raise InvalidRequest(f"{param} must be a Pillow image, a file's bytes or a URL.", param)
+    return pictures, prompt.get("mm_processor_kwargs")
 
 
 def _check_repetitions(plan: Plan) -> None:

@@ -58,18 +58,26 @@ class Attention:
             )
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
-        return attend(self.store(qkv, batch), self.pages, batch, self.options).flatten(1)
+        pages, options = self.pages, self.options
+        out = attend(q := self.store(qkv, batch), pages, batch, options)
+        if batch.images:
+            table, scale = batch.block_tables[pages.table], options.scale or self._head_dim**-0.5
+            batch.images.attend_both_ways(q, out, pages, table, scale, options.kv_scales)
+        return out.flatten(1)
 
     def store(self, qkv: Tensor, batch: Batch) -> Tensor:
         """Cache the tokens' keys and values, and return the queries [tokens, heads, head_dim]."""
         pages, options = self.pages, self.options
         cos_sin_cache, interleaved = self._rotary or (None, False)
+        positions = batch.positions
+        if batch.images and cos_sin_cache is not None:
+            positions, cos_sin_cache = batch.images.rotation(positions, cos_sin_cache)
         return rotate_and_store(
             qkv,
             pages.k_pool if self._stores_kv else None,
             pages.v_pool if self._stores_kv else None,
             batch.slot_mappings[pages.table],
-            batch.positions,
+            positions,
             cos_sin_cache,
             adjacent=interleaved,
             q_norm=options.q_norm,

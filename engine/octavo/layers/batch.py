@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from octavo.layers.images import StepImages
 from octavo_kernels import Drafts, PagedAttention, PagedBatch
 
 
@@ -25,3 +26,4 @@ class Batch(NamedTuple):
     state_sources: Tensor  # [sequences]: the state index to read; -1 is a fresh sequence
     state_targets: Tensor  # [sequences]: the one to write; if it differs, the source is untouched
     drafts: Drafts | None = None  # for those states, if the engine speculates
+    images: StepImages | None = None  # Such a step runs without a CUDA graph.

@@ -23,9 +23,11 @@ TOKENIZER_FILES = (
     "vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model",
     "chat_template.jinja", "additional_chat_templates/*.jinja",
 )  # fmt: skip
+IMAGE_SETTINGS_FILES = ("preprocessor_config.json", "processor_config.json")
 _SMALL_FILES = (
     *TOKENIZER_FILES, "chat_template.json", "generation_config.json", _ADAPTER_FILE,
     "*.safetensors.index.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json",
+    *IMAGE_SETTINGS_FILES,
     "encoding/encoding_*.py",  # DeepSeek's is read for its wording, and never run
 )  # fmt: skip
 

@@ -23,10 +23,16 @@ WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "idefics3": "llama",
     "mistral3": "mistral",
+    "qwen2_5_vl": "qwen2",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3",
+    "smolvlm": "llama",
 }
+# These differ from their families only in what images do.
+_SAME_AS = {"qwen2_5_vl": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}
 # A text model's field that transformers does not apply inside this wrapper.
 _LOST_IN_WRAPPER = {"gemma3": "final_logit_softcapping", "mistral3": "layer_types"}
 # What transformers lets any family say.
@@ -99,6 +105,8 @@ class Config(Struct, kw_only=True):
         for source in sources:
             stated = {key: value for key, value in dict(source or {}).items() if value is not None}
             rope |= {"rope_type": stated["type"], **stated} if "type" in stated else stated
+        if rope.get("rope_type") == "mrope":  # On text it is the plain one.
+            rope["rope_type"] = "default"
         if trained := cls.setting(fields, "original_max_position_embeddings"):
             rope["original_max_position_embeddings"] = trained
         if rope.get("rope_type") in ("yarn", "longrope"):
@@ -175,7 +183,9 @@ def _text_fields(fields: Fields) -> Fields:
     dtype = fields.get("dtype") or fields.get("torch_dtype")
     if (usual_type := WRAPPERS.get(str(fields.get("model_type")))) is None:
         return fields | {"dtype": dtype}
-    text = {"model_type": usual_type, **(fields.get("text_config") or {})}
+    flat = fields if fields["model_type"] == "qwen2_5_vl" else {}  # as it was first published
+    text = {"model_type": usual_type, **(fields.get("text_config") or flat)}
+    text["model_type"] = _SAME_AS.get(text["model_type"], text["model_type"])
     text.pop(_LOST_IN_WRAPPER.get(fields["model_type"], ""), None)
     text["dtype"] = dtype or text.get("dtype") or text.get("torch_dtype")
     tied = fields.get("tie_word_embeddings")

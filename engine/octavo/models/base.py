@@ -20,10 +20,9 @@ from octavo.loading.quantization import Quantization
 from octavo.loading.weights import Weights
 from octavo_kernels import Norm
 
-# These are left out: vision and audio towers, their projectors, and multi-token prediction
-# unless a drafter asks for it.
+# These may go unused: vision and audio towers, their projectors, and multi-token prediction.
 _BESIDE_TEXT = (
-    "vision_tower", "vision_embedder", "visual", "audio_tower",
+    "vision_tower", "vision_embedder", "visual", "vision_model", "connector", "audio_tower",
     "multi_modal_projector", "embed_vision", "embed_audio", "mtp",
 )  # fmt: skip
 
@@ -51,8 +50,12 @@ class CausalModel:
     def forward(self, batch: Batch, hidden: Tensor) -> None:
         """Fill `hidden` [tokens, hidden_size] with the last layer's output, before the norm."""
         self.embed(batch, hidden)
-        for layer in self.layers:
+        if images := batch.images:
+            images.embed(hidden)
+        for index, layer in enumerate(self.layers):
             layer(hidden, batch)
+            if images:
+                images.add_after(index, hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden, self.final_norm)
@@ -96,6 +99,7 @@ class Family(Config, kw_only=True):
         weights.rename(r"^(module\.|_orig_mod\.)+", "")  # DDP and torch.compile add these.
         weights.rename(r"^(model\.)?language_model\.lm_head\.", "lm_head.")
         weights.rename(r"^(model\.)?language_model\.(model\.)?", "model.")
+        weights.rename(r"^model\.text_model\.", "model.")
         weights.rename(r"^(?=(embed_tokens|layers|norm)\.)", "model.")  # It was saved headless.
         weights.skip(*(f"{outer}{part}." for outer in ("", "model.") for part in _BESIDE_TEXT))
         return weights

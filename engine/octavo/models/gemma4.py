@@ -303,6 +303,8 @@ class Gemma4Model(GemmaModel):
 
     def forward(self, batch: Batch, hidden: Tensor) -> None:
         self.embed(batch, hidden)
+        if batch.images:
+            batch.images.embed(hidden)
         inputs = self.layer_inputs(hidden, batch) if self.layer_inputs else repeat(None)
         for layer, own_input in zip(self.layers, inputs, strict=False):
             layer(hidden, batch, own_input)

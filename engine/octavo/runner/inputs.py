@@ -6,6 +6,7 @@ the request's `progress`, which the step before may still be writing when the ho
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import Generic, NamedTuple, TypeVar
 
@@ -89,10 +90,19 @@ class Inputs:
         self._fields = tables.blocks.new_zeros(self._num_fields * aligned(max_num_tokens))
         self._tokens: dict[int, StepTokens] = {}  # slicing anew would cost each step microseconds
 
-    def write(self, scheduled: SchedulerOutput, arranged: Arrangement, shape: BatchShape) -> None:
+    def write(
+        self,
+        scheduled: SchedulerOutput,
+        arranged: Arrangement,
+        shape: BatchShape,
+        own_shifts: Iterable[tuple[int, np.ndarray]] = (),
+    ) -> None:
+        """`own_shifts` replace their request's position shift, from the given token on."""
         buffer = np.zeros(sum(self._sizes(shape)), np.int32)
         outline, by_sequence, plans = self._split(buffer, shape)
         self._write_outline(outline, arranged)
+        for first_token, shifts in own_shifts:
+            outline[3, first_token : first_token + len(shifts)] = shifts
         if self._cache.states:
             requests = arranged.decodes + arranged.prefills
             starts, moves = by_sequence[0], by_sequence[1:3, : len(requests)]

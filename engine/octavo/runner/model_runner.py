@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from octavo.distributed.shard import Shard
 from octavo.kv_cache.storage import KVCache
+from octavo.layers.images import StepImages
+from octavo.messages import EngineRequest
 from octavo.models.base import CausalModel
-from octavo.runner.arrangement import Arranger
+from octavo.runner.arrangement import Arrangement, Arranger
 from octavo.runner.graphs import Graphs, Padding, graph_shapes
 from octavo.runner.inputs import BatchShape, Inputs, RequestTables
 from octavo.runner.output import ModelRunnerOutput, PendingOutput
@@ -30,6 +33,16 @@ class Speculator(Protocol):
     def drafts_of(self, req_indexes: list[int]) -> list[list[int]]: ...
 
     def capture_graphs(self, shapes: list[BatchShape], draft_counts: Sequence[int]) -> None: ...
+
+
+class ImageSource(Protocol):
+    """See `octavo.vision.steps`."""
+
+    def final_shift(self, spec: EngineRequest) -> int: ...
+
+    def shifts(self, arranged: Arrangement) -> Iterator[tuple[int, np.ndarray]]: ...
+
+    def images(self, arranged: Arrangement, num_tokens: int) -> StepImages | None: ...
 
 
 class ModelRunner:
@@ -56,6 +69,7 @@ class ModelRunner:
         self.sampler = Sampler(model, self.tables.progress, seed, self.graphs)
         self.states = model.embedding.new_empty(max_num_tokens, model.embedding.size(1))
         self.speculator: Speculator | None = None
+        self.vision: ImageSource | None = None
         self._padding: Padding | None = None
         self._step: tuple[SchedulerOutput, BatchShape, Hidden]  # between its two calls
 
@@ -65,10 +79,13 @@ class ModelRunner:
         is_planned = bool(arranged.chunks or arranged.prefixes)
         shape = BatchShape(arranged.num_tokens, is_planned, scheduled.num_drafts)
         shape = (self._padding and self._padding.pad(shape)) or shape
-        self.inputs.write(scheduled, arranged, shape)
+        images = self._write_step(scheduled, arranged, shape)
         # Like a graph's replay, decoding relies on the checks that prompts' steps make.
         with unchecked(not is_planned):
-            self.graphs.run(self._run_model, shape)
+            if images:
+                self._run_model(shape, images)
+            else:
+                self.graphs.run(self._run_model, shape)
         for new in scheduled.new_requests:
             self.sampler.admit(new)
         self._step = scheduled, shape, Hidden(self.states, self.inputs.tokens(shape), arranged)
@@ -121,6 +138,21 @@ class ModelRunner:
         with torch.inference_mode(), overlapped_launches(), batch_invariant(is_invariant):
             yield
 
-    def _run_model(self, shape: BatchShape) -> None:
+    def _write_step(
+        self, scheduled: SchedulerOutput, arranged: Arrangement, shape: BatchShape
+    ) -> StepImages | None:
+        if (vision := self.vision) is None:
+            self.inputs.write(scheduled, arranged, shape)
+            return None
+        for new in scheduled.new_requests:
+            self.tables.position_shifts[new.req_index] += vision.final_shift(new.spec)
+        self.inputs.write(scheduled, arranged, shape, vision.shifts(arranged))
+        with torch.inference_mode():
+            return vision.images(arranged, shape.num_tokens)
+
+    def _run_model(self, shape: BatchShape, images: StepImages | None = None) -> None:
         with self.computing():
-            self.model.forward(self.inputs.prepare(shape), self.states[: shape.num_tokens])
+            batch = self.inputs.prepare(shape)
+            if images:
+                batch = batch._replace(images=images, input_ids=images.filled(batch.input_ids))
+            self.model.forward(batch, self.states[: shape.num_tokens])

@@ -12,6 +12,7 @@ from octavo.kv_cache.manager import KVCacheManager
 from octavo.messages import EngineRequest, EngineStats, token_array
 from octavo.request import Request
 from octavo.scheduling.drafts import DraftPolicy
+from octavo.scheduling.images import around_images, longest_image
 from octavo.scheduling.output import NewRequest, ScheduledRequest, SchedulerOutput
 from octavo.scheduling.policy import Policy
 from octavo.scheduling.waiting import WaitingQueue
@@ -24,8 +25,9 @@ class Scheduler:
         max_num_seqs: int,
         max_model_len: int,
         drafts: DraftPolicy | None = None,
+        keeps_images_whole: bool = False,
     ) -> None:
-        self.drafts = drafts
+        self.drafts, self._keeps_images_whole = drafts, keeps_images_whole
         self._num_proposed = 0  # the drafts that the device holds for each decode
         self._cache, self._layout, self._max_model_len = cache, cache.layout, max_model_len
         self._token_budget = cache.layout.max_chunk
@@ -142,7 +144,7 @@ class Scheduler:
                 # Each request behind this one keeps its tokens, so a prompt stalls no stream.
                 room = budget - (len(self._running) - place) * tokens_per_decode
                 num_tokens = self._policy.chunk_size(request, place, room, bool(self._free_indexes))
-                num_tokens = self._cache.chunk_size(request, num_tokens)
+                num_tokens = self._chunk_size(request, num_tokens, room)
             if not num_tokens:
                 continue
             num_blocks = len(request.blocks[0])
@@ -168,13 +170,18 @@ class Scheduler:
         for request in self._policy.candidates():
             # A step's first prompt is never held back.
             room = budget - reserve if len(self._scheduled) > num_streams else budget
-            if room <= 0 or not self._free_indexes or not self._cache.attach(request):
+            least = longest_image(request) if self._keeps_images_whole else 0
+            if room < max(least, 1) or not self._free_indexes or not self._cache.attach(request):
                 return
             self._admit(request)
-            num_tokens = self._cache.chunk_size(request, min(request.num_due, room))
+            num_tokens = self._chunk_size(request, min(request.num_due, room), room)
             self._cache.allocate(request, num_tokens)  # `attach` made sure that they fit
             self._add_to_step(request, num_tokens, num_written=0)
             budget -= num_tokens
+
+    def _chunk_size(self, request: Request, wanted: int, room: int) -> int:
+        num_tokens = self._cache.chunk_size(request, wanted)
+        return around_images(request, num_tokens, room) if self._keeps_images_whole else num_tokens
 
     def _admit(self, request: Request) -> None:
         self._waiting.remove(request)

@@ -35,7 +35,9 @@ from octavo.startup.feasibility import check_feasible
 from octavo.startup.onednn import limit_onednn_caches
 from octavo.startup.progress import load_with_progress
 from octavo.startup.speculation import Target, plan_speculation
+from octavo.startup.vision import declare_vision
 from octavo.startup.warmup import WarmUp
+from octavo.vision.steps import Vision
 from octavo_kernels import compile_only
 
 Started = tuple[Scheduler, ModelRunner, EngineInfo]
@@ -97,7 +99,7 @@ def _start(options: EngineOptions, ranks: Rendezvous, stack: ExitStack) -> Start
         drafts = speculation.attach(runner, proposer := make_proposer(runner))
         lookahead, all_weights = proposer.lookahead, [weights, *speculation.weights]
 
-    room = _load(runner, all_weights, drafts, options, ranks)
+    room, vision = _load(checkpoint, runner, all_weights, drafts, options, ranks)
     threshold = family.longrope_threshold(longest)
     layout = CacheLayout(
         block_size, cache.windows, max_num_tokens, threshold, max_drafts, lookahead
@@ -118,43 +120,48 @@ def _start(options: EngineOptions, ranks: Rendezvous, stack: ExitStack) -> Start
         block_size=block_size,
         num_blocks=num_blocks // len(layout.windows),
         max_drafts=max_drafts,
+        max_image_tokens=vision.encoder.max_tokens if vision else 0,
     )
     _log_plan(info, all_weights, cache, options, num_blocks, num_states)
     if speculation:
         logger.info(f"Speculation: up to {max_drafts} drafts a step, by {speculation.method}")
     manager = KVCacheManager(layout, num_blocks, num_states, options.enable_prefix_caching)
-    return Scheduler(manager, max_num_seqs, info.max_model_len, drafts), runner, info
+    whole = bool(vision and vision.encoder.tower.both_ways)
+    return Scheduler(manager, max_num_seqs, info.max_model_len, drafts, whole), runner, info
 
 
 def _load(
+    checkpoint: Checkpoint,
     runner: ModelRunner,
     all_weights: list[Weights],
     drafts: DraftPolicy | None,
     options: EngineOptions,
     ranks: Rendezvous,
-) -> memory.Room:
+) -> tuple[memory.Room, Vision | None]:
     """Fills the weights while the kernels compile, and returns what is left for the pool."""
 
-    def fill_weights() -> None:
+    def fill_weights() -> Vision | None:
+        runner.vision = vision = declare_vision(checkpoint, all_weights[0], runner, options)
         for weights in all_weights:
             if options.load_format == "dummy":
                 weights.fill_randomly(options.seed or 0)
             else:
                 load_with_progress(weights)
+        return vision
 
     if (device := runner.cache.config.device).type == "cuda":
         warm_up = WarmUp(runner, drafts)
         with compile_only(usable_cpus()):
             warm_up.call_each_kernel()
-            fill_weights()
-        return memory.gpu_room(options, device, warm_up.measure_worst_step())
+            vision = fill_weights()
+        return memory.gpu_room(options, device, warm_up.measure_worst_step(vision)), vision
     limit_onednn_caches()
-    fill_weights()
+    vision = fill_weights()
     for weights in all_weights:
         # Prepacked weights round differently, so either all ranks prepack or none does.
         if all(ranks.minimum(int(memory.can_spare_a_copy(options, weights)))):
             weights.prepack()
-    return memory.cpu_room(options, all_weights[0])
+    return memory.cpu_room(options, all_weights[0]), vision
 
 
 def _log_plan(

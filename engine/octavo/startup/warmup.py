@@ -10,6 +10,7 @@ from octavo.runner.model_runner import ModelRunner
 from octavo.scheduling.drafts import DraftPolicy
 from octavo.scheduling.output import NewRequest, ScheduledRequest, SchedulerOutput
 from octavo.startup.memory import StepBytes
+from octavo.vision.steps import Vision
 from octavo_kernels import FEW_TOKENS, FUSED_ROW_COUNTS
 
 _EVERY_OPTION = Sampling(top_k=1, top_p=0.5, presence_penalty=1.0, logit_bias={0: 1.0}, seed=0)
@@ -36,8 +37,8 @@ class WarmUp:
             for count in FUSED_ROW_COUNTS:
                 model.logits(model.embedding.new_zeros(count, model.embedding.size(1)))
 
-    def measure_worst_step(self) -> StepBytes:
-        """The graphs' own pool, plus the larger of what a forward pass and sampling need."""
+    def measure_worst_step(self, vision: Vision | None) -> StepBytes:
+        """The graphs' own pool, the larger of a forward pass and sampling, and the vision tower."""
         step = self._step(self._runner.max_num_tokens, self._config.max_num_seqs)
         forward = _measured(lambda: self._runner.forward(step))
         sample = _measured(lambda: self._sample(step))
@@ -46,8 +47,12 @@ class WarmUp:
             count = min(self._drafts.max_num_seqs, self._runner.max_num_tokens)
             step = self._step(count, count)._replace(num_proposed=self._drafts.choices[-1])
             drafting = _measured(lambda: self._run(step))
-        peaks = zip(forward, sample, drafting, strict=True)
-        return StepBytes(*(max(a, c) + max(a, b, c) for a, b, c in peaks))
+        seeing = StepBytes()
+        if vision:
+            with torch.inference_mode():
+                seeing = _measured(lambda: vision.encoder.rehearse(self._runner.max_num_tokens))
+        peaks = zip(forward, sample, drafting, seeing, strict=True)
+        return StepBytes(*(max(a, c) + max(a, b, c) + d for a, b, c, d in peaks))
 
     def _steps_with_drafts(self) -> Iterator[SchedulerOutput]:
         """Attention has kernels for each number of drafts, and a drafter for each batch size."""

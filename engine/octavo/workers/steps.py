@@ -30,7 +30,7 @@ def _outline(spec: EngineRequest) -> EngineRequest:
     """A request for which the sampler computes the same logits, and does little else."""
     prompt = [] if spec.prompt_logprobs is None else spec.prompt
     logprobs = None if spec.logprobs is None else 0
-    return EngineRequest(spec.id, prompt, 0, _CHEAPEST, logprobs=logprobs)
+    return EngineRequest(spec.id, prompt, 0, _CHEAPEST, logprobs=logprobs, images=spec.images)
 
 
 class StepDecoder:

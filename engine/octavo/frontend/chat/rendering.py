@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,9 +12,11 @@ from octavo.errors import InvalidRequest
 from octavo.frontend.chat.call_formats import call_writer
 from octavo.frontend.chat.fitting import dialects, render_whole
 from octavo.frontend.chat.fitting.draft import Draft, joined
+from octavo.frontend.chat.pictures import Pictures, is_picture
 from octavo.frontend.tokenizer import REPLACEMENT, Tokenizer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_PROBE = "730100"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,7 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    mm_processor_kwargs: Mapping[str, Any] | None = None
 
 
 def find_template(tokenizer: Tokenizer, has_tools: bool = False) -> str | None:
@@ -44,11 +47,13 @@ def render_chat(
     *,
     call_format: str | None = None,
     may_call: bool = True,
+    pictures: Pictures | None = None,
 ) -> str:
     """With no `template`, uses the model's own.
 
     Tools that the template leaves out are described if the model `may_call` them. The description
-    asks for `call_format`, or else for the format that the template suggests.
+    asks for `call_format`, or else for the format that the template suggests. Any images leave
+    marks in the prompt, for `pictures` to take.
     """
     template = template or find_template(tokenizer, bool(conversation.tools))
     if not template:
@@ -71,7 +76,7 @@ def render_chat(
             f"chat_template_kwargs cannot set {min(clashes)}.", "chat_template_kwargs"
         )
     messages = [
-        _for_template(message, f"messages[{index}]", "developer" in template)
+        _for_template(message, f"messages[{index}]", "developer" in template, pictures)
         for index, message in enumerate(conversation.messages)
     ]
     draft = Draft(
@@ -84,10 +89,16 @@ def render_chat(
         continues=conversation.continue_final_message,
     )
 
+    knows_images = "image" in template
+    needs_parts = knows_images and _reads_only_parts(apply, template)
+
     def render(draft: Draft) -> str:
         draft = dialects.adapt(draft, template)
+        messages = draft.messages
+        if pictures:
+            messages = [pictures.for_template(each, knows_images) for each in messages]
         prompt = apply(
-            draft.messages,
+            list(map(_in_parts, messages)) if needs_parts else messages,
             tools=draft.tools or None,
             documents=draft.documents or None,
             chat_template=template,
@@ -108,31 +119,68 @@ def render_chat(
         raise InvalidRequest(f"The chat template refused messages: {cause}", "messages") from error
 
 
-def content_text(content: Any, param: str) -> str:
+def _reads_only_parts(apply: Callable[..., Any], template: str) -> bool:
+    """Some templates for images, such as SmolVLM's, drop content that is a plain string."""
+
+    def shows(message: dict[str, Any]) -> bool:
+        with suppress(Exception):
+            return _PROBE in apply([message], chat_template=template, tokenize=False)
+        return False
+
+    message = {"role": "user", "content": _PROBE}
+    return not shows(message) and shows(_in_parts(message))
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(text := message.get("content"), str):
+        return message | {"content": [{"type": "text", "text": text}]}
+    return message
+
+
+def has_pictures(conversation: Conversation) -> bool:
+    messages = (each for each in conversation.messages if isinstance(each, Mapping))
+    contents = (each.get("content") for each in messages)
+    return any(any(map(is_picture, each)) for each in contents if isinstance(each, list))
+
+
+def content_text(content: Any, param: str, pictures: Pictures | None = None) -> str:
     """A message's content, which may be null or a list of parts, as one text."""
     if content is None or isinstance(content, str):
-        return content or ""
+        return _part_text(content or "", param, pictures)
     if not isinstance(content, list):
         raise InvalidRequest(f"{param} must be a string or a list of parts.", param)
-    return "\n".join(_part_text(part, f"{param}[{index}]") for index, part in enumerate(content))
+    return "\n".join(_part_text(part, f"{param}[{n}]", pictures) for n, part in enumerate(content))
 
 
-def _part_text(part: Any, param: str) -> str:
+def _part_text(part: Any, param: str, pictures: Pictures | None) -> str:
+    if pictures and is_picture(part):
+        return pictures.mark(part, param)
     match part:
         case (
             str(text)
             | {"type": "text" | "input_text" | "output_text", "text": str(text)}
             | {"type": "refusal", "refusal": str(text)}
+            | {"type": "image_url", "fallback": str(text)}
         ):
-            return text
+            return pictures.as_text(text) if pictures else text
+    if is_picture(part):
+        raise no_images(part.get("param", param))
     raise InvalidRequest(
-        f'{param} must be {{"type": "text", "text": ...}}: '
-        "images, audio and files are not supported.",
+        f"{param} must be a text or an image: audio, video and files are not supported.", param
+    )
+
+
+def no_images(param: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{param} is an image, and this model takes none: it has no supported vision tower, or "
+        "--language-model-only or --limit-mm-per-prompt has turned that off.",
         param,
     )
 
 
-def _for_template(message: Any, param: str, knows_developer: bool) -> dict[str, Any]:
+def _for_template(
+    message: Any, param: str, knows_developer: bool, pictures: Pictures | None
+) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidRequest(f"{param}.role is required, as a string.", f"{param}.role")
     result = {key: value for key, value in message.items() if value is not None}
@@ -143,7 +191,7 @@ def _for_template(message: Any, param: str, knows_developer: bool) -> dict[str, 
     elif result["role"] == "function":  # the API's older name for a result
         result["role"] = "tool"
     result["content"] = joined(
-        content_text(result.get(key), f"{param}.{key}") for key in ("content", "refusal")
+        content_text(result.get(key), f"{param}.{key}", pictures) for key in ("content", "refusal")
     )
     reasonings = [result.pop(key, None) for key in ("reasoning", "reasoning_content")]
     if texts := [text for text in reasonings if isinstance(text, str)]:

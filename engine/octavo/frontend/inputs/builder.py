@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from octavo.constraints import StructuredOutputsConfig, build_grammar
 from octavo.errors import InvalidRequest, Overflow
+from octavo.frontend.images.prompts import PromptImages
 from octavo.frontend.inputs import validation
 from octavo.frontend.inputs.generation_config import GenerationConfig
 from octavo.frontend.inputs.model_rules import ModelRules
@@ -62,6 +63,7 @@ class RequestBuilder:
         shorten_to_fit: bool = False,
         priority: int = 0,
         cache_salt: str | None = None,
+        images: PromptImages | None = None,
     ) -> list[EngineRequest]:
         """`params.n` requests for each prompt in turn, with ids that are never used again.
 
@@ -81,6 +83,7 @@ class RequestBuilder:
                     shorten_to_fit=shorten_to_fit,
                     priority=priority,
                     cache_salt=cache_salt,
+                    images=images,
                 )
         return requests
 
@@ -112,6 +115,7 @@ class RequestBuilder:
         shorten_to_fit: bool,
         priority: int,
         cache_salt: str | None,
+        images: PromptImages | None = None,
     ) -> list[EngineRequest]:
         """One prompt's part of `build`, from the `template` of `params`."""
         validation.check_integer("priority", priority, validation.INT64_MIN, validation.INT64_MAX)
@@ -119,6 +123,7 @@ class RequestBuilder:
             validation.check_strings("cache_salt", [cache_salt], 1)
         tokens = self._tokens(prompt, params, add_special_tokens)
         max_tokens = self._max_tokens(len(tokens), params, shorten_to_fit)
+        placed = images.placed(tokens) if images else None
         return [
             replace(
                 template,
@@ -129,6 +134,7 @@ class RequestBuilder:
                 prompt_logprobs=None if choice else params.prompt_logprobs,
                 priority=priority,
                 cache_salt=cache_salt,
+                images=placed,
             )
             for choice in range(params.n)
         ]

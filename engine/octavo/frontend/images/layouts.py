@@ -1,0 +1,120 @@
+"""How each kind of model cuts up a picture, and what stands for it in the prompt."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from octavo.loading.checkpoint import IMAGE_SETTINGS_FILES, Checkpoint
+
+_MOST_PIXELS, _LONGEST_EDGE = 2**25, 8192
+
+
+class Cut(NamedTuple):
+    pixels: Any  # an array with the channels on its second axis
+    grid: tuple[int, int]  # rows and columns, of tokens or of tiles
+    text: str  # takes the place of the placeholder
+
+
+class Layout(NamedTuple):
+    processor: str  # its class in transformers
+    placeholder: str  # one for each picture in a prompt
+    token: str  # of those in `Cut.text`, the one that takes the tower's features
+    cut: Callable[[Callable[..., Any], Any], Cut]  # given the processor's call and the config
+    limits: Mapping[str, int]  # the `mm_processor_kwargs` that it takes, with their largest numbers
+    frame: str = "{}"  # what the chat template writes around the placeholder
+
+
+def _qwen(process: Callable[..., Any], config: Any) -> Cut:
+    made, vision = process(), config.vision_config
+    rows, columns = (int(n) // vision.spatial_merge_size for n in made["image_grid_thw"][0][1:])
+    frames = made["pixel_values"].reshape(-1, 3, vision.temporal_patch_size, vision.patch_size**2)
+    return Cut(frames[:, :, 0], (rows, columns), "<|image_pad|>" * (rows * columns))
+
+
+def _gemma3(process: Callable[..., Any], config: Any) -> Cut:
+    tokens = "<image_soft_token>" * config.mm_tokens_per_image
+    text = f"\n\n<start_of_image>{tokens}<end_of_image>\n\n"
+    return Cut(process(do_pan_and_scan=False)["pixel_values"], (1, 1), text)
+
+
+def _gemma4(process: Callable[..., Any], config: Any) -> Cut:
+    made, pool = process(), config.vision_config.pooling_kernel_size
+    columns, rows = (int(last) + 1 for last in made["image_position_ids"][0].max(0))
+    patches = made["pixel_values"][0, : rows * columns]  # the rest is padding
+    grid = rows // pool, columns // pool
+    return Cut(patches.reshape(-1, 3), grid, f"<|image>{'<|image|>' * grid[0] * grid[1]}<image|>")
+
+
+def _mistral3(process: Callable[..., Any], config: Any) -> Cut:
+    side = config.vision_config.patch_size * config.spatial_merge_size
+    pixels = process(patch_size=side)["pixel_values"]
+    rows, columns = (length // side for length in pixels.shape[2:])
+    return Cut(
+        pixels, (rows, columns), "[IMG_BREAK]".join(["[IMG]" * columns] * rows) + "[IMG_END]"
+    )
+
+
+def _idefics3(process: Callable[..., Any], config: Any) -> Cut:
+    made, vision = process(return_row_col_info=True), config.vision_config
+    rows, columns = int(made["rows"][0][0]), int(made["cols"][0][0])
+    tokens = "<image>" * ((vision.image_size // vision.patch_size) ** 2 // config.scale_factor**2)
+    edge, text = "<fake_token_around_image>", ""
+    for row in range(1, rows + 1):
+        text += "".join(f"{edge}<row_{row}_col_{n + 1}>{tokens}" for n in range(columns)) + "\n"
+    text += "\n" * (rows > 0) + f"{edge}<global-img>{tokens}{edge}"
+    return Cut(made["pixel_values"][0], (rows, columns), text)
+
+
+_QWEN = Layout(
+    "Qwen2VLImageProcessorPil",
+    "<|image_pad|>",
+    "<|image_pad|>",
+    _qwen,
+    dict.fromkeys(("min_pixels", "max_pixels", "size"), _MOST_PIXELS),
+    "<|vision_start|>{}<|vision_end|>",
+)
+_IDEFICS3 = Layout(
+    "Idefics3ImageProcessorPil",
+    "<image>",
+    "<image>",
+    _idefics3,
+    {"size": _LONGEST_EDGE, "do_image_splitting": 1},
+)
+LAYOUTS = {
+    "gemma3": Layout(
+        "Gemma3ImageProcessorPil", "<start_of_image>", "<image_soft_token>", _gemma3, {}
+    ),
+    "gemma4": Layout(
+        "Gemma4ImageProcessorPil", "<|image|>", "<|image|>", _gemma4, {"max_soft_tokens": 1120}
+    ),
+    "idefics3": _IDEFICS3,
+    "mistral3": Layout(
+        "PixtralImageProcessorPil", "[IMG]", "[IMG]", _mistral3, {"size": _LONGEST_EDGE}
+    ),
+    "qwen2_5_vl": _QWEN,
+    "qwen3_5": _QWEN,
+    "qwen3_5_moe": _QWEN,
+    "qwen3_vl": _QWEN,
+    "smolvlm": _IDEFICS3._replace(processor="SmolVLMImageProcessorPil"),
+}
+
+
+def layout_of(checkpoint: Checkpoint) -> Layout | None:
+    """None unless the model has a tower, and settings for preparing its pictures."""
+    config = checkpoint.read_json("config.json")
+    if config.get("vision_config") and any(map(checkpoint.read_json, IMAGE_SETTINGS_FILES)):
+        return LAYOUTS.get(config["model_type"])
+    return None
+
+
+def check_settings(layout: Layout, settings: Mapping[str, Any]) -> None:
+    """Raises `ValueError` for `mm_processor_kwargs` that the tower or the memory could not take."""
+    for name, value in settings.items():
+        if (most := layout.limits.get(name)) is None:
+            known = ", ".join(layout.limits) or "none"
+            raise ValueError(
+                f"mm_processor_kwargs cannot set {name!r:.60}: this model takes {known}"
+            )
+        numbers = value.values() if name == "size" and isinstance(value, Mapping) else [value]
+        if not all(isinstance(each, int) and (most > 1) <= each <= most for each in numbers):
+            wanted = f"whole numbers from 1 to {most:,}" if most > 1 else "true or false"
+            raise ValueError(f"mm_processor_kwargs takes {wanted} for {name}")

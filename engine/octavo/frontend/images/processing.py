@@ -1,0 +1,44 @@
+"""Runs transformers' image processor. It imports torch, so the front end has workers do it."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+import transformers
+
+from octavo.frontend.images.layouts import LAYOUTS
+from octavo.messages import Image
+
+
+class Processor:
+    def __init__(self, folder: str) -> None:
+        self._config = transformers.AutoConfig.from_pretrained(folder)
+        self._layout = LAYOUTS[self._config.model_type]
+        self._processor = getattr(transformers, self._layout.processor).from_pretrained(folder)
+
+    def __call__(self, picture: Any, settings: Mapping[str, Any]) -> tuple[Image, str]:
+        """An upright RGB picture as the engine takes it, and the text that stands for it."""
+        processor, settings = self._processor, dict(settings)
+        if {"min_pixels", "max_pixels"} & settings.keys():  # transformers ignores one on its own
+            size = dict(settings.get("size") or processor.size)
+            most = settings.pop("max_pixels", size["longest_edge"])
+            least = settings.pop("min_pixels", min(size["shortest_edge"], most))
+            settings["size"] = {"shortest_edge": least, "longest_edge": most}
+
+        def process(**more: Any) -> Any:
+            # The engine scales the pixels, so that they travel as bytes.
+            unscaled = {"do_rescale": False, "do_normalize": False}
+            return processor([picture], return_tensors="np", **settings | unscaled | more)
+
+        pixels, grid, text = self._layout.cut(process, self._config)
+        scales = np.full(3, processor.rescale_factor if processor.do_rescale else 1.0)
+        shifts = np.zeros(3)
+        if processor.do_normalize:
+            scales /= processor.image_std
+            shifts -= np.divide(processor.image_mean, processor.image_std)
+        data = pixels.astype(np.uint8, copy=False).tobytes()
+        digest = sha256(ascii((pixels.shape, grid)).encode())
+        digest.update(data)
+        image = Image(digest.digest(), data, pixels.shape, grid, scales.tolist(), shifts.tolist())
+        return image, text

@@ -1,0 +1,31 @@
+"""A process that decodes and resizes pictures, and so holds up neither server nor engine."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from octavo.errors import InvalidRequest
+from octavo.frontend.images.decoding import decode_image
+from octavo.frontend.images.processing import Processor
+
+
+def serve(connection: Connection, folder: str) -> None:
+    """Answers with the picture and its text, or with why it was refused."""
+    processor = Processor(folder)
+    while True:
+        source, settings, param = connection.recv()
+        try:
+            connection.send(processor(decode_image(source, param), settings))
+        except InvalidRequest as error:
+            connection.send(str(error))
+        except (ValueError, TypeError, KeyError, ArithmeticError) as error:
+            connection.send(f"{param} does not suit the model's image processor: {error!s:.300}")
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It ends when its connection does.
+    with suppress(EOFError, ConnectionError):
+        serve(Connection(int(sys.argv[1])), sys.argv[2])
+    os._exit(0)

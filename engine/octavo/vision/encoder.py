@@ -1,0 +1,49 @@
+"""Runs the tower, and keeps its latest features for the chunks that are still to come."""
+
+from collections import OrderedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from octavo.messages import Image
+from octavo.vision.towers import Tower
+
+
+class Encoder:
+    def __init__(
+        self,
+        tower: Tower,
+        dtype: torch.dtype,
+        device: torch.device,
+        max_tokens: int,
+        largest: Image,
+    ) -> None:
+        """It keeps the features of `max_tokens`, which no single image exceeds."""
+        self.tower, self.device, self.max_tokens = tower, device, max_tokens
+        self._dtype, self._largest = dtype, largest
+        self._kept: OrderedDict[tuple[bytes, str | None], Tensor] = OrderedDict()
+
+    def features(self, image: Image, salt: str | None) -> Tensor:
+        """[tokens, 1 + deeper layers, hidden size]. Clients with another `salt` share nothing."""
+        kept, key = self._kept, (image.digest, salt)
+        if key not in kept:
+            kept[key] = self.encode(image)
+        kept.move_to_end(key)
+        while len(kept) > 1 and sum(map(len, kept.values())) > 2 * self.max_tokens:
+            kept.popitem(last=False)
+        return kept[key]
+
+    def rehearse(self, max_num_tokens: int) -> None:
+        """Takes the most memory that images do: the tower's, beside kept features and a step's."""
+        row = self.encode(self._largest)[0].clone()
+        held = row.new_empty(2 * (self.max_tokens + max_num_tokens), *row.shape)
+        held[0] = self.encode(self._largest)[0]
+
+    def encode(self, image: Image) -> Tensor:
+        values = np.frombuffer(image.pixels, np.uint8).reshape(image.shape)
+        pixels = torch.tensor(values, device=self.device).float()
+        by_channel = torch.tensor([image.scales, image.shifts], device=self.device)
+        scales, shifts = by_channel.view(2, 3, *[1] * (pixels.ndim - 2))
+        pixels = pixels.mul_(scales).add_(shifts).to(self._dtype)
+        return torch.stack(self.tower(pixels, image.grid), 1).to(self._dtype)

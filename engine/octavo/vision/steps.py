@@ -1,0 +1,83 @@
+"""Finds the images in a step, and what they do to their requests' positions."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from octavo.layers.images import Span, StepImages
+from octavo.messages import EngineRequest, Image
+from octavo.runner.arrangement import Arrangement
+from octavo.scheduling.output import ScheduledRequest
+from octavo.vision.encoder import Encoder
+
+
+class Vision:
+    """Under M-RoPE an image takes only as many positions as its longer side has tokens.
+
+    So a token's rotary position is its place in the request plus a shift, which is never positive.
+    """
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder, self._tower = encoder, encoder.tower
+
+    def final_shift(self, spec: EngineRequest) -> int:
+        """That of all tokens after the last image."""
+        return sum(map(_shift_after, spec.images or ())) if self._tower.mrope else 0
+
+    def shifts(self, arranged: Arrangement) -> Iterator[tuple[int, np.ndarray]]:
+        """For each chunk that may have other shifts: its first token in the step, and those."""
+        for first_token, each in _chunks(arranged) if self._tower.mrope else ():
+            places = np.arange(each.start, each.start + each.num_tokens)
+            shifts = np.zeros_like(places)
+            for image in each.spec.images or ():
+                within = np.maximum(places - image.start, 0)
+                shifts += np.where(places < image.end, -within, _shift_after(image))
+            yield first_token, shifts
+
+    def images(self, arranged: Arrangement, num_tokens: int) -> StepImages | None:
+        """Runs the tower on those that the step's chunks overlap."""
+        tokens, features, spans, offsets = [], [], [], None
+        for first_token, each in _chunks(arranged):
+            end = each.start + each.num_tokens
+            for image in each.spec.images or ():
+                if image.end <= each.start or end <= image.start:
+                    continue
+                places = np.concatenate([np.arange(*run) for run in image.runs])
+                low, high = map(int, np.searchsorted(places, [each.start, end]))
+                if low == high:
+                    continue
+                tokens.append(own := places[low:high] - each.start + first_token)
+                features.append(
+                    self.encoder.features(image, each.spec.cache_salt)[low:high].clone()
+                )
+                offsets = np.zeros((num_tokens, 3), np.int64) if offsets is None else offsets
+                if self._tower.mrope:
+                    offsets[own, 1], offsets[own, 2] = np.divmod(range(low, high), image.grid[1])
+                if self._tower.both_ways:
+                    spans.append(Span(int(own[0]), each.req_index, int(places[low]), image.end))
+        if offsets is None:
+            return None
+        device = self.encoder.device
+        return StepImages(
+            torch.from_numpy(np.concatenate(tokens)).to(device),
+            torch.cat(features),
+            self._tower.mrope,
+            torch.from_numpy(offsets).to(device),
+            self._tower.both_ways,
+            spans,
+            self._tower.filler_id,
+        )
+
+
+def _shift_after(image: Image) -> int:
+    return max(image.grid) - (image.end - image.start)
+
+
+def _chunks(arranged: Arrangement) -> Iterator[tuple[int, ScheduledRequest]]:
+    """Those of requests with images, each with its first token in the step."""
+    first_token = 0
+    for each in arranged.decodes + arranged.prefills:
+        if each.tokens and each.spec.images:
+            yield first_token, each
+        first_token += each.num_tokens

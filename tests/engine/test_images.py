@@ -1,0 +1,169 @@
+"""Every family with images gives what transformers gives, however its steps are cut."""
+
+from functools import lru_cache
+
+import pytest
+import torch
+
+from octavo import LLM, SamplingParams
+from octavo.errors import InvalidRequest
+from octavo.frontend.images import prompts
+from octavo.vision.encoder import Encoder
+from tiny_vision import FAMILIES, Oracle, picture, placeholder_of, save_tiny_vision_model
+
+A, B, C = picture(0), picture(1, 24, 60), picture(2)
+WORDS = "Please answer the question about numbers, letters, names and cities. "
+OPTIONS = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 4, "block_size": 16}
+
+
+class Case:
+    def __init__(self, family, folder):
+        self.folder, self.mark = save_tiny_vision_model(family, folder), placeholder_of(family)
+        self.oracle = Oracle(family, folder)
+        self.least_budget = {"gemma3": 41, "gemma4": 75}.get(family, 13)
+
+    def start(self, **options):
+        return LLM(str(self.folder), **{"num_gpu_blocks_override": 400} | OPTIONS | options)
+
+    def check(self, llm, *requests, max_tokens=6, **params):
+        """Each request is a text with `{0}` for the placeholder, followed by its pictures."""
+        asked = [
+            {"prompt": text.format(self.mark), "multi_modal_data": {"image": pictures}}
+            for text, *pictures in requests
+        ]
+        banned = {self.oracle.model.config.image_token_id: -100}  # transformers would count it
+        params = SamplingParams(
+            temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=0, logit_bias=banned,
+            **params,
+        )  # fmt: skip
+        outputs = llm.generate(asked, params, use_tqdm=False)
+        for prompt, (_, *pictures), output in zip(asked, requests, outputs, strict=True):
+            answer = output.outputs[0]
+            ids, expected = self.oracle.logprobs(prompt["prompt"], pictures, answer.token_ids)
+            assert list(output.prompt_token_ids) == ids
+            entries = (output.prompt_logprobs or [None])[1:] + answer.logprobs
+            tokens = [*ids, *answer.token_ids][-len(entries) :]
+            ours = [entry[token].logprob for entry, token in zip(entries, tokens, strict=True)]
+            theirs = expected[-len(tokens) :].gather(1, torch.tensor(tokens)[:, None])[:, 0]
+            assert ours == pytest.approx(theirs.tolist(), abs=1e-3)
+        return outputs
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_workers():
+    """Each of them takes seconds to start."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(prompts, "Workers", lru_cache(1)(prompts.Workers))
+        yield
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def case(request, tmp_path_factory):
+    return Case(request.param, tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return Case("qwen3_5", tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def tower_runs(monkeypatch):
+    runs, encode = [], Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda *both: runs.append(both[1]) or encode(*both))
+    return runs
+
+
+def test_in_chunks_beside_text_and_after_prefix_hits(case, tower_runs):
+    llm = case.start(max_num_batched_tokens=case.least_budget)
+    mixed = [(WORDS,), ("{0}" + WORDS + "{0}?", A, B), (WORDS + "{0}{0}", B, B), ("{0}", C)]
+    case.check(llm, *mixed, prompt_logprobs=0)
+
+    turn = WORDS + "{0}" + WORDS * 3
+    [first] = case.check(llm, (turn, A))
+    llm._engine._executor.vision.encoder._kept.clear()
+    tower_runs.clear()
+    [second] = case.check(llm, (turn + "Why?", A))
+    assert second.num_cached_tokens > len(first.prompt_token_ids) - 32 and not tower_runs
+    [other] = case.check(llm, (turn, C))  # the same tokens, for another picture of that size
+    assert other.num_cached_tokens < 32
+
+
+@pytest.mark.parametrize("enable_prefix_caching", [False, True])
+def test_after_preemption(case, enable_prefix_caching):
+    llm = case.start(enable_prefix_caching=enable_prefix_caching)
+    scheduler, step, count = llm._engine._scheduler, llm._engine.step, iter(range(1000))
+
+    def step_and_preempt():
+        updates = step()
+        if next(count) in (2, 7) and scheduler._running:
+            scheduler._preempt(scheduler._running[-1])
+        return updates
+
+    llm._engine.step = step_and_preempt
+    case.check(llm, (WORDS,), ("Hello {0}" + WORDS + "{0}", A, B), max_tokens=12)
+    assert scheduler.stats().num_preemptions == 2
+
+
+def test_with_drafts(qwen):
+    drafter = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
+    drafter["num_speculative_tokens_per_batch_size"] = [[1, 4, 2]]
+    llm = qwen.start(speculative_config=drafter, max_num_batched_tokens=24)
+    qwen.check(llm, (WORDS,), (WORDS + "{0}" + WORDS + "{0}", A, B), max_tokens=30)
+    assert llm._engine._scheduler.stats().drafts.num_drafts
+
+
+def test_on_two_ranks(qwen):
+    qwen.check(qwen.start(tensor_parallel_size=2, device="cpu"), ("Hi {0}" + WORDS, A), (WORDS,))
+
+
+def test_chat_and_token_ids_give_the_same_prompt(qwen):
+    llm, params = qwen.start(), SamplingParams(temperature=0, max_tokens=4)
+    parts = [{"type": "text", "text": "Is"}, {"type": "image_pil", "image_pil": A}]
+    parts += [{"type": "text", "text": " like"}, {"type": "image_pil", "image_pil": B}]
+    [chat] = llm.chat([{"role": "user", "content": parts}], params)
+    theirs = [part if part["type"] == "text" else {"type": "image"} for part in parts]
+    text = qwen.oracle.tokenizer.apply_chat_template(
+        [{"role": "user", "content": theirs}], tokenize=False, add_generation_prompt=True
+    )
+    expected = qwen.oracle.inputs(text, [A, B])["input_ids"][0, 1:].tolist()  # without BOS
+    assert list(chat.prompt_token_ids) == expected
+    ids = qwen.oracle.tokenizer.encode(text, add_special_tokens=False)
+    [plain] = llm.generate({"prompt_token_ids": ids, "multi_modal_data": {"image": [A, B]}}, params)
+    assert list(plain.prompt_token_ids) == expected
+    assert plain.outputs[0].token_ids == chat.outputs[0].token_ids
+
+    parts[0]["text"] = "What does <|image_pad|> mean? \ufdd07\ufdd1"
+    [quoted] = llm.chat([{"role": "user", "content": parts}], params)
+    token = qwen.oracle.model.config.image_token_id
+    assert list(quoted.prompt_token_ids).count(token) == expected.count(token)
+    [small] = llm.chat(
+        [{"role": "user", "content": parts}], params, mm_processor_kwargs={"max_pixels": 256}
+    )
+    assert list(small.prompt_token_ids).count(token) <= 2 * 256 // 8**2
+
+
+def test_refusals(qwen):
+    llm = qwen.start(limit_mm_per_prompt={"image": 2})
+
+    def ask(text, images, params=None, **more):
+        prompt = {"prompt": text.format(qwen.mark), "multi_modal_data": {"image": images}} | more
+        return llm.generate(prompt, params or SamplingParams(max_tokens=1), use_tqdm=False)
+
+    for message, arguments, more in [
+        ("1 placeholders for 2 images", ("{0}", [A, B]), {}),
+        ("limit-mm-per-prompt allows 2", ("{0}" * 3, [A] * 3), {}),
+        (r"image\[1\]", ("{0}{0}", [A, b"no picture"]), {}),
+        (r"image\[0\] must be a Pillow image", ("{0}", 7), {}),
+        ("does not suit", ("{0}", picture(0, 900, 2)), {}),
+        ("truncate no image", ("{0}", A, SamplingParams(truncate_prompt_tokens=5)), {}),
+        ("cannot set 'patch_size'", ("{0}", A), {"mm_processor_kwargs": {"patch_size": 2}}),
+        ("whole numbers", ("{0}", A), {"mm_processor_kwargs": {"min_pixels": 10**12}}),
+        ("room for", ("{0}", picture(0, 99, 99)), {"mm_processor_kwargs": {"max_pixels": 9999}}),
+    ]:
+        with pytest.raises(InvalidRequest, match=message):
+            ask(*arguments, **more)
+    assert ask("{0}", A)[0].outputs[0].token_ids
+    llm = qwen.start(language_model_only=True)
+    with pytest.raises(InvalidRequest, match="takes none"):
+        ask("{0}", A)

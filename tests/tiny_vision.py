@@ -1,0 +1,178 @@
+"""Tiny random models that take images, and what transformers makes of the same pictures."""
+
+import json
+
+import numpy as np
+import PIL.Image
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
+
+from tiny_chat import byte_level_tokenizer, save_tokenizer
+from tiny_models import random_model, tiny_config
+
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}"
+    "{% if part.type == 'image' %}PLACEHOLDER{% else %}{{ part.text }}{% endif %}"
+    "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# fmt: off
+_TOWER = {
+    "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2,
+    "patch_size": 4, "initializer_range": 0.1,
+}
+_QWEN_TOWER = {
+    "depth": 3, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 4,
+    "out_hidden_size": 64, "initializer_range": 0.1,
+}
+_QWEN_TOKENS = {
+    "image_token_id": "<|image_pad|>", "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
+_QWEN_SIZE = {"shortest_edge": 64, "longest_edge": 2560}
+_QWEN = _QWEN_TOKENS, "Qwen2VL", {"patch_size": 4, "size": _QWEN_SIZE}
+_TILES = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
+_TILE_TOKENS = {"image_token_id": "<image>"} | dict(enumerate([
+    "<fake_token_around_image>", "<global-img>", "<end_of_utterance>",
+    *(f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)),
+]))
+
+
+def _mrope(*sections):
+    return {"rope_parameters": {
+        "rope_type": "default", "rope_theta": 100.0, "mrope_section": list(sections),
+    }}
+
+
+_HYBRID = {"rope_parameters": _mrope(3, 3, 2)["rope_parameters"] | {"partial_rotary_factor": 0.25}}
+_GEMMA_4 = (
+    _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 128,
+              "standardize": True},
+    {"image_token_id": "<|image|>", "boi_token_id": "<|image>", "eoi_token_id": "<image|>"},
+    "Gemma4", {"patch_size": 4, "max_soft_tokens": 70},
+)
+# The text model and its changes, the tower, the tokens, and the processor with its settings.
+FAMILIES = {
+    "qwen3_5": ("qwen3_5_text", _HYBRID, _QWEN_TOWER, *_QWEN),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _HYBRID, _QWEN_TOWER, *_QWEN),
+    "qwen3_vl": (
+        "qwen3", _mrope(6, 5, 5), _QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]}, *_QWEN,
+    ),
+    "qwen2_5_vl": (
+        "qwen2", _mrope(2, 3, 3) | {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 16},
+        _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]},
+        *_QWEN,
+    ),
+    "gemma3": (
+        "gemma3_text", {}, _TOWER | {"image_size": 48, "vision_use_head": False},
+        {"image_token_index": "<image_soft_token>", "boi_token_index": "<start_of_image>",
+         "eoi_token_index": "<end_of_image>"},
+        "Gemma3", {"size": {"height": 48, "width": 48}},
+    ),
+    "gemma4": (
+        "gemma4_text", {"use_bidirectional_attention": "vision", "pad_token_id": 0}, *_GEMMA_4,
+    ),
+    "gemma4-causal": ("gemma4_text", {"pad_token_id": 0}, *_GEMMA_4),
+    "mistral3": (
+        "mistral", {}, _TOWER | {"model_type": "pixtral", "image_size": 64},
+        {"image_token_index": "[IMG]", 0: "[IMG_BREAK]", 1: "[IMG_END]"},
+        "Pixtral", {"size": {"longest_edge": 48}, "patch_size": 4},
+    ),
+    "idefics3": ("llama", {}, _TOWER | {"image_size": 16}, _TILE_TOKENS, "Idefics3", _TILES),
+    "smolvlm": ("llama", {}, _TOWER | {"image_size": 16}, _TILE_TOKENS, "SmolVLM", _TILES),
+}
+# fmt: on
+
+
+def placeholder_of(family):
+    if family.startswith("qwen"):
+        return "<|vision_start|><|image_pad|><|vision_end|>"
+    return "<start_of_image>" if family == "gemma3" else next(iter(FAMILIES[family][3].values()))
+
+
+def save_tiny_vision_model(family, folder):
+    text_type, changes, tower, tokens, processor, settings = FAMILIES[family]
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens(list(tokens.values()))
+    save_tokenizer(tokenizer, folder)
+    stated = json.loads((file := folder / "tokenizer_config.json").read_text())
+    template = TEMPLATE.replace("PLACEHOLDER", placeholder_of(family))
+    file.write_text(json.dumps(stated | {"chat_template": template}))
+
+    text = tiny_config(text_type, max_position_embeddings=1024, **changes).to_dict()
+    if family in ("qwen3_vl", "qwen2_5_vl"):
+        del text["model_type"]
+    ids = {key: tokenizer.token_to_id(each) for key, each in tokens.items() if isinstance(key, str)}
+    own = {"mm_tokens_per_image": 36} if family == "gemma3" else {}
+    config = AutoConfig.for_model(
+        family.partition("-")[0], text_config=text, vision_config=dict(tower), **ids, **own
+    )
+    random_model(config, AutoModelForImageTextToText).save_pretrained(folder)
+    getattr(transformers, f"{processor}ImageProcessorPil")(**settings).save_pretrained(folder)
+    return folder
+
+
+def picture(seed, width=50, height=30):
+    values = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    return PIL.Image.fromarray(values)
+
+
+class Oracle:
+    def __init__(self, family, folder):
+        self.family, self.tokenizer = family, AutoTokenizer.from_pretrained(folder)
+        self.model = AutoModelForImageTextToText.from_pretrained(
+            folder, attn_implementation="eager"
+        )
+        name = f"{FAMILIES[family][4]}ImageProcessorPil"
+        self.images = getattr(transformers, name).from_pretrained(folder)
+
+    def inputs(self, prompt, pictures):
+        """From transformers' whole processor, where that can be made without torchvision."""
+        if not pictures:
+            return self.tokenizer(prompt, return_tensors="pt")
+        if processor := self._processor():
+            return processor(text=prompt, images=[pictures], return_tensors="pt")
+        merged = {"patch_size": 8} if self.family == "mistral3" else {}
+        made = dict(self.images(pictures, return_tensors="pt", **merged))
+        if merged:
+            token, grids = "[IMG]", (made["image_sizes"] // 8).tolist()
+            texts = [(token * width + "[IMG_BREAK]") * height for height, width in grids]
+            texts = [text.removesuffix("[IMG_BREAK]") + "[IMG_END]" for text in texts]
+        elif "image_grid_thw" in made:
+            token = "<|image_pad|>"
+            texts = [token * int(grid.prod() // 4) for grid in made["image_grid_thw"]]
+        else:
+            token, counts = "<|image|>", made.pop("num_soft_tokens_per_image")
+            texts = [f"<|image>{token * int(count)}<image|>" for count in counts]
+        first, *pieces = prompt.split(token)
+        rest = (text + piece for text, piece in zip(texts, pieces, strict=True))
+        return made | dict(self.tokenizer(first + "".join(rest), return_tensors="pt"))
+
+    def _processor(self):
+        tokenizer = self.tokenizer
+        if self.family in ("idefics3", "smolvlm"):
+            return transformers.Idefics3Processor(self.images, tokenizer, image_seq_len=4)
+        if self.family == "gemma3":
+            names = "image_token", "boi_token", "eoi_token"
+            for name, token in zip(names, FAMILIES["gemma3"][3].values(), strict=True):
+                setattr(tokenizer, name, token)
+                setattr(tokenizer, f"{name}_id", tokenizer.convert_tokens_to_ids(token))
+            return transformers.Gemma3Processor(self.images, tokenizer, image_seq_length=36)
+        return None
+
+    @torch.no_grad()
+    def logprobs(self, prompt, pictures, answer):
+        """The prompt's tokens, and the logprobs after each token of the prompt and the answer."""
+        inputs = dict(self.inputs(prompt, pictures))
+        prompt_ids = inputs["input_ids"][0].tolist()
+        inputs["input_ids"] = ids = torch.tensor([prompt_ids + list(answer[:-1])])
+        inputs["attention_mask"] = torch.ones_like(ids)
+        kinds = (ids == self.model.config.image_token_id).long()
+        inputs.pop("token_type_ids", None)
+        if self.family.startswith(("qwen", "gemma")):
+            inputs["token_type_ids" if self.family == "gemma3" else "mm_token_type_ids"] = kinds
+        self.model.model.rope_deltas = None
+        return prompt_ids, self.model(**inputs, use_cache=False).logits[0].log_softmax(-1)
