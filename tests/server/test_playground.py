@@ -148,11 +148,15 @@ def test_a_conversation_shows_what_the_api_answers(page, client):
     expect(page.get_by_label("Message")).to_be_focused()
     page.get_by_label("System prompt").fill("Be brief.")
     page.get_by_label("Max tokens").fill("9")
+    plain = {"guided_regex": "[a-z]{500}"}  # nothing that Markdown would change
+    steer(page, **plain)
     messages = [{"role": "system", "content": "Be brief."}]
     for turn, text in enumerate(["Hello", "And\nthen?"]):
         messages.append({"role": "user", "content": text})
         assert say(page, text)["messages"] == messages
-        whole = client.chat.completions.create(model="tiny", messages=messages, max_tokens=9)
+        whole = client.chat.completions.create(
+            model="tiny", messages=messages, max_tokens=9, extra_body=plain
+        )
         content = whole.choices[0].message.content
         assert finished(page, turn).locator(".content").text_content() == content
         messages.append({"role": "assistant", "content": content})
@@ -293,6 +297,12 @@ def test_half_finished_markdown_is_readable(scripted):
         scripted.evaluate("pieces => stream(pieces)", list(text))
         wait_for(lambda html=html: scripted.locator(".content").evaluate(OUTLINE) == html)
     expect(scripted.locator(".answer")).to_have_attribute("aria-busy", "true")
+
+
+def test_the_first_letter_sets_the_direction(scripted):
+    for text, direction in [("1. שלום a", "rtl"), ("1. a שלום", "ltr")]:
+        exchange(scripted, "Hello", text)
+        expect(scripted.locator(".content").last).to_have_css("direction", direction)
 
 
 def test_an_answer_runs_and_loads_nothing(scripted):

@@ -29,6 +29,7 @@ export class MarkdownView {
   }
 
   append(text) {
+    this.#root.dir ||= directionOf(text);
     const [first, ...laterLines] = text.replaceAll("\r", "").split("\n");
     this.#line += first;
     for (const line of laterLines) {
@@ -195,6 +196,13 @@ export class MarkdownView {
       this.#addText(cell, text.replace(/<br ?\/?>/g, "\n"));
     }
   }
+}
+
+/** Empty if there is no letter. With dir="auto", Chromium would walk the answer at every change. */
+function directionOf(text) {
+  const letter = /\p{L}/u.exec(text);
+  if (!letter) return "";
+  return element("span", { dir: "auto" }, [letter[0]]).matches(":dir(rtl)") ? "rtl" : "ltr";
 }
 
 function indentOf(line) {
