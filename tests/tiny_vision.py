@@ -26,7 +26,7 @@ _TOWER = {
 }
 _QWEN_TOWER = {
     "depth": 3, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 4,
-    "out_hidden_size": 64, "initializer_range": 0.1,
+    "out_hidden_size": None, "initializer_range": 0.1,
 }
 _QWEN_TOKENS = {
     "image_token_id": "<|image_pad|>", "vision_start_token_id": "<|vision_start|>",
@@ -93,7 +93,7 @@ def placeholder_of(family):
     return "<start_of_image>" if family == "gemma3" else next(iter(FAMILIES[family][3].values()))
 
 
-def save_tiny_vision_model(family, folder):
+def save_tiny_vision_model(family, folder, **sizes):
     text_type, changes, tower, tokens, processor, settings = FAMILIES[family]
     tokenizer = byte_level_tokenizer()
     tokenizer.add_special_tokens(list(tokens.values()))
@@ -102,11 +102,13 @@ def save_tiny_vision_model(family, folder):
     template = TEMPLATE.replace("PLACEHOLDER", placeholder_of(family))
     file.write_text(json.dumps(stated | {"chat_template": template}))
 
-    text = tiny_config(text_type, max_position_embeddings=1024, **changes).to_dict()
+    text = tiny_config(text_type, max_position_embeddings=1024, **changes | sizes).to_dict()
     if family in ("qwen3_vl", "qwen2_5_vl"):
         del text["model_type"]
     ids = {key: tokenizer.token_to_id(each) for key, each in tokens.items() if isinstance(key, str)}
     own = {"mm_tokens_per_image": 36} if family == "gemma3" else {}
+    if "out_hidden_size" in tower:
+        tower = tower | {"out_hidden_size": text["hidden_size"]}
     config = AutoConfig.for_model(
         family.partition("-")[0], text_config=text, vision_config=dict(tower), **ids, **own
     )

@@ -1,9 +1,14 @@
 """Every family with images gives what transformers gives, however its steps are cut."""
 
+import json
 from functools import lru_cache
 
+import PIL.Image
+import PIL.ImageDraw
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from octavo import LLM, SamplingParams
 from octavo.errors import InvalidRequest
@@ -17,15 +22,16 @@ OPTIONS = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 4, "block_s
 
 
 class Case:
-    def __init__(self, family, folder):
-        self.folder, self.mark = save_tiny_vision_model(family, folder), placeholder_of(family)
+    def __init__(self, family, folder, **sizes):
+        self.folder = save_tiny_vision_model(family, folder, **sizes)
+        self.mark = placeholder_of(family)
         self.oracle = Oracle(family, folder)
         self.least_budget = {"gemma3": 41, "gemma4": 75}.get(family, 13)
 
     def start(self, **options):
         return LLM(str(self.folder), **{"num_gpu_blocks_override": 400} | OPTIONS | options)
 
-    def check(self, llm, *requests, max_tokens=6, **params):
+    def check(self, llm, *requests, max_tokens=6, tolerance=1e-3, **params):
         """Each request is a text with `{0}` for the placeholder, followed by its pictures."""
         asked = [
             {"prompt": text.format(self.mark), "multi_modal_data": {"image": pictures}}
@@ -45,7 +51,7 @@ class Case:
             tokens = [*ids, *answer.token_ids][-len(entries) :]
             ours = [entry[token].logprob for entry, token in zip(entries, tokens, strict=True)]
             theirs = expected[-len(tokens) :].gather(1, torch.tensor(tokens)[:, None])[:, 0]
-            assert ours == pytest.approx(theirs.tolist(), abs=1e-3)
+            assert ours == pytest.approx(theirs.tolist(), abs=tolerance)
         return outputs
 
 
@@ -105,12 +111,86 @@ def test_after_preemption(case, enable_prefix_caching):
     assert scheduler.stats().num_preemptions == 2
 
 
-def test_with_drafts(qwen):
-    drafter = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
-    drafter["num_speculative_tokens_per_batch_size"] = [[1, 4, 2]]
-    llm = qwen.start(speculative_config=drafter, max_num_batched_tokens=24)
-    qwen.check(llm, (WORDS,), (WORDS + "{0}" + WORDS + "{0}", A, B), max_tokens=30)
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl", "gemma3"])
+def test_with_drafts(family, tmp_path):
+    case, drafter = Case(family, tmp_path), {"method": "ngram", "prompt_lookup_min": 1}
+    if family != "qwen3_5":
+        drafter = {"method": "draft_model", "model": str(tmp_path)}
+    drafter |= {"num_speculative_tokens": 2, "num_speculative_tokens_per_batch_size": [[1, 4, 2]]}
+    llm = case.start(speculative_config=drafter, max_num_batched_tokens=case.least_budget + 9)
+    case.check(llm, (WORDS,), (WORDS + "{0}" + WORDS + "{0}", A, B), max_tokens=30)
     assert llm._engine._scheduler.stats().drafts.num_drafts
+
+
+def test_two_way_attention_over_many_keys_in_fp8(tmp_path, monkeypatch):
+    monkeypatch.setattr("octavo.layers.images._KEYS_AT_ONCE", 7)
+    case, request = Case("gemma3", tmp_path), (WORDS + "{0}" + WORDS, A)
+    case.check(case.start(), request, prompt_logprobs=0)
+    case.check(case.start(kv_cache_dtype="fp8", quantization="fp8"), request, tolerance=0.3)
+
+
+def test_a_checkpoint_without_its_tower_serves_text(tmp_path):
+    case, file = Case("qwen3_5", tmp_path), tmp_path / "model.safetensors"
+    text = {name: each.clone() for name, each in load_file(file).items() if "visual" not in name}
+    file.unlink()
+    save_file(text, file)
+    case.check(llm := case.start(), (WORDS,))
+    with pytest.raises(InvalidRequest, match="no supported vision tower"):
+        case.check(llm, ("{0}", A))
+
+
+def test_qwen2_5_vl_as_first_published(tmp_path):
+    case, file = Case("qwen2_5_vl", tmp_path), tmp_path / "config.json"
+    config = json.loads(file.read_text())
+    rope = (text := config.pop("text_config")).pop("rope_parameters")
+    text["rope_theta"] = rope["rope_theta"]
+    text["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    file.write_text(json.dumps(text | config))
+    case.check(case.start(), ("Hi {0}" + WORDS, A))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_in_bfloat16_at_real_head_sizes(family, tmp_path):
+    head_dim = 256 if family.startswith(("qwen3_5", "gemma")) else 128
+    sizes = {"hidden_size": 512, "num_attention_heads": 4, "head_dim": head_dim}
+    sizes |= {"global_head_dim": 512} if "gemma4" in family else {}
+    sizes |= {"num_experts_per_tok": 8} if "moe" in family else {}  # or rounding picks others
+    if rope := FAMILIES[family][1].get("rope_parameters"):
+        sections = {"qwen2_5_vl": [16, 24, 24], "qwen3_vl": [24, 20, 20]}.get(family, [11, 11, 10])
+        sizes["rope_parameters"] = rope | {"mrope_section": sections}
+    case = Case(family, tmp_path, **{"initializer_range": 0.03} | sizes)
+    llm = case.start(dtype="bfloat16", block_size=64, max_num_batched_tokens=96)
+    requests = [(WORDS,), ("{0}" + WORDS + "{0}?", A, B), (WORDS * 4 + "{0}", C)]
+    case.check(llm, *requests, tolerance=0.1, prompt_logprobs=0)
+    case.check(llm, *requests, tolerance=0.1)  # from the prefix cache
+
+
+@pytest.mark.hub
+def test_trained_smolvlm_describes_a_drawing_as_transformers_does():
+    name, size = "HuggingFaceTB/SmolVLM-256M-Instruct", {"size": {"longest_edge": 512}}
+    drawing = PIL.Image.new("RGB", (400, 300), "white")
+    PIL.ImageDraw.Draw(drawing).ellipse((100, 50, 300, 250), fill="red")
+    question = {"type": "text", "text": "What shape and colour is this?"}
+    llm = LLM(name, **OPTIONS, mm_processor_kwargs=size, num_gpu_blocks_override=64)
+    [output] = llm.chat(
+        [{"role": "user", "content": [{"type": "image_pil", "image_pil": drawing}, question]}],
+        SamplingParams(temperature=0, max_tokens=12, logprobs=0),
+    )
+    answer = output.outputs[0]
+    assert "red" in answer.text.lower() and "circle" in answer.text.lower()
+
+    processor = AutoProcessor.from_pretrained(name, **size)
+    messages = [{"role": "user", "content": [{"type": "image"}, question]}]
+    text = processor.apply_chat_template(messages, add_generation_prompt=True)
+    inputs = processor(text=text, images=[drawing], return_tensors="pt")
+    assert list(output.prompt_token_ids) == inputs["input_ids"][0].tolist()
+    ids = torch.tensor([[*output.prompt_token_ids, *answer.token_ids[:-1]]])
+    model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    with torch.no_grad():
+        logits = model(ids, pixel_values=inputs["pixel_values"]).logits[0, -len(answer.token_ids) :]
+    for row, token, ours in zip(logits, answer.token_ids, answer.logprobs, strict=True):
+        assert ours[token].logprob == pytest.approx(row.log_softmax(0)[token].item(), abs=1e-3)
 
 
 def test_on_two_ranks(qwen):
@@ -165,5 +245,5 @@ def test_refusals(qwen):
             ask(*arguments, **more)
     assert ask("{0}", A)[0].outputs[0].token_ids
     llm = qwen.start(language_model_only=True)
-    with pytest.raises(InvalidRequest, match="takes none"):
+    with pytest.raises(InvalidRequest, match=r"Could not process image.*--language-model-only"):
         ask("{0}", A)

@@ -39,6 +39,7 @@ class StepImages(NamedTuple):
     both_ways: str | None  # This and the filler are the tower's.
     spans: list[Span]
     filler_id: int | None
+    rotations: dict[int, tuple[Tensor, Tensor]]  # starts empty; layers share what `rotation` makes
 
     def filled(self, input_ids: Tensor) -> Tensor:
         if self.filler_id is None:
@@ -57,10 +58,15 @@ class StepImages(NamedTuple):
         """Under M-RoPE each token gets a row of its own, and its number as its position."""
         if self.mrope is None:
             return positions, cos_sin_cache
-        axes = torch.tensor(self.mrope.axes(cos_sin_cache.size(1) // 2) * 2)
-        rows = positions[:, None] + self.offsets[:, axes.to(positions.device, non_blocking=True)]
-        numbers = torch.arange(len(positions), dtype=positions.dtype, device=positions.device)
-        return numbers, cos_sin_cache.gather(0, rows)
+        if id(cos_sin_cache) not in self.rotations:
+            device, axes = positions.device, self.mrope.axes(cos_sin_cache.size(1) // 2) * 2
+            by_column = torch.tensor(axes).to(device, non_blocking=True)
+            rows = positions[:, None] + self.offsets[:, by_column]
+            numbers = torch.arange(len(positions), dtype=positions.dtype, device=device)
+            self.rotations[id(cos_sin_cache)] = numbers, cos_sin_cache.gather(0, rows)
+            # Under PDL the next kernel may read both early, so a plain launch must come between.
+            rows.zero_()
+        return self.rotations[id(cos_sin_cache)]
 
     def attend_both_ways(
         self,

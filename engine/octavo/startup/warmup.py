@@ -47,12 +47,16 @@ class WarmUp:
             count = min(self._drafts.max_num_seqs, self._runner.max_num_tokens)
             step = self._step(count, count)._replace(num_proposed=self._drafts.choices[-1])
             drafting = _measured(lambda: self._run(step))
-        seeing = StepBytes()
-        if vision:
-            with torch.inference_mode():
-                seeing = _measured(lambda: vision.encoder.rehearse(self._runner.max_num_tokens))
+        seeing = self._measure_images(vision) if vision else StepBytes()
         peaks = zip(forward, sample, drafting, seeing, strict=True)
         return StepBytes(*(max(a, c) + max(a, b, c) + d for a, b, c, d in peaks))
+
+    def _measure_images(self, vision: Vision) -> StepBytes:
+        held: list[int] = []
+        most = self._runner.max_num_tokens
+        with torch.inference_mode():
+            tower = _measured(lambda: held.append(vision.encoder.rehearse(most)))
+        return StepBytes(*(each + held[0] for each in tower))
 
     def _steps_with_drafts(self) -> Iterator[SchedulerOutput]:
         """Attention has kernels for each number of drafts, and a drafter for each batch size."""

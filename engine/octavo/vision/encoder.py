@@ -34,11 +34,9 @@ class Encoder:
             kept.popitem(last=False)
         return kept[key]
 
-    def rehearse(self, max_num_tokens: int) -> None:
-        """Takes the most memory that images do: the tower's, beside kept features and a step's."""
-        row = self.encode(self._largest)[0].clone()
-        held = row.new_empty(2 * (self.max_tokens + max_num_tokens), *row.shape)
-        held[0] = self.encode(self._largest)[0]
+    def rehearse(self, max_num_tokens: int) -> int:
+        """Runs the tower's worst case. Returns the bytes of the features that may lie beside it."""
+        return 2 * (self.max_tokens + max_num_tokens) * self.encode(self._largest)[0].nbytes
 
     def encode(self, image: Image) -> Tensor:
         values = np.frombuffer(image.pixels, np.uint8).reshape(image.shape)

@@ -67,6 +67,7 @@ class Vision:
             self._tower.both_ways,
             spans,
             self._tower.filler_id,
+            {},
         )
 
 

@@ -13,6 +13,7 @@ from octavo.frontend.chat.call_formats import call_writer
 from octavo.frontend.chat.fitting import dialects, render_whole
 from octavo.frontend.chat.fitting.draft import Draft, joined
 from octavo.frontend.chat.pictures import Pictures, is_picture
+from octavo.frontend.images.refusal import image_refusal
 from octavo.frontend.tokenizer import REPLACEMENT, Tokenizer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -171,10 +172,10 @@ def _part_text(part: Any, param: str, pictures: Pictures | None) -> str:
 
 
 def no_images(param: str) -> InvalidRequest:
-    return InvalidRequest(
-        f"{param} is an image, and this model takes none: it has no supported vision tower, or "
-        "--language-model-only or --limit-mm-per-prompt has turned that off.",
+    return image_refusal(
         param,
+        "this model has no supported vision tower, or --language-model-only or "
+        "--limit-mm-per-prompt has turned it off",
     )
 
 

@@ -1,5 +1,6 @@
 """Puts a prompt's pictures in the places of its placeholders."""
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby, islice
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from octavo.errors import InvalidRequest, Overflow
 from octavo.frontend.images.layouts import Layout, check_settings
+from octavo.frontend.images.refusal import image_refusal
 from octavo.frontend.images.sources import Sources
 from octavo.frontend.images.workers import Workers
 from octavo.frontend.tokenizer import Tokenizer
@@ -15,6 +17,7 @@ from octavo.messages import EngineInfo, Image
 from octavo.options import EngineOptions, FrontendOptions
 
 MAX_PIXEL_BYTES = 512 << 20  # of one prompt's pictures after resizing, at three bytes a pixel
+MAX_FETCH_S = 60  # for all of one prompt's pictures
 
 
 class Picture(NamedTuple):
@@ -104,9 +107,12 @@ class ImageIntake:
             check_settings(self.layout, settings)
         except ValueError as error:
             raise InvalidRequest(f"{error}.", "mm_processor_kwargs") from None
-        images, texts, counts, num_bytes = [], [], [], 0
+        images, texts, counts, num_bytes, fetch_s = [], [], [], 0, 0.0
         for source, param in pictures:
+            started_at = time.monotonic()
             data = self._sources.read(source, param) if isinstance(source, str) else source
+            if (fetch_s := fetch_s + time.monotonic() - started_at) > MAX_FETCH_S:
+                raise image_refusal(param, f"fetching the images took over {MAX_FETCH_S} s")
             image, text = self._workers.process(data, settings, param, salt)
             images.append(image)
             texts.append(text)
@@ -126,10 +132,10 @@ class ImageIntake:
                 Overflow(total, limit),
             )
         if counts[-1] > most:
-            raise InvalidRequest(
-                f"{param} takes {counts[-1]} tokens, and there is room for {most} in one image: "
-                "lower its size, or raise --mm-processor-kwargs and --max-num-batched-tokens.",
+            raise image_refusal(
                 param,
+                f"it takes {counts[-1]} tokens, and the server's --mm-processor-kwargs and "
+                f"--max-num-batched-tokens leave room for {most} in one image",
             )
         if num_bytes > MAX_PIXEL_BYTES:
             raise InvalidRequest(

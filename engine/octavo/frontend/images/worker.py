@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from octavo.errors import InvalidRequest
 from octavo.frontend.images.decoding import decode_image
 from octavo.frontend.images.processing import Processor
+from octavo.frontend.images.refusal import image_refusal
 
 
 def serve(connection: Connection, folder: str) -> None:
@@ -21,7 +22,8 @@ def serve(connection: Connection, folder: str) -> None:
         except InvalidRequest as error:
             connection.send(str(error))
         except (ValueError, TypeError, KeyError, ArithmeticError) as error:
-            connection.send(f"{param} does not suit the model's image processor: {error!s:.300}")
+            reason = f"it does not suit the model's image processor ({error!s:.300})"
+            connection.send(str(image_refusal(param, reason)))
 
 
 if __name__ == "__main__":

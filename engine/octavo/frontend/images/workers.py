@@ -15,6 +15,7 @@ from queue import LifoQueue
 from typing import Any
 
 from octavo.errors import InvalidRequest
+from octavo.frontend.images.refusal import image_refusal
 from octavo.messages import Image
 
 _NUM_WORKERS = 4
@@ -79,7 +80,7 @@ class Workers:
                 worker = _Worker(self._folder)
             worker.connection.send((source, dict(settings), param))
             if not worker.connection.poll(_TIMEOUT_S):
-                raise InvalidRequest(f"{param} took too long to decode: send a smaller one.", param)
+                raise image_refusal(param, "it took too long to decode")
             answer, is_sound = worker.connection.recv(), True
         except (EOFError, ConnectionError):
             raise RuntimeError(f"The process that was decoding {param} died") from None
