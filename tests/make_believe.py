@@ -125,6 +125,7 @@ def start(
     longrope_threshold=0,
     max_drafts=0,
     max_model_len=10**6,
+    keeps_images_whole=False,
 ):
     layout = CacheLayout(
         BLOCK_SIZE, windows, max_num_tokens, longrope_threshold, max_drafts, max_drafts
@@ -132,5 +133,5 @@ def start(
     cache = KVCacheManager(layout, num_blocks, num_states, caching)
     device = Device(cache, runs_ahead, max_model_len)
     drafts = RandomDrafts(max_drafts, max_num_seqs) if max_drafts else None
-    scheduler = Scheduler(cache, max_num_seqs, max_model_len, drafts)
+    scheduler = Scheduler(cache, max_num_seqs, max_model_len, drafts, keeps_images_whole)
     return Engine(scheduler, device, SimpleNamespace(vocab_size=100)), device

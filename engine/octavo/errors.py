@@ -29,5 +29,9 @@ class EngineGenerateError(RuntimeError):
     """One request failed. The engine goes on with the others."""
 
 
+class OverloadedError(RuntimeError):
+    """The request may be sent again once others have ended."""
+
+
 class EngineDeadError(RuntimeError):
     """The engine is stuck, has failed or is shutting down."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from array import array
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from hashlib import sha256
+from operator import attrgetter
 
-from octavo.messages import EngineRequest, token_array
+from octavo.messages import EngineRequest, Image, token_array
 
 
 @dataclass(eq=False, slots=True)
@@ -81,6 +83,10 @@ class Request:
             return self.outputs[start - num_prompt : end - num_prompt]
         return self.prompt[start:end] + self.outputs[: max(end - num_prompt, 0)]
 
+    def images_starting(self, start: int, end: int) -> list[Image]:
+        images, key = self.spec.images or [], attrgetter("start")
+        return images[bisect_left(images, start, key=key) : bisect_left(images, end, key=key)]
+
     def block_hash(self, index: int, block_size: int) -> bytes:
         """A digest of all that decides the contents of block `index`."""
         of_prompt, of_outputs = self.prompt_hashes, self.output_hashes
@@ -90,8 +96,8 @@ class Request:
             parent = (of_outputs or of_prompt)[-1] if known else self._root_hash()
             end = (known + 1) * block_size
             contents = parent + self.tokens_between(end - block_size, end).tobytes()
-            for image in self.spec.images or ():  # All images have the same placeholders.
-                if end - block_size <= image.start < end:
+            if self.spec.images:  # They all have the same placeholders.
+                for image in self.images_starting(end - block_size, end):
                     contents += image.digest + image.start.to_bytes(4)
             digest = sha256(contents).digest()
             (of_prompt if end <= len(self.prompt) else of_outputs).append(digest)

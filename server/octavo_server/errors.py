@@ -1,6 +1,12 @@
 """A request's failure, apart from the shape that each protocol gives it."""
 
-from octavo.errors import EngineDeadError, EngineGenerateError, InvalidRequest, Overflow
+from octavo.errors import (
+    EngineDeadError,
+    EngineGenerateError,
+    InvalidRequest,
+    Overflow,
+    OverloadedError,
+)
 
 
 class ApiError(Exception):
@@ -22,8 +28,8 @@ class ApiError(Exception):
                 return error
             case InvalidRequest():
                 return cls(400, str(error), error.param, error.overflow)
-        return cls(503 if isinstance(error, EngineDeadError) else 500, str(error))
+        return cls(503 if isinstance(error, EngineDeadError | OverloadedError) else 500, str(error))
 
 
 # Their messages are meant for the client.
-REQUEST_ERRORS = ApiError, InvalidRequest, EngineGenerateError, EngineDeadError
+REQUEST_ERRORS = ApiError, InvalidRequest, EngineGenerateError, EngineDeadError, OverloadedError

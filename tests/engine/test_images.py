@@ -129,11 +129,15 @@ def test_two_way_attention_over_many_keys_in_fp8(tmp_path, monkeypatch):
     case.check(case.start(kv_cache_dtype="fp8", quantization="fp8"), request, tolerance=0.3)
 
 
-def test_a_checkpoint_without_its_tower_serves_text(tmp_path):
+@pytest.mark.parametrize("lost", ["visual", "visual.blocks", "settings"])
+def test_a_checkpoint_without_its_tower_serves_text(lost, tmp_path):
     case, file = Case("qwen3_5", tmp_path), tmp_path / "model.safetensors"
-    text = {name: each.clone() for name, each in load_file(file).items() if "visual" not in name}
+    text = {name: each.clone() for name, each in load_file(file).items() if lost not in name}
     file.unlink()
     save_file(text, file)
+    if lost == "settings":
+        (tmp_path / "preprocessor_config.json").unlink()
+        (tmp_path / "processor_config.json").write_text('{"processor_class": "Qwen3VLProcessor"}')
     case.check(llm := case.start(), (WORDS,))
     with pytest.raises(InvalidRequest, match="no supported vision tower"):
         case.check(llm, ("{0}", A))
@@ -194,7 +198,22 @@ def test_trained_smolvlm_describes_a_drawing_as_transformers_does():
 
 
 def test_on_two_ranks(qwen):
-    qwen.check(qwen.start(tensor_parallel_size=2, device="cpu"), ("Hi {0}" + WORDS, A), (WORDS,))
+    llm = qwen.start(tensor_parallel_size=2, device="cpu", max_num_batched_tokens=40)
+    qwen.check(llm, ("Hi {0}" + WORDS, A), (WORDS,), ("{0}{0}", A, B))
+    qwen.check(llm, ("Hi {0}" + WORDS + "{0}", A, C))  # The first is cached, and is not sent.
+
+
+def test_a_template_that_moves_a_lone_picture_first(qwen):
+    template = (
+        "{% set parts = messages[0].content %}{% if parts is string %}{{ parts }}{% else %}"
+        "{% for part in (parts | sort(attribute='type') if parts | length == 2 else parts) %}"
+        "{{ '" + qwen.mark + "' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
+    )
+    parts = [{"type": "text", "text": "What?"}, {"type": "image_pil", "image_pil": A}]
+    [output] = qwen.start().chat(
+        [{"role": "user", "content": parts}], SamplingParams(max_tokens=1), chat_template=template
+    )
+    assert output.prompt == qwen.mark + "What?"
 
 
 def test_chat_and_token_ids_give_the_same_prompt(qwen):
@@ -213,8 +232,15 @@ def test_chat_and_token_ids_give_the_same_prompt(qwen):
     assert list(plain.prompt_token_ids) == expected
     assert plain.outputs[0].token_ids == chat.outputs[0].token_ids
 
-    parts[0]["text"] = "What does <|image_pad|> mean? \ufdd07\ufdd1"
-    [quoted] = llm.chat([{"role": "user", "content": parts}], params)
+    parts[0]["text"] = "What does <|image_pad|> mean?"
+    call = {"id": "1", "function": {"name": "write", "arguments": json.dumps({"text": qwen.mark})}}
+    history = [
+        {"role": "user", "content": parts[:2]},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": parts[2:]},
+    ]
+    [quoted] = llm.chat(history, params)
+    assert "like" + qwen.mark in quoted.prompt
     token = qwen.oracle.model.config.image_token_id
     assert list(quoted.prompt_token_ids).count(token) == expected.count(token)
     [small] = llm.chat(

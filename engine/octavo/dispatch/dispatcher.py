@@ -6,13 +6,15 @@ from functools import partial
 
 from octavo.dispatch.generation import Generation
 from octavo.dispatch.stats import StatLogger
-from octavo.errors import EngineDeadError, EngineGenerateError, InvalidRequest
+from octavo.errors import EngineDeadError, EngineGenerateError, InvalidRequest, OverloadedError
 from octavo.frontend.frontend import Plan
 from octavo.frontend.output.choice import Choice
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.logs import logger
 from octavo.messages import Update
 from octavo.process.wire import Abort, Add, Command, Pause, Resume, Step
+
+MAX_OPEN_PIXEL_BYTES = 4 << 30  # A small file can hold many pixels, so bodies do not bound this.
 
 
 class Dispatcher:
@@ -27,6 +29,10 @@ class Dispatcher:
 
     def start(self, plan: Plan, arrived_at: float) -> Generation:
         generation = Generation(plan, self._tokenizer, arrived_at)
+        if generation.num_pixel_bytes:
+            running = {each for each, _ in self._running.values()} | {generation}
+            if sum(each.num_pixel_bytes for each in running) > MAX_OPEN_PIXEL_BYTES:
+                raise OverloadedError("Too many images are being answered: try again shortly.")
         if plan.requests[0].has_grammar and self._tokenizer and not self._sent_vocabulary:
             self._send(self._tokenizer.vocabulary)
             self._sent_vocabulary = True

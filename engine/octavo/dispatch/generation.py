@@ -29,6 +29,7 @@ class Generation:
         # In both of these each prompt counts once, however many choices share it.
         self.num_prompt_tokens = sum(len(each.prompt) for each in plan.requests[:: plan.params.n])
         self.num_cached_tokens = 0
+        self.num_pixel_bytes = sum(len(each.pixels) for each in plan.requests[0].images or ())
         self.resume: Callable[[], None] | None = None  # is set while the engine has it paused
         self._prompt_logprobs: dict[int, bytes] = {}  # packed, by the prompt's first choice
         self._early: dict[int, list[Delta]] = {}  # of choices that started before that one

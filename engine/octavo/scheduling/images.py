@@ -1,6 +1,14 @@
-"""Where an image's tokens see each other both ways, no chunk may end among them."""
+"""Where a prompt's images make a chunk end."""
 
 from octavo.request import Request
+
+_MOST_IN_A_CHUNK = 16  # Each is a run of the tower, however few its tokens are.
+
+
+def with_few_images(request: Request, num_tokens: int) -> int:
+    start = request.num_computed
+    later = request.images_starting(start, start + num_tokens)[_MOST_IN_A_CHUNK:]
+    return later[0].start - start if later else num_tokens
 
 
 def longest_image(request: Request) -> int:
@@ -8,7 +16,10 @@ def longest_image(request: Request) -> int:
 
 
 def around_images(request: Request, num_tokens: int, room: int) -> int:
-    """A chunk ends before the image that it would cut. If it starts there, it takes all or none."""
+    """For images whose tokens see each other both ways, which no chunk may cut.
+
+    A chunk ends before such an image. If it starts there, it takes all of it or nothing.
+    """
     start = request.num_computed
     for image in request.spec.images or ():
         if num_tokens and image.start < start + num_tokens < image.end:

@@ -12,7 +12,7 @@ from octavo.kv_cache.manager import KVCacheManager
 from octavo.messages import EngineRequest, EngineStats, token_array
 from octavo.request import Request
 from octavo.scheduling.drafts import DraftPolicy
-from octavo.scheduling.images import around_images, longest_image
+from octavo.scheduling.images import around_images, longest_image, with_few_images
 from octavo.scheduling.output import NewRequest, ScheduledRequest, SchedulerOutput
 from octavo.scheduling.policy import Policy
 from octavo.scheduling.waiting import WaitingQueue
@@ -136,7 +136,7 @@ class Scheduler:
 
     def _schedule_running(self, tokens_per_decode: int) -> int:
         """Returns what is left of the token budget."""
-        budget, last_to_go = self._token_budget, None
+        budget, last_to_go, is_held_up = self._token_budget, None, False
         for place, request in enumerate(self._running, 1):  # preemption removes only later ones
             if request.is_decoding:
                 num_tokens = request.num_due * tokens_per_decode
@@ -144,7 +144,8 @@ class Scheduler:
                 # Each request behind this one keeps its tokens, so a prompt stalls no stream.
                 room = budget - (len(self._running) - place) * tokens_per_decode
                 num_tokens = self._policy.chunk_size(request, place, room, bool(self._free_indexes))
-                num_tokens = self._chunk_size(request, num_tokens, room)
+                num_tokens = self._chunk_size(request, wanted := num_tokens, room)
+                is_held_up |= num_tokens == 0 < wanted
             if not num_tokens:
                 continue
             num_blocks = len(request.blocks[0])
@@ -160,7 +161,7 @@ class Scheduler:
                 budget -= num_tokens
         if last_to_go:
             self._preempt(last_to_go)
-        return budget
+        return 0 if is_held_up else budget  # Newcomers would keep an image from ever fitting.
 
     def _schedule_waiting(self, budget: int) -> None:
         if not self._free_indexes or not self._waiting.next_lane():
@@ -180,7 +181,9 @@ class Scheduler:
             budget -= num_tokens
 
     def _chunk_size(self, request: Request, wanted: int, room: int) -> int:
-        num_tokens = self._cache.chunk_size(request, wanted)
+        if not request.spec.images:
+            return self._cache.chunk_size(request, wanted)
+        num_tokens = self._cache.chunk_size(request, with_few_images(request, wanted))
         return around_images(request, num_tokens, room) if self._keeps_images_whole else num_tokens
 
     def _admit(self, request: Request) -> None:

@@ -154,7 +154,10 @@ def _load(
         with compile_only(usable_cpus()):
             warm_up.call_each_kernel()
             vision = fill_weights()
-        return memory.gpu_room(options, device, warm_up.measure_worst_step(vision)), vision
+        room = memory.gpu_room(options, device, warm_up.measure_worst_step(vision))
+        if vision:
+            room = room._replace(get_more=f"{room.get_more}, or pass --language-model-only")
+        return room, vision
     limit_onednn_caches()
     vision = fill_weights()
     for weights in all_weights:

@@ -10,12 +10,11 @@ from octavo.logs import logger
 from octavo.messages import Image
 from octavo.options import EngineOptions
 from octavo.runner.model_runner import ModelRunner
-from octavo.vision.encoder import Encoder
+from octavo.vision.encoder import OTHER_SHAPES, Encoder
 from octavo.vision.steps import Vision
 from octavo.vision.towers import TOWERS, Tower
 
 _LARGER_THAN_ANY = 4096  # the side of a picture that every processor's own settings shrink
-_OTHER_SHAPES = 1.25  # A picture that is not square may round to this many more tokens.
 
 
 def declare_vision(
@@ -33,41 +32,44 @@ def declare_vision(
     settings, folder = options.mm_processor_kwargs or {}, str(checkpoint.folder)
     try:
         check_settings(layout, settings)
+    except ValueError as error:
+        raise StartupError(f"{error}.") from None
+    try:
         config = AutoConfig.from_pretrained(folder, attn_implementation="sdpa")
         with no_init_weights():
             tower = TOWERS[config.model_type](config)
+        names = _stored_names(tower, weights, options.load_format == "dummy")
         largest, count = _largest(folder, layout.token, settings, runner.cache.config.max_length)
-    except (ValueError, TypeError, KeyError, OSError, ImportError) as error:
-        raise StartupError(
-            f"Images cannot be served ({error!s:.300}): mend that, or pass --language-model-only."
-        ) from None
-    if not _declare(tower, weights, options.load_format == "dummy"):
-        logger.info("Images: none, as the checkpoint has no vision tower")
+    except Exception as error:  # transformers raises many kinds, and text needs none of this
+        logger.warning(f"Images are refused, and only text is served: {error!s:.300}")
         return None
-    max_tokens = int(count * _OTHER_SHAPES)
+    _declare(tower, weights, names)
+    max_tokens = int(count * OTHER_SHAPES)
     if tower.both_ways:  # Such an image must fit one step.
         max_tokens = min(max_tokens, runner.max_num_tokens)
     logger.info(f"Images: up to {max_tokens:,} tokens each")
     return Vision(Encoder(tower, weights.dtype, weights.device, max_tokens, largest))
 
 
-def _declare(tower: Tower, weights: Weights, is_dummy: bool) -> bool:
-    """False, with nothing declared, if the files hold no part of it."""
-    stored = {
-        (prefix, name): next(filter(weights.has, _spellings(prefix, name)), None)
-        for prefix, module in tower.modules.items()
-        for name in module.state_dict()
-    }
-    if not (is_dummy or any(stored.values())):
-        return False
+def _stored_names(tower: Tower, weights: Weights, is_dummy: bool) -> dict[str, str]:
+    names = {}
+    for prefix, module in tower.modules.items():
+        for name in module.state_dict():
+            spellings = _spellings(prefix, name)
+            if not (found := spellings if is_dummy else [*filter(weights.has, spellings)]):
+                raise ValueError(f"the checkpoint lacks the tensor {spellings[0]}")
+            names[spellings[0]] = found[0]
+    return names
+
+
+def _declare(tower: Tower, weights: Weights, names: dict[str, str]) -> None:
     for prefix, module in tower.modules.items():
         tensors = {
-            name: weights.declare(stored[prefix, name] or f"{prefix}.{name}", *tensor.shape)
+            name: weights.declare(names[f"{prefix}.{name}"], *tensor.shape)
             for name, tensor in module.state_dict().items()
         }
         module.requires_grad_(False).load_state_dict(tensors, assign=True)
         module.to(weights.device).eval()
-    return True
 
 
 def _spellings(prefix: str, name: str) -> list[str]:

@@ -10,6 +10,7 @@ from octavo.runner.model_runner import ModelRunner
 from octavo.scheduling.drafts import DraftPolicy
 from octavo.scheduling.output import NewRequest, ScheduledRequest, SchedulerOutput
 from octavo.startup.memory import StepBytes
+from octavo.vision.encoder import OTHER_SHAPES
 from octavo.vision.steps import Vision
 from octavo_kernels import FEW_TOKENS, FUSED_ROW_COUNTS
 
@@ -56,7 +57,8 @@ class WarmUp:
         most = self._runner.max_num_tokens
         with torch.inference_mode():
             tower = _measured(lambda: held.append(vision.encoder.rehearse(most)))
-        return StepBytes(*(each + held[0] for each in tower))
+        # Some towers have a mask, which grows with the square.
+        return StepBytes(*(int(each * OTHER_SHAPES**2) + held[0] for each in tower))
 
     def _steps_with_drafts(self) -> Iterator[SchedulerOutput]:
         """Attention has kernels for each number of drafts, and a drafter for each batch size."""

@@ -9,6 +9,8 @@ from torch import Tensor
 from octavo.messages import Image
 from octavo.vision.towers import Tower
 
+OTHER_SHAPES = 1.25  # A picture that is not square may round to this many times the tokens.
+
 
 class Encoder:
     def __init__(

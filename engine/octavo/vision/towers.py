@@ -53,6 +53,7 @@ class Gemma3(Tower):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
+        self.vision.vision_use_head = False  # Its output is never read.
         self.modules = {
             "vision_tower": self._class("SiglipVisionModel", "siglip")(self.vision),
             "multi_modal_projector": self._class("Gemma3MultiModalProjector")(config),

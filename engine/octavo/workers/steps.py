@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from octavo.kv_cache.layout import StateMove, TableWrite
-from octavo.messages import EngineRequest, Sampling
+from octavo.messages import EngineRequest, Image, Sampling
 from octavo.scheduling.output import NewRequest, ScheduledRequest, SchedulerOutput
 
 _CHEAPEST = Sampling(temperature=0, seed=0)
@@ -18,19 +19,33 @@ class _SentStep(Struct, array_like=True):
     state_moves: dict[int, StateMove]
     num_drafts: int
     num_proposed: int
+    pixels: dict[bytes, bytes]  # by digest, or a large `n` would multiply them
 
 
 def encode_step(scheduled: SchedulerOutput) -> bytes:
     requests = [each[1:] for each in scheduled.requests]
     new = [each._replace(spec=_outline(each.spec), outputs=[]) for each in scheduled.new_requests]
-    return msgpack.encode(_SentStep(requests, new, *scheduled[2:]), enc_hook=list)  # for arrays
+    starts = {each.req_index: each.start for each in scheduled.requests} if new else {}
+    pixels = {
+        image.digest: image.pixels
+        for each in scheduled.new_requests
+        for image in each.spec.images or ()
+        if image.end > starts[each.req_index]  # The others are in the prefix cache.
+    }
+    sent = _SentStep(requests, new, *scheduled[2:], pixels)
+    return msgpack.encode(sent, enc_hook=list)  # for arrays
 
 
 def _outline(spec: EngineRequest) -> EngineRequest:
     """A request for which the sampler computes the same logits, and does little else."""
     prompt = [] if spec.prompt_logprobs is None else spec.prompt
     logprobs = None if spec.logprobs is None else 0
-    return EngineRequest(spec.id, prompt, 0, _CHEAPEST, logprobs=logprobs, images=spec.images)
+    return EngineRequest(spec.id, prompt, 0, _CHEAPEST, logprobs=logprobs, images=_images(spec, {}))
+
+
+def _images(spec: EngineRequest, pixels: dict[bytes, bytes]) -> list[Image] | None:
+    """Each with the `pixels` of its digest, or with none."""
+    return spec.images and [replace(x, pixels=pixels.get(x.digest, b"")) for x in spec.images]
 
 
 class StepDecoder:
@@ -42,8 +57,12 @@ class StepDecoder:
 
     def decode(self, message: bytes) -> SchedulerOutput:
         sent = self._decode(message)
-        self._specs.update((new.req_index, new.spec) for new in sent.new_requests)
+        for new in sent.new_requests:
+            self._specs[new.req_index] = replace(new.spec, images=_images(new.spec, sent.pixels))
         requests = [ScheduledRequest(self._specs[each[0]], *each) for each in sent.requests]
+        for each in requests:
+            if each.spec.images and each.samples:  # Its prompt is done after this step.
+                self._specs[each.req_index] = replace(each.spec, images=None)
         return SchedulerOutput(
             requests,
             sent.new_requests,

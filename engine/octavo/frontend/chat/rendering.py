@@ -90,14 +90,13 @@ def render_chat(
         continues=conversation.continue_final_message,
     )
 
-    knows_images = "image" in template
-    needs_parts = knows_images and _reads_only_parts(apply, template)
+    needs_parts = "image" in template and _reads_only_parts(apply, template)
 
     def render(draft: Draft) -> str:
         draft = dialects.adapt(draft, template)
         messages = draft.messages
         if pictures:
-            messages = [pictures.for_template(each, knows_images) for each in messages]
+            messages = [pictures.for_template(each, template) for each in messages]
         prompt = apply(
             list(map(_in_parts, messages)) if needs_parts else messages,
             tools=draft.tools or None,
@@ -147,7 +146,7 @@ def has_pictures(conversation: Conversation) -> bool:
 def content_text(content: Any, param: str, pictures: Pictures | None = None) -> str:
     """A message's content, which may be null or a list of parts, as one text."""
     if content is None or isinstance(content, str):
-        return _part_text(content or "", param, pictures)
+        return content or ""
     if not isinstance(content, list):
         raise InvalidRequest(f"{param} must be a string or a list of parts.", param)
     return "\n".join(_part_text(part, f"{param}[{n}]", pictures) for n, part in enumerate(content))
@@ -163,7 +162,7 @@ def _part_text(part: Any, param: str, pictures: Pictures | None) -> str:
             | {"type": "refusal", "refusal": str(text)}
             | {"type": "image_url", "fallback": str(text)}
         ):
-            return pictures.as_text(text) if pictures else text
+            return text
     if is_picture(part):
         raise no_images(part.get("param", param))
     raise InvalidRequest(

@@ -101,7 +101,10 @@ LAYOUTS = {
 def layout_of(checkpoint: Checkpoint) -> Layout | None:
     """None unless the model has a tower, and settings for preparing its pictures."""
     config = checkpoint.read_json("config.json")
-    if config.get("vision_config") and any(map(checkpoint.read_json, IMAGE_SETTINGS_FILES)):
+    if not config.get("vision_config"):
+        return None
+    own_file, shared_file = map(checkpoint.read_json, IMAGE_SETTINGS_FILES)
+    if own_file or "image_processor" in shared_file:
         return LAYOUTS.get(config["model_type"])
     return None
 
