@@ -4,7 +4,7 @@ import asyncio
 from itertools import count
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from make_believe import start
@@ -26,7 +26,7 @@ def with_images(number, sizes, pixels=b"", max_tokens=2):
     return EngineRequest(number, token_array([7] * (end + 1)), max_tokens, images=images)
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@settings(derandomize=True, deadline=None, max_examples=40, phases=[Phase.generate])
 @given(
     sizes=st.lists(st.tuples(st.integers(0, 30), st.integers(1, 40)), min_size=1, max_size=25)
     | st.just([(0, 1)] * 50),

@@ -99,7 +99,7 @@ def test_one_bad_request_stops_the_call_before_any_runs(llm, monkeypatch):
     with pytest.raises(InvalidRequest, match=r"at index 2: .*role"):
         llm.chat([HELLO, HELLO, [{"content": "Who wrote this?"}]])
     with pytest.raises(InvalidRequest, match="multi_modal_data"):
-        llm.generate({"prompt": "a", "multi_modal_data": {}})
+        llm.generate({"prompt": "a", "multi_modal_data": {"image": b""}})
     with pytest.raises(InvalidRequest, match="1 entries for 2 prompts"):
         llm.generate(["a", "b"], [greedy(1)])
 

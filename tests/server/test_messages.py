@@ -180,7 +180,8 @@ def test_a_400_names_the_field(ask, change, param):
     with pytest.raises(anthropic.BadRequestError) as refusal:
         ask(**change)
     error = ErrorResponse.model_validate(refusal.value.body).error
-    assert (error.type, error.message.split()[0]) == ("invalid_request_error", param)
+    field = error.message.removeprefix("Could not process image at ").split()[0].rstrip(":")
+    assert (error.type, field) == ("invalid_request_error", param)
 
 
 def test_a_failure_ends_the_stream_and_the_client_raises(api):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ def compile_only(num_threads: int | None = None) -> Iterator[None]:
         closing(Helpers(min(count, _MOST_HELPERS), target)) as helpers,
         ThreadPoolExecutor(count, "compile", torch.cuda.set_device, (device,)) as pool,
         Compilation(pool, helpers) as compilation,
+        compilation.parsing,
         launching.diverted(compilation.add),
     ):
         yield
@@ -46,6 +48,8 @@ class Compilation(triton.AsyncCompileMode):
         super().__init__(pool)
         self._helpers, self._call = helpers, b""
         self._by_call: dict[bytes, Any] = {}
+        # Early releases of Python 3.11 and 3.12 fail if two threads parse source at once.
+        self.parsing = threading.Lock()
 
     def add(self, kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
         # Every layer repeats these calls, and Triton is slow to recognize an unfinished one.
@@ -59,9 +63,10 @@ class Compilation(triton.AsyncCompileMode):
 
         def compile_and_build() -> Any:
             cache = triton.runtime.cache.get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
-            if is_new := cache.get_file(_COMPILED) is None:
-                self._helpers.compile(call)
-            kernel = compile_here()
+            is_new = cache.get_file(_COMPILED) is None
+            is_cached = not is_new or self._helpers.compile(call)
+            with nullcontext() if is_cached else self.parsing:
+                kernel = compile_here()
             if is_new:
                 cache.put(b"", _COMPILED)
             # Triton builds each launcher with the C compiler, which is worth the threads. But it

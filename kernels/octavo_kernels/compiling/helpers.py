@@ -22,17 +22,21 @@ class Helpers:
         self._process: subprocess.Popen[bytes] | None = None
         self._starting = threading.Lock()
 
-    def compile(self, call: bytes) -> None:
-        """Waits until it is done. The first call starts the processes."""
+    def compile(self, call: bytes) -> bool:
+        """Waits, and says whether a helper answered. The first call starts the processes."""
         with self._starting, suppress(OSError):
             self._process = self._process or self._start()
         if self._process is None:
-            return
+            return False
         connection = self._idle.get()
-        with suppress(EOFError, OSError):
+        try:
             connection.send_bytes(call)
             connection.recv_bytes()
-        self._idle.put(connection)
+        except (EOFError, OSError):
+            return False
+        finally:
+            self._idle.put(connection)
+        return True
 
     def close(self) -> None:
         """Only once no call is running."""
