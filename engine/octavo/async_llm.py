@@ -16,7 +16,8 @@ from octavo.dispatch.stats import StatLogger
 from octavo.dispatch.threads import Lane, Threads
 from octavo.engine_args import AsyncEngineArgs, read_options
 from octavo.errors import EngineDeadError, InvalidRequest
-from octavo.frontend.frontend import Frontend, Plan, Prompt
+from octavo.frontend.frontend import Frontend, Plan
+from octavo.frontend.inputs.prompt import Prompt
 from octavo.frontend.job import Job
 from octavo.guest import log_shown
 from octavo.outputs import OutputCollector, RequestOutput

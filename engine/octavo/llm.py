@@ -11,8 +11,9 @@ from typing import Any
 from octavo.engine_args import read_options
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat import Conversation
-from octavo.frontend.frontend import Frontend, Prompt
+from octavo.frontend.frontend import Frontend
 from octavo.frontend.inputs.builder import naming_prompt
+from octavo.frontend.inputs.prompt import Prompt
 from octavo.frontend.output.choice import Choice
 from octavo.guest import (
     TorchSettings,

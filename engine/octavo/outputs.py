@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 
-from octavo.frontend.frontend import Plan, Prompt, unpack_prompt
+from octavo.frontend.frontend import Plan
+from octavo.frontend.inputs.prompt import Prompt, unpack_prompt
 from octavo.frontend.output.delta import Delta
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.messages import TokenLogprobs

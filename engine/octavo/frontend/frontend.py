@@ -1,7 +1,7 @@
 """The one front end of `LLM`, `AsyncLLM` and the server: from what is asked to what can run."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from octavo.frontend.images.layouts import layout_of
 from octavo.frontend.images.prompts import ImageIntake, Picture, PromptImages
 from octavo.frontend.inputs.builder import RequestBuilder, naming_prompt
 from octavo.frontend.inputs.generation_config import read_generation_config
+from octavo.frontend.inputs.prompt import Prompt, pictures_of, unpack_prompt
 from octavo.frontend.inputs.validation import INT64_MAX, check_integer
 from octavo.frontend.job import Job
 from octavo.frontend.parsing import AnswerParser, ChatFormat, Tool
@@ -28,12 +29,6 @@ from octavo.options import EngineOptions, FrontendOptions
 from octavo.sampling_params import SamplingParams
 
 MAX_PROMPT_ENTRIES = 2**23  # in one answer: enough for 20 logprobs on each of 390,000 tokens
-_PROMPT_KEYS = {
-    "prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs",
-    "multi_modal_uuids",  # not needed, as images are known by their contents
-}  # fmt: skip
-
-Prompt = str | Mapping[str, Any] | Sequence[int]  # as the Python API takes it
 
 
 @dataclass(frozen=True)
@@ -118,15 +113,7 @@ class Frontend:
         )
         return pictures.take(prompt) if pictures else (prompt, [])
 
-    def encode_chat(
-        self, conversation: Conversation, may_call: bool = True, add_special_tokens: bool = False
-    ) -> list[int]:
-        prompt, pictures = self.render(conversation, may_call)
-        text, _ = self._expand(prompt, pictures, conversation.mm_processor_kwargs, None)
-        tokenizer = self.builder.need_tokenizer("messages")
-        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
-
-    def _expand(
+    def expand_images(
         self,
         prompt: Any,
         pictures: list[Picture],
@@ -155,7 +142,7 @@ class Frontend:
         ):
             with naming_prompt(index, len(prompts)):
                 content, cache_salt = unpack_prompt(prompt)
-                content, images = self._expand(content, *_pictures_of(prompt), cache_salt)
+                content, images = self.expand_images(content, *pictures_of(prompt), cache_salt)
                 if (template := templates.get(id(own))) is None:
                     template = templates[id(own)] = self.builder.template(own)
                 # Requests with one object for their rules share a limit on their grammar's time.
@@ -201,7 +188,7 @@ class Frontend:
             prompt = self._chat_format.before_rules(prompt)
         if job.tool_choice == "required":
             params.structured_outputs = None  # it describes content, and there will be none
-        text, images = self._expand(
+        text, images = self.expand_images(
             prompt, pictures, job.source.mm_processor_kwargs, job.cache_salt
         )
         add_special = bool(job.add_special_tokens)
@@ -228,33 +215,6 @@ class Frontend:
         if job.thinking_token_budget is not None:
             check_integer("thinking_token_budget", job.thinking_token_budget, 0, INT64_MAX)
         return self._chat_format.with_thinking(rules, prompt, job.thinking_token_budget)
-
-
-def unpack_prompt(prompt: Prompt) -> tuple[str | Iterable[int], str | None]:
-    """The text or the token ids, and the cache salt."""
-    if not isinstance(prompt, Mapping):
-        return prompt, None
-    if unknown := set(prompt) - _PROMPT_KEYS:
-        raise InvalidRequest(f"A prompt cannot have {unknown.pop()!r}.", "prompt")
-    return prompt.get("prompt_token_ids", prompt.get("prompt", ())), prompt.get("cache_salt")
-
-
-def _pictures_of(prompt: Prompt) -> tuple[list[Picture], Mapping[str, Any] | None]:
-    """Those in `multi_modal_data`, and the settings for them."""
-    if not isinstance(prompt, Mapping) or not (data := prompt.get("multi_modal_data")):
-        return [], None
-    if not isinstance(data, Mapping) or set(data) != {"image"}:
-        raise InvalidRequest('multi_modal_data must be {"image": ...}.', "multi_modal_data")
-    given = data["image"]
-    is_list = isinstance(given, list | tuple) and not isinstance(given, Picture)
-    pictures = [
-        each if isinstance(each, Picture) else Picture(each, f"multi_modal_data.image[{index}]")
-        for index, each in enumerate(given if is_list else [given])
-    ]
-    for source, param in pictures:
-        if not (isinstance(source, str | bytes) or hasattr(source, "getpixel")):
-            raise InvalidRequest(f"{param} must be a Pillow image, a file's bytes or a URL.", param)
-    return pictures, prompt.get("mm_processor_kwargs")
 
 
 def _check_repetitions(plan: Plan) -> None:

@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
-import numpy as np
 import torch
 
 from octavo.distributed.shard import Shard
 from octavo.kv_cache.storage import KVCache
 from octavo.layers.images import StepImages
-from octavo.messages import EngineRequest
 from octavo.models.base import CausalModel
 from octavo.runner.arrangement import Arrangement, Arranger
 from octavo.runner.graphs import Graphs, Padding, graph_shapes
@@ -18,6 +16,7 @@ from octavo.runner.inputs import BatchShape, Inputs, RequestTables
 from octavo.runner.output import ModelRunnerOutput, PendingOutput
 from octavo.runner.sampler import Hidden, Masks, Sampler
 from octavo.scheduling.output import SchedulerOutput
+from octavo.vision.steps import Vision
 from octavo_kernels import batch_invariant, overlapped_launches, unchecked
 
 _MOST_GRAPHED_DRAWS = 32
@@ -33,16 +32,6 @@ class Speculator(Protocol):
     def drafts_of(self, req_indexes: list[int]) -> list[list[int]]: ...
 
     def capture_graphs(self, shapes: list[BatchShape], draft_counts: Sequence[int]) -> None: ...
-
-
-class ImageSource(Protocol):
-    """See `octavo.vision.steps`."""
-
-    def final_shift(self, spec: EngineRequest) -> int: ...
-
-    def shifts(self, arranged: Arrangement) -> Iterator[tuple[int, np.ndarray]]: ...
-
-    def images(self, arranged: Arrangement, num_tokens: int) -> StepImages | None: ...
 
 
 class ModelRunner:
@@ -69,7 +58,7 @@ class ModelRunner:
         self.sampler = Sampler(model, self.tables.progress, seed, self.graphs)
         self.states = model.embedding.new_empty(max_num_tokens, model.embedding.size(1))
         self.speculator: Speculator | None = None
-        self.vision: ImageSource | None = None
+        self.vision: Vision | None = None
         self._padding: Padding | None = None
         self._step: tuple[SchedulerOutput, BatchShape, Hidden]  # between its two calls
 
@@ -146,9 +135,10 @@ class ModelRunner:
             return None
         for new in scheduled.new_requests:
             self.tables.position_shifts[new.req_index] += vision.final_shift(new.spec)
-        self.inputs.write(scheduled, arranged, shape, vision.shifts(arranged))
+        in_order = arranged.decodes + arranged.prefills
+        self.inputs.write(scheduled, arranged, shape, vision.shifts(in_order))
         with torch.inference_mode():
-            return vision.images(arranged, shape.num_tokens)
+            return vision.images(in_order, shape.num_tokens)
 
     def _run_model(self, shape: BatchShape, images: StepImages | None = None) -> None:
         with self.computing():

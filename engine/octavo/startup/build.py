@@ -37,7 +37,6 @@ from octavo.startup.progress import load_with_progress
 from octavo.startup.speculation import Target, plan_speculation
 from octavo.startup.vision import declare_vision
 from octavo.startup.warmup import WarmUp
-from octavo.vision.steps import Vision
 from octavo_kernels import compile_only
 
 Started = tuple[Scheduler, ModelRunner, EngineInfo]
@@ -99,7 +98,8 @@ def _start(options: EngineOptions, ranks: Rendezvous, stack: ExitStack) -> Start
         drafts = speculation.attach(runner, proposer := make_proposer(runner))
         lookahead, all_weights = proposer.lookahead, [weights, *speculation.weights]
 
-    room, vision = _load(checkpoint, runner, all_weights, drafts, options, ranks)
+    room = _load(checkpoint, runner, all_weights, drafts, options, ranks)
+    vision = runner.vision
     threshold = family.longrope_threshold(longest)
     layout = CacheLayout(
         block_size, cache.windows, max_num_tokens, threshold, max_drafts, lookahead
@@ -137,34 +137,33 @@ def _load(
     drafts: DraftPolicy | None,
     options: EngineOptions,
     ranks: Rendezvous,
-) -> tuple[memory.Room, Vision | None]:
+) -> memory.Room:
     """Fills the weights while the kernels compile, and returns what is left for the pool."""
 
-    def fill_weights() -> Vision | None:
-        runner.vision = vision = declare_vision(checkpoint, all_weights[0], runner, options)
+    def fill_weights() -> None:
+        runner.vision = declare_vision(checkpoint, all_weights[0], runner, options)
         for weights in all_weights:
             if options.load_format == "dummy":
                 weights.fill_randomly(options.seed or 0)
             else:
                 load_with_progress(weights)
-        return vision
 
     if (device := runner.cache.config.device).type == "cuda":
         warm_up = WarmUp(runner, drafts)
         with compile_only(usable_cpus()):
             warm_up.call_each_kernel()
-            vision = fill_weights()
-        room = memory.gpu_room(options, device, warm_up.measure_worst_step(vision))
-        if vision:
+            fill_weights()
+        room = memory.gpu_room(options, device, warm_up.measure_worst_step())
+        if runner.vision:
             room = room._replace(get_more=f"{room.get_more}, or pass --language-model-only")
-        return room, vision
+        return room
     limit_onednn_caches()
-    vision = fill_weights()
+    fill_weights()
     for weights in all_weights:
         # Prepacked weights round differently, so either all ranks prepack or none does.
         if all(ranks.minimum(int(memory.can_spare_a_copy(options, weights)))):
             weights.prepack()
-    return memory.cpu_room(options, all_weights[0]), vision
+    return memory.cpu_room(options, all_weights[0])
 
 
 def _log_plan(

@@ -38,7 +38,7 @@ class WarmUp:
             for count in FUSED_ROW_COUNTS:
                 model.logits(model.embedding.new_zeros(count, model.embedding.size(1)))
 
-    def measure_worst_step(self, vision: Vision | None) -> StepBytes:
+    def measure_worst_step(self) -> StepBytes:
         """The graphs' own pool, the larger of a forward pass and sampling, and the vision tower."""
         step = self._step(self._runner.max_num_tokens, self._config.max_num_seqs)
         forward = _measured(lambda: self._runner.forward(step))
@@ -48,6 +48,7 @@ class WarmUp:
             count = min(self._drafts.max_num_seqs, self._runner.max_num_tokens)
             step = self._step(count, count)._replace(num_proposed=self._drafts.choices[-1])
             drafting = _measured(lambda: self._run(step))
+        vision = self._runner.vision
         seeing = self._measure_images(vision) if vision else StepBytes()
         peaks = zip(forward, sample, drafting, seeing, strict=True)
         return StepBytes(*(max(a, c) + max(a, b, c) + d for a, b, c, d in peaks))

@@ -7,7 +7,6 @@ import torch
 
 from octavo.layers.images import Span, StepImages
 from octavo.messages import EngineRequest, Image
-from octavo.runner.arrangement import Arrangement
 from octavo.scheduling.output import ScheduledRequest
 from octavo.vision.encoder import Encoder
 
@@ -25,9 +24,9 @@ class Vision:
         """That of all tokens after the last image."""
         return sum(map(_shift_after, spec.images or ())) if self._tower.mrope else 0
 
-    def shifts(self, arranged: Arrangement) -> Iterator[tuple[int, np.ndarray]]:
+    def shifts(self, requests: list[ScheduledRequest]) -> Iterator[tuple[int, np.ndarray]]:
         """For each chunk that may have other shifts: its first token in the step, and those."""
-        for first_token, each in _chunks(arranged) if self._tower.mrope else ():
+        for first_token, each in _chunks(requests) if self._tower.mrope else ():
             places = np.arange(each.start, each.start + each.num_tokens)
             shifts = np.zeros_like(places)
             for image in each.spec.images or ():
@@ -35,10 +34,10 @@ class Vision:
                 shifts += np.where(places < image.end, -within, _shift_after(image))
             yield first_token, shifts
 
-    def images(self, arranged: Arrangement, num_tokens: int) -> StepImages | None:
+    def images(self, requests: list[ScheduledRequest], num_tokens: int) -> StepImages | None:
         """Runs the tower on those that the step's chunks overlap."""
         tokens, features, spans, offsets = [], [], [], None
-        for first_token, each in _chunks(arranged):
+        for first_token, each in _chunks(requests):
             end = each.start + each.num_tokens
             for image in each.spec.images or ():
                 if image.end <= each.start or end <= image.start:
@@ -75,10 +74,10 @@ def _shift_after(image: Image) -> int:
     return max(image.grid) - (image.end - image.start)
 
 
-def _chunks(arranged: Arrangement) -> Iterator[tuple[int, ScheduledRequest]]:
-    """Those of requests with images, each with its first token in the step."""
+def _chunks(requests: list[ScheduledRequest]) -> Iterator[tuple[int, ScheduledRequest]]:
+    """Given all in the step's order: those with images, each with its first token there."""
     first_token = 0
-    for each in arranged.decodes + arranged.prefills:
+    for each in requests:
         if each.tokens and each.spec.images:
             yield first_token, each
         first_token += each.num_tokens

@@ -66,6 +66,7 @@ async def tokenize(request: Request, body: TokenizeRequest) -> Response:
         tokens = await chat_tokens(request, conversation, bool(body.add_special_tokens), "prompt")
     else:
         add_special = body.add_special_tokens is not False
+        _check_chars(body.prompt, "prompt")
         tokens = await in_thread(request, _encode, frontend, body.prompt, add_special, "prompt")
     return await in_thread(request, _answer, frontend, tokens, bool(body.return_token_strs))
 
@@ -109,16 +110,12 @@ def _encode_chat(
     frontend: Frontend, conversation: Conversation, add_special: bool, param: str
 ) -> list[int]:
     text, pictures = frontend.render(conversation)
-    if not pictures:
-        return _encode(frontend, text, add_special, param)
     _check_chars(text, param)
-    tokens = frontend.encode_chat(conversation, add_special_tokens=add_special)
-    _check_length(tokens, param)
-    return tokens
+    text, _ = frontend.expand_images(text, pictures, conversation.mm_processor_kwargs, None)
+    return _encode(frontend, text, add_special, param)
 
 
 def _encode(frontend: Frontend, text: str, add_special: bool, param: str) -> list[int]:
-    _check_chars(text, param)
     tokens = frontend.builder.need_tokenizer(param).encode(text, add_special_tokens=add_special)
     _check_length(tokens, param)
     return tokens

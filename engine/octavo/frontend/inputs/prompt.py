@@ -1,0 +1,40 @@
+"""A prompt as the Python API takes it: a text, token ids, or a dictionary that holds either."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from octavo.errors import InvalidRequest
+from octavo.frontend.images.prompts import Picture
+
+_PROMPT_KEYS = {
+    "prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs",
+    "multi_modal_uuids",  # not needed, as images are known by their contents
+}  # fmt: skip
+
+Prompt = str | Mapping[str, Any] | Sequence[int]
+
+
+def unpack_prompt(prompt: Prompt) -> tuple[str | Iterable[int], str | None]:
+    """The text or the token ids, and the cache salt."""
+    if not isinstance(prompt, Mapping):
+        return prompt, None
+    if unknown := set(prompt) - _PROMPT_KEYS:
+        raise InvalidRequest(f"A prompt cannot have {unknown.pop()!r}.", "prompt")
+    return prompt.get("prompt_token_ids", prompt.get("prompt", ())), prompt.get("cache_salt")
+
+
+def pictures_of(prompt: Prompt) -> tuple[list[Picture], Mapping[str, Any] | None]:
+    """Those in `multi_modal_data`, and the settings for them."""
+    if not isinstance(prompt, Mapping) or not (data := prompt.get("multi_modal_data")):
+        return [], None
+    if not isinstance(data, Mapping) or set(data) != {"image"}:
+        raise InvalidRequest('multi_modal_data must be {"image": ...}.', "multi_modal_data")
+    given = data["image"]
+    pictures = [
+        each if isinstance(each, Picture) else Picture(each, f"multi_modal_data.image[{index}]")
+        for index, each in enumerate(given if isinstance(given, list | tuple) else [given])
+    ]
+    for source, param in pictures:
+        if not (isinstance(source, str | bytes) or hasattr(source, "getpixel")):
+            raise InvalidRequest(f"{param} must be a Pillow image, a file's bytes or a URL.", param)
+    return pictures, prompt.get("mm_processor_kwargs")
