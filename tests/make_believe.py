@@ -4,13 +4,17 @@ import random
 from types import SimpleNamespace
 
 from octavo.engine import Engine
-from octavo.kv_cache.layout import CacheLayout
+from octavo.kv_cache.block_pool import BlockPool
+from octavo.kv_cache.host_tier import HostTier
+from octavo.kv_cache.layout import BLOCKS, CacheLayout
 from octavo.kv_cache.manager import KVCacheManager
+from octavo.kv_cache.tiered_manager import TieredManager
 from octavo.runner.output import ModelRunnerOutput
 from octavo.scheduling.drafts import DraftPolicy
 from octavo.scheduling.scheduler import Scheduler
 
 BLOCK_SIZE, VOCAB, POISON = 16, 7, 99
+UNIT_BYTES = 40 << 20  # of a block or a state, so that a step waits for two to be loaded
 
 
 def identity(spec):
@@ -31,12 +35,16 @@ class Device:
         self.tables, self.slots, self.states, self.shifts = {}, {}, {}, {}
         self.adapters, self.lora_slots = {}, {}  # by slot; by request index
         self.sequences = {}  # by request index: its tokens, of which a decode computes the last
+        self.host, self.loaded_bytes, self.arrived_bytes = {}, 0, 0
 
     def forward(self, scheduled):
         requests = scheduled.requests
         self.steps.append([(each.spec.id, each.num_tokens) for each in requests])
         assert sum(each.num_tokens for each in requests) <= self.layout.max_chunk
         assert len({each.req_index for each in requests}) == len(requests)
+        self.arrived_bytes = min(self.arrived_bytes + 2 * UNIT_BYTES, self.loaded_bytes)
+        if scheduled.copies:
+            self.copy(*scheduled.copies)
         self.adapters |= {slot: adapter.digest for slot, adapter in scheduled.adapter_loads}
         for new in scheduled.new_requests:
             self.lora_slots[new.req_index] = new.lora_slot
@@ -56,6 +64,20 @@ class Device:
         for table, window in enumerate(self.layout.windows):
             for span in self.spans:
                 self.check_blocks(table, window, *span)
+
+    def copy(self, stores, loads):
+        for kind, block, place in stores:
+            memory, keys = self.memory_of(kind, block)
+            self.host[kind, place] = [memory[key] for key in keys]
+        for kind, block, place in loads:
+            memory, keys = self.memory_of(kind, block)
+            memory.update(zip(keys, self.host[kind, place], strict=True))
+            self.loaded_bytes += UNIT_BYTES
+
+    def memory_of(self, kind, index):
+        if kind == BLOCKS:
+            return self.slots, [(index, offset) for offset in range(BLOCK_SIZE)]
+        return self.states, [index]
 
     def span_of(self, each):
         """The request, the true position of its first token, and all tokens up to its last."""
@@ -140,11 +162,17 @@ def start(
     max_model_len=10**6,
     keeps_images_whole=False,
     max_loras=0,
+    host_blocks=0,
 ):
     layout = CacheLayout(
         BLOCK_SIZE, windows, max_num_tokens, longrope_threshold, max_drafts, max_drafts
     )
-    cache = KVCacheManager(layout, num_blocks, num_states, caching)
+    if host_blocks and caching:
+        sizes = host_blocks, num_states and max(host_blocks // 4, 1)
+        host = HostTier(sizes, [UNIT_BYTES] * 2, lambda: device.arrived_bytes)
+        cache = TieredManager(layout, num_blocks, num_states, host)
+    else:
+        cache = KVCacheManager(layout, BlockPool(num_blocks), BlockPool(num_states), caching)
     device = Device(cache, runs_ahead, max_model_len)
     drafts = RandomDrafts(max_drafts, max_num_seqs) if max_drafts else None
     scheduler = Scheduler(cache, max_num_seqs, max_model_len, drafts, keeps_images_whole, max_loras)

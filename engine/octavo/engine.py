@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 from msgspec.structs import replace
 
 from octavo.constraints import Constraint, ConstraintManager
+from octavo.control.control import Control
 from octavo.messages import EngineRequest, Start, TokenLogprobs, Update, Vocabulary
 from octavo.reports import EngineInfo, EngineStats
 from octavo.request import Request
@@ -66,6 +67,8 @@ class _InFlight(NamedTuple):
 
 class Engine:
     """`octavo.launch` builds one from its options."""
+
+    control: Control  # for sleep and new weights
 
     def __init__(self, scheduler: Scheduler, executor: Executor, info: EngineInfo) -> None:
         self._scheduler, self._executor, self.info = scheduler, executor, info
@@ -132,14 +135,14 @@ class Engine:
         updates = self._add_prepared() if self._preparing else []
         scheduled = self._scheduler.schedule()
         if not scheduled.requests:
-            return updates + self._commit()
+            return updates + self.commit()
         members = self._members(scheduled)
         self._executor.forward(scheduled)
-        updates += self._commit()
+        updates += self.commit()
         wait_for_device = self._executor.sample(self._masks(scheduled))
         self._in_flight = _InFlight(wait_for_device, members, scheduled)
         if not self._executor.runs_ahead:
-            updates += self._commit()
+            updates += self.commit()
         return updates
 
     def _add_prepared(self) -> list[Update]:
@@ -187,7 +190,7 @@ class Engine:
         self._constraints.fill_masks_with_drafts(active, drafts, masks.bits.numpy())
         return masks
 
-    def _commit(self) -> list[Update]:
+    def commit(self) -> list[Update]:
         """Waits for the step in flight, and gives each request the tokens that it yielded."""
         if self._in_flight is None:
             return []

@@ -33,5 +33,9 @@ class OverloadedError(RuntimeError):
     """The request may be sent again once others have ended."""
 
 
+class EngineAsleepError(RuntimeError):
+    """The engine sleeps, or lacks the weights that it dropped for its sleep."""
+
+
 class EngineDeadError(RuntimeError):
     """The engine is stuck, has failed or is shutting down."""

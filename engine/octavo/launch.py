@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from octavo.engine import Engine
     from octavo.loading.checkpoint import Checkpoint
     from octavo.pooling.encoder_engine import EncoderEngine
-    from octavo.startup.build import Started
+    from octavo.workers.pool import WorkerPool
 
     AnyEngine = Engine | EncoderEngine
 
@@ -21,7 +21,6 @@ def launch_engine(options: EngineOptions) -> AnyEngine:
     if options.tensor_parallel_size > 1:
         return _launch_with_workers(options)
     from octavo.distributed.rendezvous import Rendezvous
-    from octavo.engine import Engine
     from octavo.loading.checkpoint import Checkpoint
     from octavo.loading.config import is_encoder
 
@@ -29,7 +28,7 @@ def launch_engine(options: EngineOptions) -> AnyEngine:
         from octavo.startup.encoder import start_encoder
 
         return start_encoder(checkpoint, options)
-    return Engine(*_start(options, Rendezvous(), checkpoint))
+    return _start(options, Rendezvous(), checkpoint)
 
 
 def _launch_with_workers(options: EngineOptions) -> Engine:
@@ -37,21 +36,30 @@ def _launch_with_workers(options: EngineOptions) -> Engine:
 
     workers = WorkerPool(options)  # they import torch while this process does
     with workers.watched(StartupError):
-        from octavo.engine import Engine
-        from octavo.workers.executor import TensorParallelExecutor
-
-        scheduler, runner, info = _start(options, workers)
-        workers.minimum()  # returns once they are ready too
-        return Engine(scheduler, TensorParallelExecutor(runner, workers), info)
+        return _start(options, workers, workers=workers)
 
 
 def _start(
-    options: EngineOptions, ranks: Rendezvous, checkpoint: Checkpoint | None = None
-) -> Started:
+    options: EngineOptions,
+    ranks: Rendezvous,
+    checkpoint: Checkpoint | None = None,
+    workers: WorkerPool | None = None,
+) -> Engine:
     """Starts rank 0, the only one whose logprobs are read."""
+    from octavo.control.control import Control
+    from octavo.engine import Engine
     from octavo.runner.logprobs import Scorer
     from octavo.startup.build import start
 
-    scheduler, runner, info = start(options, ranks, checkpoint)
+    scheduler, runner, info, residence = start(options, ranks, checkpoint)
     runner.sampler.scorer = Scorer(options.logprobs_mode)
-    return scheduler, runner, info
+    if workers is None:
+        engine, on_all_ranks = Engine(scheduler, runner, info), None
+    else:
+        from octavo.workers.executor import TensorParallelExecutor
+
+        workers.minimum()  # returns once they are ready too
+        executor = TensorParallelExecutor(runner, residence, workers)
+        engine, on_all_ranks = Engine(scheduler, executor, info), executor.apply
+    engine.control = Control(residence, scheduler.reset_prefix_cache, on_all_ranks)
+    return engine

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from octavo.control import calls
 from octavo.engine_args import read_options, refuse_given
-from octavo.errors import InvalidRequest
+from octavo.errors import EngineAsleepError, InvalidRequest
 from octavo.frontend.chat import Conversation
 from octavo.frontend.frontend import Frontend
 from octavo.frontend.inputs.builder import naming_prompt
@@ -54,6 +55,7 @@ class LLM:
         chosen, frontend_options = read_options(model, **options)
         self._frontend = Frontend(chosen, frontend_options, lambda: self._launch(chosen))
         self._lock = threading.Lock()
+        self._outcome = calls.Outcome()  # of the last call for a trainer
         self._pooling = None
         if self._frontend.info.pooled_width:
             from octavo.pooling.frontend import PoolingFrontend
@@ -184,6 +186,48 @@ class LLM:
         with self._engine_in_use("Pooling", len(job.inputs), use_tqdm) as advance:
             return run_batch(self._engine, pooling, parts, advance)
 
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Empties the prefix cache, and always its host tier too."""
+        return self._call([calls.ResetPrefixCache(reset_running_requests)]).succeeded
+
+    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """Frees the device. Level 1 keeps the weights on the host, and level 2 drops them.
+
+        No request is open between calls, so `mode` has nothing to act on.
+        """
+        self._call([calls.sleep_call(level)])
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Takes back the memory of "weights", of "kv_cache", or by default of both."""
+        self._call([calls.wake_up_call(tags)])
+
+    def is_sleeping(self) -> bool:
+        return bool(self._outcome.asleep)
+
+    def load_weights(self, named_tensors: calls.NamedTensors) -> None:
+        """Replaces some or all of the weights, and empties the prefix cache."""
+        self._call(calls.load_calls(named_tensors))
+
+    def collective_rpc(
+        self, method: str, timeout: float | None = None, args: Any = (), kwargs: Any = None
+    ) -> list[None]:
+        """Only "reload_weights", which reads the model's files again."""
+        self._call([calls.rpc_call(method, args, kwargs)])
+        return [None]
+
+    @log_shown()
+    def _call(self, each_call: Iterable[calls.Call]) -> calls.Outcome:
+        with self._lock:
+            for call in each_call:  # The caller's generator runs in the caller's own modes.
+                with self._in_engines_modes(), signals_held():
+                    self._engine.commit()  # An interrupted `generate` leaves a step in flight.
+                    self._outcome = self._engine.control.call(call)
+                if self._outcome.error:
+                    raise InvalidRequest(self._outcome.error)
+            return self._outcome
+
     def _launch(self, options: EngineOptions) -> EngineInfo:
         gc.collect()  # an earlier `LLM` that is only part of a cycle by now still holds its memory
         with torch_isolated() as callers:
@@ -247,16 +291,22 @@ class LLM:
         self, label: str, total: int, show_progress: bool
     ) -> Iterator[Callable[[int], None]]:
         """Yields what advances the progress bar."""
-        with (
-            self._lock,
-            torch_isolated() as callers,
-            _progress_bar(label, total, show_progress) as advance,
-        ):
+        with self._lock, self._in_engines_modes():
+            if self._outcome.obstacle:
+                raise EngineAsleepError(self._outcome.obstacle)
+            with signals_held():
+                self._engine.control.prepare()
+            with _progress_bar(label, total, show_progress) as advance:
+                yield advance
+
+    @contextmanager
+    def _in_engines_modes(self) -> Iterator[None]:
+        with torch_isolated() as callers:
             settings = self._torch_settings
             if self._follows_threads:
                 settings = settings._replace(num_threads=callers.num_threads)
             settings.apply()
-            yield advance
+            yield
 
     def _drive(self, running: _Running, advance: Callable[[int], None]) -> None:
         engine = self._engine

@@ -1,5 +1,6 @@
 """What the user may choose about an engine. The names are vLLM's."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any
 import msgspec
 
 from octavo.errors import StartupError
+from octavo.kv_events_config import KVEventsConfig
 from octavo.pooler_config import PoolerConfig
 from octavo.speculative_config import SpeculativeConfig
 
@@ -71,6 +73,8 @@ class EngineOptions:
     block_size: int = 64
     num_gpu_blocks_override: int | None = None
     kv_cache_memory_bytes: int | None = None
+    kv_offloading_size: float | None = None  # GiB, over all ranks
+    kv_events_config: dict[str, Any] | None = None
     logprobs_mode: str = "raw_logprobs"
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
@@ -131,6 +135,13 @@ class EngineOptions:
                 "--deterministic needs --tensor-parallel-size 1: the order in which several "
                 "ranks are summed depends on the batch."
             )
+        if not 0 <= (size := self.kv_offloading_size or 0) < math.inf:
+            raise StartupError(f"--kv-offloading-size must be a number of GiB, not {size}.")
+        if size and not self.enable_prefix_caching:
+            raise StartupError(
+                "--kv-offloading-size extends the prefix cache: drop it, or turn that cache on."
+            )
+        KVEventsConfig.read(self.kv_events_config or {})
         PoolerConfig.read(self.pooler_config or {})
         if self.runner == "generate" and (self.pooler_config or self.convert in CONVERSIONS[2:]):
             raise StartupError("--convert and --pooler-config need --runner pooling.")
@@ -216,7 +227,7 @@ def _plain(field: Field[Any], value: Any) -> Any:
         value = os.fspath(value)
     elif isinstance(value, Mapping):
         value = msgspec.to_builtins(dict(value), enc_hook=_plain_value)
-    elif isinstance(value, PoolerConfig):
+    elif isinstance(value, PoolerConfig | KVEventsConfig):
         value = msgspec.to_builtins(value)
     elif hasattr(value, "tolist"):  # NumPy's and PyTorch's numbers
         value = value.tolist()

@@ -15,6 +15,15 @@ class DraftStats(NamedTuple):
     num_accepted: tuple[int, ...]  # by the draft's position
 
 
+class HostStats(NamedTuple):
+    """Of the host tier: a gauge, then totals since the start."""
+
+    usage: float  # 0 to 1
+    hit_tokens: int
+    stored_bytes: int
+    loaded_bytes: int
+
+
 class EngineStats(Struct, array_like=True, gc=False):
     """Three gauges, then totals since the start."""
 
@@ -25,6 +34,7 @@ class EngineStats(Struct, array_like=True, gc=False):
     prefix_query_tokens: int = 0
     prefix_hit_tokens: int = 0
     drafts: DraftStats | None = None  # if the engine speculates
+    host: HostStats | None = None
 
 
 class EngineInfo(Struct, frozen=True):

@@ -45,7 +45,7 @@ _WEIGHTS_STAY = "weights stay on the device, so use --quantization fp8 or --tens
 _OWN_KERNELS = "Octavo brings its own kernels and graphs"
 _OWN_SCHEDULER = "Octavo's scheduler has no such setting"
 _NO_REQUEST_LOG = "Octavo logs no line for a request unless --enable-log-requests is given"
-_RECOMPUTED = "a preempted request is recomputed, and the KV cache stays on the device"
+_RECOMPUTED = "a preempted request is recomputed, and --kv-offloading-size keeps its blocks"
 
 # Those of vLLM's `EngineArgs`.
 ENGINE_OPTIONS = {
@@ -87,7 +87,7 @@ ENGINE_OPTIONS = {
     **_ignored(
         "caches are always keyed by SHA-256", values="mm_hasher_algorithm prefix_caching_hash_algo"
     ),
-    **_ignored(_RECOMPUTED, values="kv_offloading_backend kv_offloading_size"),
+    **_ignored("Octavo has a host tier of its own", values="kv_offloading_backend"),
     **_ignored(
         _OWN_SCHEDULER,
         switches="enable_prefill_hold long_prefill_token_threshold_adaptive "
@@ -169,10 +169,10 @@ ENGINE_OPTIONS = {
         switches="enable_layerwise_nvtx_tracing ray_workers_use_nsight",
         values="profiler_config",
     ),
-    **_ignored("Octavo publishes no cache events", values="ec_events_config kv_events_config"),
+    **_ignored("Octavo publishes no events for images", values="ec_events_config"),
     **_ignored("Octavo does not check vLLM's variables", switches="fail_on_environ_validation"),
     **_ignored(
-        "it tunes sleep mode, which Octavo lacks",
+        "Octavo's sleep has no such setting",
         switches="enable_nccl_comm_suspend sleep_mode_offload_cudagraph",
         values="sleep_mode_backend",
         lists="sleep_preserve_parameter_names",
@@ -201,9 +201,12 @@ ENGINE_OPTIONS = {
     **_refused(
         _NO_HANDOVER, switches="mm_encoder_only", values="ec_transfer_config kv_transfer_config"
     ),
+    **_ignored("an engine can always sleep", switches="enable_sleep_mode"),
     **_refused(
-        "an engine keeps its weights until it ends, so stop it and start another",
-        switches="checkpoint_prepare_on_startup enable_sleep_mode",
+        "an engine cannot be saved, so start another", switches="checkpoint_prepare_on_startup"
+    ),
+    **_refused(
+        "give tensors to load_weights, or save them and call reload_weights",
         values="weight_transfer_config",
     ),
     **_refused(

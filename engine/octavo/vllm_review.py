@@ -34,6 +34,7 @@ def review_options(
     Raises `StartupError` with a line for each refusal. `spell` gives an option as it was typed.
     """
     _translate_retired(given)
+    _translate_offloading(given)
     if str(given.get("quantization")).lower() in ("", "none"):
         given["quantization"] = None
     refusals = []
@@ -74,6 +75,17 @@ def _translate_retired(given: dict[str, Any]) -> None:
         overrides = given.get("hf_overrides") or {}
         if (value := _parsed(given.get(name))) and isinstance(value, kind):
             given |= {"hf_overrides": {name: value, **overrides}, name: None}
+
+
+def _translate_offloading(given: dict[str, Any]) -> None:
+    """The long form of `kv_offloading_size`. Any other connector stays, to be refused."""
+    match _parsed(given.get("kv_transfer_config")):
+        case {
+            "kv_connector": "OffloadingConnector" | "SimpleCPUOffloadConnector",
+            "kv_connector_extra_config": {"cpu_bytes_to_use": int(size) | float(size)},
+        }:
+            given["kv_offloading_size"] = given.get("kv_offloading_size") or size / 2**30
+            given["kv_transfer_config"] = None
 
 
 def _why_default_will_do(name: str, value: Any) -> str | None:

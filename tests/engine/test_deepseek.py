@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from deepseek_rounding import round_as_the_engine
 from driving import run, start_engine
 from octavo.errors import StartupError
+from octavo.kv_cache.block_pool import BlockPool
 from octavo.kv_cache.block_tables import BlockTables
 from octavo.kv_cache.layout import CacheLayout
 from octavo.kv_cache.storage import CacheConfig, CacheRegistry
@@ -144,7 +145,7 @@ def test_bytes_that_a_token_keeps(fields, kv_dtype, formula):
     registry = CacheRegistry(CacheConfig(torch.bfloat16, nowhere, size, length, 1, kv_dtype))
     family.build(Weights(torch.bfloat16, nowhere), registry)
     cache = registry.place()
-    tables = BlockTables(CacheLayout(size, cache.windows, chunk), 4000, False)
+    tables = BlockTables(CacheLayout(size, cache.windows, chunk), BlockPool(4000), False)
     request = Request(EngineRequest(0, [0] * length, 1), (0, 0), [0] * length, [], length)
     assert tables.attach(request, 0)
     while request.num_computed < length:

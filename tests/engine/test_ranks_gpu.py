@@ -147,7 +147,7 @@ def test_nccl_is_captured_replayed_and_let_go(tmp_path, monkeypatch):
     save("Qwen3-30B-A3B", tmp_path)
     options = SMALL | LIMITS | {"dtype": "float16", "enable_prefix_caching": False}
     plain, world = start_engine(tmp_path, **options), WorldOfOne(tmp_path)
-    engine = Engine(*start(EngineOptions(model=str(tmp_path), **options), world))
+    engine = Engine(*start(EngineOptions(model=str(tmp_path), **options), world)[:3])
     (tmp_path / "store").unlink()
 
     def distance(specs):

@@ -72,9 +72,11 @@ ARRIVALS = st.fixed_dictionaries(
     caching=st.booleans(),
     max_drafts=st.sampled_from([0, 0, 1, 3, 15]),
     max_loras=st.integers(1, 3),
+    host_blocks=st.sampled_from([0, 0, 1, 5, 40]),
+    reset_at=st.none() | st.integers(0, 40),
 )
 @patch("octavo.scheduling.policy._PACED_TOKENS", 24)
-def test_same_outputs_as_one_at_a_time(arrivals, spare_blocks, **limits):
+def test_same_outputs_as_one_at_a_time(arrivals, spare_blocks, reset_at, **limits):
     """No request is longer than 80 tokens. Drafts are right or wrong at random."""
     layout = CacheLayout(
         BLOCK_SIZE, limits["windows"], limits["max_num_tokens"], max_drafts=limits["max_drafts"]
@@ -98,7 +100,12 @@ def test_same_outputs_as_one_at_a_time(arrivals, spare_blocks, **limits):
             if age == each["abort_after"]:
                 engine.abort(spec.id)
                 aborted.add(spec.id)
-        for update in engine.step():
+        updates = engine.step()
+        if now == reset_at:
+            updates += engine.commit()
+            assert engine._scheduler.reset_prefix_cache(preempts=True)
+            device.slots, device.states, device.host = {}, {}, {}
+        for update in updates:
             assert update.request_id not in aborted
             answers[update.request_id].updates.append(update)
         now += 1

@@ -106,6 +106,18 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         help="each device's KV cache, such as 8G, in place of --gpu-memory-utilization",
     )
     add(
+        "--kv-offloading-size",
+        type=float,
+        metavar="GIB",
+        help="keep evicted blocks in this much host memory, over all ranks (default: none)",
+    )
+    add(
+        "--kv-events-config",
+        type=json_object,
+        metavar="JSON",
+        help="tell cache-aware routers what the prefix cache holds (default: off)",
+    )
+    add(
         "--logprobs-mode",
         choices=LOGPROBS_MODES,
         help="processed values come after penalties, temperature and top-p (default: raw_logprobs)",

@@ -15,10 +15,16 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_of: dict[Hashable, int] = {}
         self._hash_of: dict[int, Hashable] = {}
+        # For KV events: each hash that has come or gone, and whether it came.
+        self.journal: list[tuple[Hashable, bool]] | None = None
 
     @property
     def num_free(self) -> int:
         return len(self._empty) + len(self._evictable)
+
+    @property
+    def num_cached(self) -> int:
+        return len(self._block_of)
 
     def is_free(self, block: int) -> bool:
         return not self._references[block]
@@ -29,12 +35,16 @@ class BlockPool:
     def find(self, block_hash: Hashable) -> int | None:
         return self._block_of.get(block_hash)
 
+    def holds(self, block_hash: Hashable) -> bool:
+        """Whether a request can have this block without computing it."""
+        return block_hash in self._block_of
+
     def allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
+            self._evict(block)
         self._references[block] = 1
         return block
 
@@ -58,10 +68,26 @@ class BlockPool:
     def publish(self, block: int, block_hash: Hashable) -> None:
         if block_hash not in self._block_of:
             self._block_of[block_hash], self._hash_of[block] = block, block_hash
+            if self.journal is not None:
+                self.journal.append((block_hash, True))
 
     def withdraw(self, block_hash: Hashable) -> None:
-        if (block := self._block_of.pop(block_hash, None)) is not None:
-            del self._hash_of[block]
+        if (block := self._block_of.get(block_hash)) is not None:
+            self._forget(block)
             if self.is_free(block):
                 del self._evictable[block]
                 self._empty.append(block)
+
+    def clear(self) -> None:
+        """Forgets every hash."""
+        self._empty += self._evictable
+        for each in (self._evictable, self._block_of, self._hash_of):
+            each.clear()
+
+    def _evict(self, block: int) -> None:
+        self._forget(block)
+
+    def _forget(self, block: int) -> None:
+        del self._block_of[block_hash := self._hash_of.pop(block)]
+        if self.journal is not None:
+            self.journal.append((block_hash, False))

@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import chain
 
 from octavo.kv_cache.block_pool import BlockPool
+from octavo.kv_cache.events import CacheEvents
 from octavo.kv_cache.layout import NO_BLOCK, CacheLayout
 from octavo.request import Request
 
@@ -11,8 +12,9 @@ from octavo.request import Request
 class BlockTables:
     """A cached block is known by its hash and its table. Lengths of prefixes count blocks."""
 
-    def __init__(self, layout: CacheLayout, num_blocks: int, prefix_caching: bool) -> None:
-        self.layout, self.pool = layout, BlockPool(num_blocks)
+    def __init__(self, layout: CacheLayout, pool: BlockPool, prefix_caching: bool) -> None:
+        self.layout, self.pool = layout, pool
+        self.events: CacheEvents | None = None
         self._size, self._prefix_caching = layout.block_size, prefix_caching
         self._lasting = [table for table, window in enumerate(layout.windows) if not window]
         self._sliding = [(table, window) for table, window in enumerate(layout.windows) if window]
@@ -24,17 +26,29 @@ class BlockTables:
         most = (request.num_tokens - 1) // self._size  # the last token is computed for its logits
         for index in range(most):
             for table in self._lasting:
-                if self._find(request, table, index) is None:
+                if not self.pool.holds(self._key(request, table, index)):
                     return index
         return most
 
     def has_windows_at(self, request: Request, prefix: int) -> bool:
         """Whether the windows of the token after a prefix are cached."""
         return all(
-            self._find(request, table, index) is not None
+            self.pool.holds(self._key(request, table, index))
             for table, window in self._sliding
             for index in reversed(self._seen_after(prefix, window))
         )
+
+    def keys(self, request: Request, prefix: int) -> list[tuple[bytes, int]]:
+        """Those of the blocks that the token after a prefix reads."""
+        return [
+            self._key(request, table, index)
+            for table, window in enumerate(self.layout.windows)
+            for index in self._seen_after(prefix, window)
+        ]
+
+    def num_needed(self, request: Request, prefix: int) -> int:
+        """The free blocks that a request takes, if it starts after a prefix."""
+        return self._shortfall(request, prefix, self._hits(request, prefix)) + self.pool.num_free
 
     def attach(self, request: Request, prefix: int) -> bool:
         hits = self._hits(request, prefix)
@@ -100,6 +114,8 @@ class BlockTables:
                     if blocks[index] != NO_BLOCK:
                         self.pool.publish(blocks[index], (block_hash, table))
             request.num_published = num_full
+        if self.events:  # Also the evictions that made room for this request.
+            self.events.report(request)
 
     def release(self, request: Request) -> None:
         # The last block is freed first, so that a prefix stays cached longer than what follows it.
@@ -111,14 +127,21 @@ class BlockTables:
         for block_hash in request.block_hashes:
             for table in range(len(self.layout.windows)):
                 self.pool.withdraw((block_hash, table))
+        if self.events:
+            self.events.report()
+
+    def clear(self) -> None:
+        self.pool.clear()
+        if self.events:
+            self.events.report_cleared()
 
     def _hits(self, request: Request, prefix: int) -> list[list[int]]:
-        """For each table, the cached blocks that the token after a prefix reads."""
+        """For each table, the blocks on the device that the token after a prefix reads."""
         return [
             [
                 block
                 for index in self._seen_after(prefix, window)
-                if (block := self._find(request, table, index)) is not None
+                if (block := self.pool.find(self._key(request, table, index))) is not None
             ]
             for table, window in enumerate(self.layout.windows)
         ]
@@ -128,8 +151,8 @@ class BlockTables:
         num_needed = self.layout.most_blocks(request.num_tokens, prefix * self._size)
         return num_needed - num_in_use - self.pool.num_free
 
-    def _find(self, request: Request, table: int, index: int) -> int | None:
-        return self.pool.find((request.block_hash(index, self._size), table))
+    def _key(self, request: Request, table: int, index: int) -> tuple[bytes, int]:
+        return request.block_hash(index, self._size), table
 
     def _seen_after(self, prefix: int, window: int) -> range:
         return range(self.layout.first_seen(window, prefix * self._size), prefix)

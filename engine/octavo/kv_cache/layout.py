@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 NO_BLOCK = -1  # stands for a block that has fallen behind a window
 NO_STATE = -1  # a fresh request starts from this
+BLOCKS, STATES = 0, 1  # the kinds of memory
 
 
 class TableWrite(NamedTuple):
@@ -22,6 +23,25 @@ class StateMove(NamedTuple):
 
     source: int
     target: int
+
+
+class Copy(NamedTuple):
+    """A block or a state on its way between the device and the host tier."""
+
+    kind: int
+    on_device: int
+    on_host: int
+
+
+class Copies(NamedTuple):
+    stores: list[Copy]  # to the host; these go first
+    loads: list[Copy]
+
+
+class CacheChanges(NamedTuple):
+    table_writes: list[TableWrite]
+    state_moves: dict[int, StateMove]
+    copies: Copies | None = None
 
 
 @dataclass(frozen=True)

@@ -4,21 +4,24 @@ Blocks are allocated for the most tokens that a request may have. They are publi
 cache, and freed behind a window, by the tokens that it surely has.
 """
 
+from collections.abc import Iterable
+
+from octavo.kv_cache.block_pool import BlockPool
 from octavo.kv_cache.block_tables import BlockTables
-from octavo.kv_cache.layout import CacheLayout, StateMove, TableWrite
+from octavo.kv_cache.layout import CacheChanges, CacheLayout, TableWrite
 from octavo.kv_cache.states import RecurrentStates
+from octavo.reports import HostStats
 from octavo.request import Request
 
 
 class KVCacheManager:
     def __init__(
-        self, layout: CacheLayout, num_blocks: int, num_states: int, prefix_caching: bool
+        self, layout: CacheLayout, blocks: BlockPool, states: BlockPool, prefix_caching: bool
     ) -> None:
         self.layout = layout
-        self.tables = BlockTables(layout, num_blocks, prefix_caching)
-        self.states = RecurrentStates(layout, num_states, prefix_caching) if num_states else None
-        self._table_writes: list[TableWrite] = []
-        self._state_moves: dict[int, StateMove] = {}
+        self.tables = BlockTables(layout, blocks, prefix_caching)
+        self.states = RecurrentStates(layout, states, prefix_caching) if states.num_blocks else None
+        self._changes = CacheChanges([], {})
 
     @property
     def capacity(self) -> int:
@@ -32,22 +35,22 @@ class KVCacheManager:
 
     def num_uncached(self, request: Request) -> int:
         """The tokens that a waiting request would have to compute."""
-        return request.num_tokens - self._find_prefix(request)[0] * self.layout.block_size
+        return request.num_tokens - self.find_prefix(request)[0] * self.layout.block_size
 
     def num_admissible(self, request: Request, most: int) -> int:
         """How many of `most` requests, starting with this one, there are free states for."""
         if self.states is None:
             return most
-        resumes = self._find_prefix(request)[0] > 0  # it then holds the saved state too
+        resumes = self.find_prefix(request)[0] > 0  # it then holds the saved state too
         return min(most, self.states.pool.num_free - resumes)
 
     def num_to_evict(self, request: Request, victims: list[Request]) -> int | None:
         """How many of `victims` must go before its blocks fit, or None if all are too few."""
-        return self.tables.num_to_evict(request, self._find_prefix(request)[0], victims)
+        return self.tables.num_to_evict(request, self.find_prefix(request)[0], victims)
 
     def attach(self, request: Request) -> bool:
         """Starts a request from its longest cached prefix, if the rest of its tokens would fit."""
-        prefix, matched = self._find_prefix(request)
+        prefix, matched = self.find_prefix(request)
         if self.states and not self.states.can_attach(request, prefix, matched):
             return False
         if not self.tables.attach(request, prefix):
@@ -77,17 +80,16 @@ class KVCacheManager:
         req_index = request.req_index
         assert req_index is not None
         if len(request.blocks[0]) > num_written:
-            self._table_writes += [
+            self._changes.table_writes.extend(
                 TableWrite(table, req_index, num_written, blocks[num_written:])
                 for table, blocks in enumerate(request.blocks)
-            ]
+            )
         if self.states:
-            self._state_moves[req_index] = self.states.move(request, start)
+            self._changes.state_moves[req_index] = self.states.move(request, start)
         self.tables.publish(request)
 
-    def close_step(self) -> tuple[list[TableWrite], dict[int, StateMove]]:
-        changes = self._table_writes, self._state_moves
-        self._table_writes, self._state_moves = [], {}
+    def close_step(self) -> CacheChanges:
+        changes, self._changes = self._changes, CacheChanges([], {})
         if self.states:
             self.states.close_step()
         return changes
@@ -107,7 +109,19 @@ class KVCacheManager:
         if self.states:
             self.states.withdraw(request)
 
-    def _find_prefix(self, request: Request) -> tuple[int, int]:
+    def clear(self) -> None:
+        """Empties the prefix cache. No request may be running."""
+        self.tables.clear()
+        if self.states:
+            self.states.pool.clear()
+
+    def prefetch(self, queue: Iterable[Request]) -> None:
+        """This and `host_stats` are for a `TieredManager`."""
+
+    def host_stats(self) -> HostStats | None:
+        return None
+
+    def find_prefix(self, request: Request) -> tuple[int, int]:
         """In blocks: the longest prefix that it can resume from, and the longest that matches.
 
         To resume, it also needs the blocks inside each window there, and the state saved there.

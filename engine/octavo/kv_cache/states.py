@@ -23,8 +23,8 @@ class _Holding:
 
 
 class RecurrentStates:
-    def __init__(self, layout: CacheLayout, num_states: int, prefix_caching: bool) -> None:
-        self.pool = BlockPool(num_states)
+    def __init__(self, layout: CacheLayout, pool: BlockPool, prefix_caching: bool) -> None:
+        self.pool = pool
         self._size, self._prefix_caching = layout.block_size, prefix_caching
         # With drafts the host cannot tell which step of an answer starts on a boundary.
         self._saves_in_answers = not layout.max_drafts
@@ -35,14 +35,14 @@ class RecurrentStates:
         self._coming: set[bytes] = set()
 
     def is_saved(self, request: Request, prefix: int) -> bool:
-        return self.pool.find(self._hash(request, prefix)) is not None
+        return self.pool.holds(self._hash(request, prefix))
 
     def can_attach(self, request: Request, prefix: int, matched: int) -> bool:
         """The first `matched` blocks are cached, and a state is saved after `prefix` of them."""
         if any(self._hash(request, end) in self._coming for end in range(matched, prefix, -1)):
             return False  # waiting a step is quicker than computing it twice
         source = self._source(request, prefix)
-        num_needed = 2 if source != NO_STATE and self.pool.is_free(source) else 1
+        num_needed = 2 if prefix and (source == NO_STATE or self.pool.is_free(source)) else 1
         return self.pool.num_free >= num_needed
 
     def attach(self, request: Request, prefix: int, matched: int) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from math import prod
+from math import lcm, prod
 
 import torch
 from torch import Tensor
@@ -32,6 +32,7 @@ class CacheConfig:
     indexer_dtype: str = "auto"
     batch_invariant: bool = False
     max_drafts: int = 0  # that a request verifies in one step
+    whole_blocks: bool = False  # each lies in one piece, so that one copy moves it to the host
 
     @property
     def max_blocks(self) -> int:
@@ -185,6 +186,8 @@ class KVCache:
     states: Sequence[State]
     attentions: Mapping[AttentionKind, PagedAttention]
     placement: Placement
+    # The bytes behind the pools: arrays with a row for each block, and those for each state.
+    memory: tuple[list[Tensor], list[Tensor]] = field(default_factory=lambda: ([], []))
 
     @property
     def windows(self) -> tuple[int, ...]:
@@ -199,7 +202,13 @@ class KVCache:
 
     @property
     def block_bytes(self) -> int:
-        return sum(self.placement.cell_bytes)
+        total = sum(self.placement.cell_bytes)
+        if not self.config.whole_blocks:
+            return total
+        # The quickest kernels need pages to lie a whole number of heads' runs apart.
+        geometries = (op.geometry for op in self.attentions.values())
+        unit = lcm(*(g.page_size * g.head_dim * g.stored_dtype.itemsize for g in geometries), 16)
+        return -(-total // unit) * unit
 
     @property
     def state_bytes(self) -> int:
@@ -207,12 +216,16 @@ class KVCache:
 
     def allocate(self, num_blocks: int, num_states: int) -> None:
         """Give every layer new pools, in place of any that it had."""
-        device = self.config.device
-        columns = [
-            torch.empty(num_blocks, cell_bytes, dtype=torch.uint8, device=device)
-            for cell_bytes in self.placement.cell_bytes
+        device, cells = self.config.device, self.placement.cell_bytes
+        blocks, states = self.memory
+        blocks[:] = columns = [
+            torch.empty(num_blocks, width, dtype=torch.uint8, device=device)
+            for width in ([self.block_bytes] if self.config.whole_blocks else cells)
         ]
+        if self.config.whole_blocks:
+            columns = list(blocks[0][:, : sum(cells)].split(cells, 1))
         for each, (_, column, offset) in zip(self.paged, self.placement.places, strict=True):
             each.bind(columns[column].narrow(1, offset, each.page_bytes))
         for state in self.states:
             state.pool = torch.empty(num_states, *state.shape, dtype=state.dtype, device=device)
+        states[:] = [state.pool.flatten(1).view(torch.uint8) for state in self.states]

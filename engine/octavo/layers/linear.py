@@ -80,6 +80,8 @@ class Linear:
     other_parts: Sequence[Linear] = ()
     targets: Sequence[Target] = ()  # what an adapter may name
     lora: Lora | None = None
+    owns_weight: bool = False  # Nothing else reads it, so a prepacked one needs no plain copy.
+    _unpacked: tuple[Tensor, int] | None = None  # while prepacked: the weight and its bytes
 
     @classmethod
     def stacked(
@@ -135,7 +137,8 @@ class Linear:
         total, first = sum(map(held, out_widths.values())), f"{next(iter(out_widths))}.weight"
         format = weights.format_of([first], transposed)
         layer = cls(matrix := weights.projection(format, total, in_width))
-        weights.prepackers.append(layer.prepack)
+        layer.owns_weight = True
+        weights.packable.append(layer)
         if isinstance(in_width, Split):
             layer.reduce_group = weights.shard.group
         order = weights.input_order(first, in_width) if isinstance(matrix, Quantized) else None
@@ -185,11 +188,24 @@ class Linear:
         """A projection that gives at least these, and shares this one's weights."""
         if not isinstance(self.weight, Tensor) or self.other_parts:
             return self
+        self.owns_weight = False
         return Linear(self.weight[-count:], None if self.bias is None else self.bias[-count:])
 
     def prepack(self) -> None:
-        assert not isinstance(self.weight, Prepacked)
-        self.weight = prepack_weight(self.weight)
+        if not isinstance(plain := self.weight, Tensor):
+            return
+        self.weight, storage = prepack_weight(plain), plain.untyped_storage()
+        if isinstance(self.weight, Prepacked):
+            self._unpacked = plain, storage.nbytes()
+            if self.weight.values and self.owns_weight:
+                storage.resize_(0)  # Its parameters' views of it stay, for an update.
+
+    def unpack(self) -> None:
+        if isinstance(packed := self.weight, Prepacked) and self._unpacked:
+            (self.weight, num_bytes), self._unpacked = self._unpacked, None
+            if packed.values and self.owns_weight:
+                self.weight.untyped_storage().resize_(num_bytes)
+                self.weight.copy_(packed.values())
 
     def __call__(
         self,

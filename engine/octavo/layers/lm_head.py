@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import replace
 
 import torch
@@ -10,7 +11,10 @@ from torch import Tensor
 
 from octavo.distributed.shard import Shard, Split
 from octavo.layers.linear import Linear
-from octavo_kernels import Norm
+from octavo.loading.weights import Weights
+from octavo_kernels import Format, Norm, Quantized
+
+_ROUNDED_ROWS = 4096  # at once, which bounds the memory that it takes
 
 
 def split_vocabulary(shard: Shard, size: int) -> Split:
@@ -22,6 +26,23 @@ class LMHead:
         self.projection, self._group = projection, shard.group
         shards = (replace(shard, rank=rank) for rank in range(shard.num_ranks))
         self._widths = [split_vocabulary(each, vocab_size).held for each in shards]
+
+    def for_drafts(self, weights: Weights) -> LMHead:
+        """On a GPU, a copy in FP8. A head is much of what a drafter reads, and only guesses."""
+        exact = self.projection.weight
+        if not (isinstance(exact, Tensor) and exact.is_cuda and exact.itemsize == 2):
+            return self
+        codes = Quantized.empty(Format.FP8_ROWS, exact.shape, exact.device)
+
+        def fill() -> None:
+            for start in range(0, len(exact), _ROUNDED_ROWS):
+                rows = slice(start, start + _ROUNDED_ROWS)
+                codes[rows].copy_(Quantized.nearest(exact[rows]))
+
+        weights.derived.append((codes, fill))
+        rounded = copy(self)
+        rounded.projection = Linear(codes)
+        return rounded
 
     def __call__(self, hidden: Tensor, norm: Norm | None) -> Tensor:
         logits = self.projection(hidden, norm=norm, out_dtype=torch.float32)

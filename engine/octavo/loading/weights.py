@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -35,6 +35,12 @@ _SCATTERED_EXPERTS = "activation order (desc_act) in its experts"
 _KV_SCALES = ("{}_scale", "attn.{}_scale", "{0}_proj.{0}_scale", "{}_proj.output_scale", "kv_scale")
 
 
+class Packable(Protocol):
+    def prepack(self) -> None: ...
+
+    def unpack(self) -> None: ...
+
+
 class Weights:
     """A model's parameters. Without `files`, they can only be sized or filled randomly.
 
@@ -52,19 +58,30 @@ class Weights:
         self.dtype, self.device, self.quantization = dtype, device, quantization
         self.shard = shard
         self.parameters: dict[str, Parameter] = {}  # by the checkpoint's names
-        self.prepackers: list[Callable[[], None]] = []  # what `prepack` calls
+        self.aliases: dict[str, str] = {}  # A trainer may give a tied matrix under either name.
+        self.constants: set[str] = set()  # parameters that no trainer gives
+        self.packable: list[Packable] = []
+        # Copies of weights in another form, each with what fills it.
+        self.derived: list[tuple[Matrix, Callable[[], None]]] = []
+        self.prepacks = False  # whether `derive` does that
         # For adapters, which name projections as the checkpoint does.
         self.linears: list[Any] = []
         self.renames: list[tuple[str, str]] = []
         self._stored = StoredTensors(files, quantization)
         self._declared: dict[str, Scheme | None] = {}
+        self._orders: dict[str, Tensor | None] = {}
         self._kv_scales: dict[str, Tensor] = {}
         self._unused: set[str] = set()
         self._skipped: tuple[str, ...] = ()
 
     @property
+    def matrices(self) -> list[Matrix]:
+        targets = [parameter.target for parameter in self.parameters.values()]
+        return targets + [matrix for matrix, _ in self.derived]
+
+    @property
     def num_bytes(self) -> int:
-        return sum(parameter.target.nbytes for parameter in self.parameters.values())
+        return sum(each.nbytes for each in self.matrices)
 
     def rename(self, pattern: str, replacement: str) -> None:
         """Apply `re.sub` to the checkpoint's names. Call it before building any layer."""
@@ -78,11 +95,20 @@ class Weights:
                 f"The checkpoint holds the tensor {key} under a second name too: remove one."
             )
 
+    def renamed(self, name: str) -> str:
+        for pattern, replacement in self.renames if name not in self.parameters else ():
+            name = re.sub(pattern, replacement, name)
+        return name
+
     def skip(self, *prefixes: str) -> None:
         self._skipped += prefixes
 
     def allow_unused(self, name: str) -> None:
         self._unused.add(name)
+
+    def may_go_unused(self, name: str) -> bool:
+        is_allowed = name in self._unused or name.startswith(self._skipped)
+        return is_allowed or bool(_NOT_WEIGHTS.search(name))
 
     def has(self, name: str) -> bool:
         return name in self._stored.by_name
@@ -135,7 +161,8 @@ class Weights:
         if self._is_stored(name):
             # A tensor of the wrong width is reported when the weights are loaded.
             fits = self._stored.by_name[name].shape[-1] == whole(inputs)
-            return self._stored.input_order(name) if fits else None
+            self._orders[name] = self._stored.input_order(name) if fits else None
+            return self._orders[name]
         return torch.arange(whole(inputs)) if self.is_scattered(name) else None
 
     def projection(self, format: Format | None, *shape: Width) -> Matrix:
@@ -213,10 +240,35 @@ class Weights:
         self._load_kv_scales()
         self._stored.close()
 
-    def prepack(self) -> None:
-        """Put the filled weights in the order that a CPU multiplies by most quickly."""
-        for prepack in self.prepackers:
-            prepack()
+    def reopen(self, files: Sequence[Path]) -> None:
+        """For another `load`. The layers were built for the first files' formats."""
+        stored = StoredTensors(files, self.quantization)
+        for rename in self.renames:
+            stored.rename(*rename)
+        for name in self.parameters:
+            old, new = self._stored.by_name.get(name), stored.by_name.get(name)
+            is_alike = old and new and (old.shape, old.format) == (new.shape, new.format)
+            if not is_alike or (
+                name in self._orders
+                and _listed(self._orders[name]) != _listed(stored.input_order(name))
+            ):
+                raise StartupError(
+                    f"The model's files do not hold {name} as the engine was built for it: "
+                    "start a new engine, or give tensors to load_weights."
+                )
+        self._stored = stored
+
+    def derive(self) -> None:
+        """Make the other forms of the filled weights, such as those that a CPU is quickest with."""
+        for _, fill in self.derived:
+            fill()
+        for layer in self.packable if self.prepacks else ():
+            layer.prepack()
+
+    def unpack(self) -> None:
+        """Call this before a parameter is filled again."""
+        for layer in self.packable:
+            layer.unpack()
 
     def _is_stored(self, name: str) -> bool:
         """Whether the checkpoint's tensors say how `name` is quantized."""
@@ -263,9 +315,7 @@ class Weights:
         parts = {_part(name) for name in (*self.parameters, *self._unused)}
         leftovers = set()
         for name in names:
-            if name in self._unused or name.startswith(self._skipped) or _NOT_WEIGHTS.search(name):
-                continue
-            if self._is_blank_bias(name):
+            if self.may_go_unused(name) or self._is_blank_bias(name):
                 continue
             entry = self._stored.by_name[name].values
             opening = f"{entry.path.name} holds the unexpected tensor {entry.key}"
@@ -295,6 +345,10 @@ class Weights:
                     if not 0 < scale < math.inf:
                         raise StartupError(f"{name} is {scale}, not a positive number: mend it.")
                     scales[index] = scale
+
+
+def _listed(order: Tensor | None) -> list[int] | None:
+    return None if order is None else order.tolist()
 
 
 def _part(name: str) -> str:

@@ -139,7 +139,9 @@ class Family(Config, kw_only=True):
             weights.allow_unused(head_key)
             projection = Linear(tokens.of(embedding))
             if self.has_lm_head:
-                weights.prepackers.append(projection.prepack)
+                weights.packable.append(projection)
+                for key in (f"{embedding_name}.weight", head_key):
+                    weights.aliases[key] = embedding_key
         else:
             projection = Linear.named(weights, head_name, self.hidden_size, tokens, False)
         return embedding, LMHead(projection, weights.shard, self.vocab_size)

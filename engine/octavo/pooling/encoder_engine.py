@@ -6,6 +6,7 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import NamedTuple
 
+from octavo.control.control import Control
 from octavo.messages import EngineRequest, Start, Update, Vocabulary
 from octavo.pooling.encoder_runner import EncoderRunner
 from octavo.pooling.pooler import PendingVectors
@@ -37,6 +38,8 @@ class EncoderEngine:
     sequence's turn is the queue's own when it arrives, plus the tokens of its request up to it.
     Requests of one sequence count as one request together, and so keep their order.
     """
+
+    control: Control
 
     def __init__(self, runner: EncoderRunner, max_num_tokens: int, info: EngineInfo) -> None:
         assert info.max_model_len <= max_num_tokens
@@ -75,6 +78,10 @@ class EncoderEngine:
         if self._runner.runs_ahead:
             launched, self._in_flight = self._in_flight, launched
         return self._commit(launched) if launched else []
+
+    def commit(self) -> list[Update]:
+        in_flight, self._in_flight = self._in_flight, None
+        return self._commit(in_flight) if in_flight else []
 
     def stats(self) -> EngineStats:
         entries = self._in_flight.entries if self._in_flight else ()

@@ -34,8 +34,8 @@ class Adapters:
         self._plan = torch.zeros(size, dtype=torch.int32, device=config.device)
 
     @property
-    def num_bytes(self) -> int:
-        return sum(weights.a.nbytes + weights.b.nbytes for weights, _ in self._layers)
+    def tensors(self) -> list[torch.Tensor]:
+        return [each for weights, _ in self._layers for each in (weights.a, weights.b)]
 
     def allocate(self, targets: Sequence[Target], max_rank: int) -> Lora:
         """The slots of one `Linear`."""

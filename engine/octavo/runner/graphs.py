@@ -66,17 +66,17 @@ class Graphs:
     def __init__(self) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self._pool: Any = None
+        self._stream: torch.cuda.Stream | None = None  # cuBLAS keeps a workspace for each
 
     def capture(self, function: Callable[[Any], None], arguments: Iterable[Hashable]) -> None:
         """Give the largest first, which then sizes the pool."""
-        if self._pool is None:
-            self._pool = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        pool, stream = self._pool
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        self._stream = self._stream or torch.cuda.Stream()
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(self._stream):
             for argument in arguments:
                 graph = self._graphs[function.__name__, argument] = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 function(argument)
                 graph.capture_end()
 
@@ -89,3 +89,4 @@ class Graphs:
 
     def clear(self) -> None:
         self._graphs.clear()
+        self._pool = None

@@ -14,6 +14,7 @@ from octavo.runner.adapters import Adapters
 from octavo.runner.arrangement import Arrangement, Arranger
 from octavo.runner.graphs import Graphs, Padding, graph_shapes
 from octavo.runner.inputs import BatchShape, Inputs, RequestTables
+from octavo.runner.offload import Offloader
 from octavo.runner.output import ModelRunnerOutput, PendingOutput
 from octavo.runner.sampler import Hidden, Masks, Sampler
 from octavo.scheduling.output import SchedulerOutput
@@ -61,12 +62,15 @@ class ModelRunner:
         self.speculator: Speculator | None = None
         self.adapters: Adapters | None = None
         self.vision: Vision | None = None
+        self.offloader: Offloader | None = None
         # For embeddings and scores, this takes the sampler's place. See `octavo.pooling`.
         self.pooler: Callable[[Hidden], Callable[[], ModelRunnerOutput]] | None = None
         self._padding: Padding | None = None
         self._step: tuple[SchedulerOutput, BatchShape, Hidden]  # between its two calls
 
     def forward(self, scheduled: SchedulerOutput) -> None:
+        if self.offloader:
+            self.offloader.before_step(scheduled)
         self.tables.update(scheduled)
         arranged = self._arranger.arrange(scheduled)
         is_planned = bool(arranged.chunks or arranged.prefixes)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from octavo.kv_cache.layout import StateMove, TableWrite
+from octavo.kv_cache.layout import Copies, StateMove, TableWrite
 from octavo.lora.adapter import Adapter
 from octavo.messages import EngineRequest
 
@@ -48,6 +48,7 @@ class SchedulerOutput(NamedTuple):
     new_requests: list[NewRequest]
     table_writes: list[TableWrite]
     state_moves: dict[int, StateMove]  # by request index
+    copies: Copies | None = None  # to and from the host tier
     num_drafts: int = 0  # that each decode verifies after its last token
     num_proposed: int = 0  # drafts to make after this step, for each request that samples
     adapter_loads: Sequence[tuple[int, Adapter]] = ()  # each into its slot, before the step

@@ -122,6 +122,14 @@ class Scheduler:
         if failed:
             self._cache.withdraw(request)
 
+    def reset_prefix_cache(self, preempts: bool) -> bool:
+        """Running requests hold blocks, so it fails beside them unless it `preempts` them."""
+        for request in self._running[::-1] if preempts else ():
+            self._preempt(request)
+        if not self._running:
+            self._cache.clear()
+        return not self._running
+
     def stats(self) -> EngineStats:
         return EngineStats(
             len(self._running),
@@ -131,6 +139,7 @@ class Scheduler:
             self._prefix_query_tokens,
             self._prefix_hit_tokens,
             self.drafts.stats() if self.drafts else None,
+            self._cache.host_stats(),
         )
 
     def _drafts_that_fit(self) -> int:
@@ -173,6 +182,7 @@ class Scheduler:
     def _schedule_waiting(self, budget: int) -> None:
         if not self._free_indexes or not self._waiting.next_lane():
             return
+        self._cache.prefetch(self._waiting)
         num_streams = sum(each.tokens is None for each in self._scheduled)
         reserve = self._policy.paced_reserve(num_streams)
         for request in self._policy.candidates():

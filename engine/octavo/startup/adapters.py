@@ -45,6 +45,6 @@ def declare_adapters(
             f"--lora-target-modules cannot hold {min(unknown)!r}: this model has "
             f"{', '.join(sorted(known))}."
         )
-    gib = runner.adapters.num_bytes / GIB
+    gib = sum(each.nbytes for each in runner.adapters.tensors) / GIB
     logger.info(f"Adapters: {gib:.2f} GiB, for {num_slots} at a time, up to the rank {max_rank}")
     return LoraTargets(widths, renames, max_rank, wanted)

@@ -5,15 +5,20 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from octavo.cgroups import usable_cpus
+from octavo.control.residence import Parts, Residence
 from octavo.distributed.rendezvous import Rendezvous
 from octavo.errors import StartupError
+from octavo.kv_cache.block_pool import BlockPool
 from octavo.kv_cache.layout import CacheLayout
 from octavo.kv_cache.manager import KVCacheManager
 from octavo.kv_cache.storage import CacheConfig, CacheRegistry, KVCache
+from octavo.kv_cache.tiered_manager import TieredManager
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.config import is_pooling
 from octavo.loading.quantization import read_quantization
@@ -35,6 +40,8 @@ from octavo.startup.defaults import (
     choose_num_threads,
 )
 from octavo.startup.feasibility import check_feasible
+from octavo.startup.host_tier import check_host_memory, start_host_tier
+from octavo.startup.kv_events import publish_kv_events
 from octavo.startup.onednn import limit_onednn_caches
 from octavo.startup.progress import load_with_progress
 from octavo.startup.speculation import Target, plan_speculation
@@ -42,7 +49,12 @@ from octavo.startup.vision import declare_vision
 from octavo.startup.warmup import WarmUp
 from octavo_kernels import compile_only
 
-Started = tuple[Scheduler, ModelRunner, EngineInfo]
+
+class Started(NamedTuple):
+    scheduler: Scheduler
+    runner: ModelRunner
+    info: EngineInfo
+    residence: Residence
 
 
 def start(
@@ -97,6 +109,7 @@ def _start(
         spare_bytes = backend.check_weights_fit(dtype, device)
     find_files = list if options.load_format == "dummy" else checkpoint.weight_files
     if ranks.rank == 0:
+        check_host_memory(options)
         find_files()  # any download is done once, while the others wait
 
     shard, files = ranks.join(device), find_files()
@@ -112,10 +125,11 @@ def _start(
         dtype, device, block_size, longest, max_num_seqs,
         kv_dtype=torch.float8_e4m3fn if options.has_fp8_cache else None,
         indexer_dtype=options.indexer_dtype, batch_invariant=options.deterministic,
-        max_drafts=max_drafts,
+        max_drafts=max_drafts, whole_blocks=bool(options.kv_offloading_size),
     )  # fmt: skip
     model = family.build(weights, registry := CacheRegistry(cache_config))
-    own_linears = weights.linears.copy()  # An MTP head adds its own.
+    # An MTP head and a vision tower add to these.
+    own_linears, own_names = weights.linears.copy(), weights.parameters.keys() - weights.constants
     make_proposer = speculation.declare(model, registry) if speculation else None
     cache = registry.place()
     # The warm-up's pool has two blocks. With one it would have other strides, and other kernels.
@@ -142,10 +156,17 @@ def _start(
     )
     num_blocks, num_states = ranks.minimum(*memory.size_pools(room, options, cache, layout))
     cache.allocate(num_blocks, num_states)
+    parts = Parts([*cache.memory[0], *cache.memory[1]], drop_graphs=runner.graphs.clear)
+    if runner.adapters:
+        parts = parts._replace(kept=runner.adapters.tensors)
+    if vision:
+        parts = parts._replace(forget=vision.encoder.forget)
     if device.type == "cuda" and not options.enforce_eager and (not backend or backend.can_capture):
         # The graphs hold collectives, so all ranks must pad a step alike.
         [max_padded] = ranks.minimum(most_padded(weights.num_bytes / len(model.layers)))
-        runner.capture_graphs(max_padded, drafts.choices if drafts else [0])
+        capture = partial(runner.capture_graphs, max_padded, drafts.choices if drafts else [0])
+        parts = parts._replace(capture_graphs=capture)
+        capture()
         if backend:
             backend.check_graphs(num_blocks)
 
@@ -165,10 +186,19 @@ def _start(
     _log_plan(info, all_weights, cache, options, num_blocks, num_states)
     if speculation:
         logger.info(f"Speculation: up to {max_drafts} drafts a step, by {speculation.method}")
-    manager = KVCacheManager(layout, num_blocks, num_states, options.enable_prefix_caching)
+    if options.kv_offloading_size:
+        host = start_host_tier(options, ranks, runner, (num_blocks, num_states))
+        manager: KVCacheManager = TieredManager(layout, num_blocks, num_states, host)
+    else:
+        pools = BlockPool(num_blocks), BlockPool(num_states)
+        manager = KVCacheManager(layout, *pools, options.enable_prefix_caching)
+    if ranks.rank == 0:
+        publish_kv_events(options, manager)
     whole = bool(vision and vision.encoder.tower.both_ways)
     limits = max_num_seqs, info.max_model_len
-    return Scheduler(manager, *limits, drafts, whole, options.max_loras), runner, info
+    scheduler = Scheduler(manager, *limits, drafts, whole, options.max_loras)
+    residence = Residence(all_weights, own_names, find_files, parts, ranks)
+    return Started(scheduler, runner, info, residence)
 
 
 def _load(
@@ -194,6 +224,8 @@ def _load(
         with compile_only(usable_cpus()):
             warm_up.call_each_kernel()
             fill_weights()
+            for weights in all_weights:
+                weights.derive()
         room = memory.gpu_room(options, device, warm_up.measure_worst_step())
         if runner.vision:
             room = room._replace(get_more=f"{room.get_more}, or pass --language-model-only")
@@ -202,8 +234,8 @@ def _load(
     fill_weights()
     for weights in all_weights:
         # Prepacked weights round differently, so either all ranks prepack or none does.
-        if all(ranks.minimum(int(memory.can_spare_a_copy(options, weights)))):
-            weights.prepack()
+        weights.prepacks = all(ranks.minimum(int(memory.can_spare_a_copy(options, weights))))
+        weights.derive()
     return memory.cpu_room(options, all_weights[0])
 
 

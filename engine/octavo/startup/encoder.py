@@ -3,6 +3,9 @@
 import torch
 
 from octavo.cgroups import usable_cpus
+from octavo.control.control import Control
+from octavo.control.residence import Parts, Residence
+from octavo.distributed.rendezvous import Rendezvous
 from octavo.errors import StartupError
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.config import config_from
@@ -52,8 +55,8 @@ def start_encoder(checkpoint: Checkpoint, options: EngineOptions) -> EncoderEngi
     report_pooling(spec, config.hidden_size)
 
     torch.set_num_threads(choose_num_threads(1))
-    files = [] if options.load_format == "dummy" else checkpoint.weight_files()
-    weights = config.weights(dtype, device, quantization, files)
+    find_files = list if options.load_format == "dummy" else checkpoint.weight_files
+    weights = config.weights(dtype, device, quantization, find_files())
     if spec.has_classifier:
         head = config.classifier(weights, len(spec.labels))
     else:
@@ -71,8 +74,8 @@ def start_encoder(checkpoint: Checkpoint, options: EngineOptions) -> EncoderEngi
     else:
         limit_onednn_caches()
         _fill(weights, options)
-        if memory.can_spare_a_copy(options, weights):
-            weights.prepack()
+        weights.prepacks = memory.can_spare_a_copy(options, weights)
+        weights.derive()
 
     info = EngineInfo(
         device=device.type,
@@ -87,7 +90,10 @@ def start_encoder(checkpoint: Checkpoint, options: EngineOptions) -> EncoderEngi
     gib = weights.num_bytes / memory.GIB
     logger.info(f"Weights: {gib:.2f} GiB of {info.dtype} on {info.device}")
     logger.info(f"Longest input: {longest:,} tokens, in steps of {max_num_tokens:,}")
-    return EncoderEngine(runner, max_num_tokens, info)
+    engine = EncoderEngine(runner, max_num_tokens, info)
+    residence = Residence([weights], [*weights.parameters], find_files, Parts(), Rendezvous())
+    engine.control = Control(residence, reset_prefix_cache=lambda preempts: True)
+    return engine
 
 
 def _longest(config: Bert, spec: PoolingSpec, options: EngineOptions) -> int:

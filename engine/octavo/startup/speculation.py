@@ -104,7 +104,7 @@ def _declare_head(
     known = head_of(target.family)
     assert known
     head = known[1](target.weights, cache)
-    head.target = model
+    head.attach(model, target.weights)
     return partial(ChainProposer, drafter=head)
 
 

@@ -39,6 +39,9 @@ class Encoder:
             kept.popitem(last=False)
         return kept[key]
 
+    def forget(self) -> None:
+        self._kept.clear()
+
     def rehearse(self, max_num_tokens: int) -> int:
         """Runs the tower's worst case. Returns the bytes of the features that may lie beside it."""
         return 2 * (self.max_tokens + max_num_tokens) * self.encode(self._largest)[0].nbytes

@@ -3,17 +3,20 @@
 import weakref
 from collections.abc import Callable
 
+from octavo.control.calls import RankCall
+from octavo.control.residence import Residence
+from octavo.errors import InvalidRequest
 from octavo.runner.model_runner import ModelRunner
 from octavo.runner.output import ModelRunnerOutput
 from octavo.runner.sampler import Masks
 from octavo.scheduling.output import SchedulerOutput
 from octavo.workers.pool import WorkerPool
-from octavo.workers.steps import encode_step
+from octavo.workers.steps import encode_call, encode_step
 
 
 class TensorParallelExecutor:
-    def __init__(self, runner: ModelRunner, workers: WorkerPool) -> None:
-        self.runner, self.workers = runner, workers
+    def __init__(self, runner: ModelRunner, residence: Residence, workers: WorkerPool) -> None:
+        self.runner, self._residence, self.workers = runner, residence, workers
         self.runs_ahead = runner.runs_ahead
         self._is_mid_step = False
         weakref.finalize(self, workers.end)
@@ -39,6 +42,16 @@ class TensorParallelExecutor:
             wait = self.runner.sample(masks)
         self._is_mid_step = False
         return self.workers.watched()(wait)
+
+    def apply(self, call: RankCall) -> None:
+        with self.workers.watched():
+            self.workers.check()
+            self.workers.send(encode_call(call))
+            try:
+                return self._residence.apply(call)
+            except InvalidRequest as error:  # All ranks have refused it, and are still in step.
+                refusal = str(error)
+        raise InvalidRequest(refusal)
 
     def on_failure(self, report: Callable[[str], None]) -> None:
         self.workers.on_loss(report)

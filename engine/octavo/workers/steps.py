@@ -1,11 +1,13 @@
-"""A scheduler output on its way from rank 0 to the workers, without what only rank 0 needs."""
+"""A step or a call on its way from rank 0 to the workers, without what only rank 0 needs."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from octavo.kv_cache.layout import StateMove, TableWrite
+from octavo.control.calls import LoadWeights, RankCall
+from octavo.kv_cache.layout import Copies, StateMove, TableWrite
 from octavo.lora.adapter import Adapter
 from octavo.messages import EngineRequest, Image, Sampling
 from octavo.scheduling.output import NewRequest, ScheduledRequest, SchedulerOutput
@@ -13,11 +15,12 @@ from octavo.scheduling.output import NewRequest, ScheduledRequest, SchedulerOutp
 _CHEAPEST = Sampling(temperature=0, seed=0)
 
 
-class _SentStep(Struct, array_like=True):
+class _SentStep(Struct, tag=True):
     requests: list[tuple[int, int, int, Sequence[int] | None, bool, bool, int, int]]  # no specs
     new_requests: list[NewRequest]
     table_writes: list[TableWrite]
     state_moves: dict[int, StateMove]
+    copies: Copies | None
     num_drafts: int
     num_proposed: int
     adapter_loads: Sequence[tuple[int, Adapter]]
@@ -38,6 +41,10 @@ def encode_step(scheduled: SchedulerOutput) -> bytes:
     return msgpack.encode(sent, enc_hook=list)  # for arrays
 
 
+def encode_call(call: RankCall) -> bytes:
+    return msgpack.encode(call.packed() if isinstance(call, LoadWeights) else call)
+
+
 def _outline(spec: EngineRequest) -> EngineRequest:
     """A request for which the sampler computes the same logits, and does little else."""
     prompt = [] if spec.prompt_logprobs is None else spec.prompt
@@ -54,11 +61,12 @@ class StepDecoder:
     """A request's spec is sent once, when it is admitted."""
 
     def __init__(self) -> None:
-        self._decode = msgpack.Decoder(_SentStep).decode
+        self._decode = msgpack.Decoder(_SentStep | RankCall).decode
         self._specs: dict[int, EngineRequest] = {}  # by request index
 
-    def decode(self, message: bytes) -> SchedulerOutput:
-        sent = self._decode(message)
+    def decode(self, message: bytes) -> SchedulerOutput | RankCall:
+        if not isinstance(sent := self._decode(message), _SentStep):
+            return cast(RankCall, sent)
         for new in sent.new_requests:
             self._specs[new.req_index] = replace(new.spec, images=_images(new.spec, sent.pixels))
         requests = [ScheduledRequest(self._specs[each[0]], *each) for each in sent.requests]
@@ -70,6 +78,7 @@ class StepDecoder:
             sent.new_requests,
             sent.table_writes,
             sent.state_moves,
+            sent.copies,
             sent.num_drafts,
             sent.num_proposed,
             sent.adapter_loads,

@@ -19,8 +19,9 @@ from octavo.child_options import unpack_options
 from octavo.children import die_with_parent, freeze_objects
 from octavo.distributed.rendezvous import Rendezvous
 from octavo.distributed.shard import Shard
-from octavo.errors import StartupError
+from octavo.errors import InvalidRequest, StartupError
 from octavo.options import EngineOptions
+from octavo.scheduling.output import SchedulerOutput
 from octavo.workers.steps import StepDecoder
 
 if TYPE_CHECKING:
@@ -52,12 +53,17 @@ def run_worker(rank: int, options: EngineOptions, channel: Connection) -> None:
         from octavo.startup.build import start
 
         link, steps = RankZeroLink(channel, rank, options.tensor_parallel_size), StepDecoder()
-        _, runner, _ = start(options, link)
+        _, runner, _, residence = start(options, link)
         freeze_objects()
         link.minimum()
         while True:
-            runner.forward(steps.decode(channel.recv_bytes()))
-            runner.sample(None)
+            if isinstance(sent := steps.decode(channel.recv_bytes()), SchedulerOutput):
+                runner.forward(sent)
+                runner.sample(None)
+            else:
+                with suppress(InvalidRequest):  # Rank 0 reports it.
+                    residence.apply(sent)
+            del sent  # It may hold a batch of weights.
     except Exception as error:
         words = str(error) if isinstance(error, StartupError) else traceback.format_exc().strip()
         with suppress(OSError):

@@ -22,6 +22,7 @@ class Prepacked(NamedTuple):
 
     outline: Tensor  # has its shape and type, but not its values
     multiply: Callable[[Tensor, Tensor | None], Tensor]  # of activations and a bias
+    values: Callable[[], Tensor] | None = None  # if it holds them itself, in place of the weight
 
     @property
     def shape(self) -> torch.Size:
@@ -46,7 +47,7 @@ def prepack_weight(weight: Matrix) -> Matrix | Prepacked:
     if is_float32 and _has_fbgemm() and _fits_float16(weight):
         # Half the bytes to read. Activations and sums stay float32.
         halves = torch.ops.quantized.linear_prepack_fp16(weight, None)
-        return Prepacked(outline, partial(_with_fbgemm, halves))
+        return Prepacked(outline, partial(_with_fbgemm, halves), partial(_unpacked, halves))
     if not _has_onednn():
         return weight
     if is_float32:
@@ -62,7 +63,8 @@ def prepack_weight(weight: Matrix) -> Matrix | Prepacked:
 def _has_fbgemm() -> bool:
     return (
         torch.backends.quantized.engine in ("x86", "fbgemm")
-        and _has(torch.ops.quantized, "linear_prepack_fp16", "linear_dynamic_fp16")
+        and _has(torch.ops.quantized, "linear_prepack_fp16", "linear_unpack_fp16")
+        and _has(torch.ops.quantized, "linear_dynamic_fp16")
         and _has(torch._C, "DisableTorchFunction")
     )
 
@@ -87,6 +89,11 @@ def _with_fbgemm(halves: torch.ScriptObject, x: Tensor, bias: Tensor | None) -> 
     with torch._C.DisableTorchFunction():  # asking `halves` for overrides costs a small product
         out: Tensor = torch.ops.quantized.linear_dynamic_fp16.op(x, halves)
     return out if bias is None else out.add_(bias)
+
+
+def _unpacked(halves: torch.ScriptObject) -> Tensor:
+    weight: Tensor = torch.ops.quantized.linear_unpack_fp16(halves)[0]
+    return weight
 
 
 def _with_onednn(

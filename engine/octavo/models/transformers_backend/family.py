@@ -118,3 +118,7 @@ def _missing_feature(checkpoint: Checkpoint, options: EngineOptions) -> str | No
 def _declare(module: Any, weights: Weights) -> None:
     for name, tensor in chain(module.named_parameters(), module.named_buffers()):
         weights.declare(name, *tensor.shape, into=tensor)
+    weights.constants |= {name for name, _ in module.named_buffers()}
+    first_names = {tensor: name for name, tensor in module.named_parameters()}
+    for name, tensor in module.named_parameters(remove_duplicate=False):
+        weights.aliases[name] = first_names[tensor]

@@ -90,6 +90,7 @@ class DraftVocabulary:
             rows = split_vocabulary(weights.shard, size)
             projection = Linear.named(weights, "lm_head", width, rows, bias=False)
             self._head = LMHead(projection, weights.shard, size)
+        self._head = self._head.for_drafts(weights)
         self._token_ids = None
         if weights.has("d2t") or size != target.vocab_size:
             self._token_ids = weights.declare("d2t", size, dtype=torch.int64, convert=self._ids_of)

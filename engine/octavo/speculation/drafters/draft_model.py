@@ -39,6 +39,7 @@ class DraftModel(Drafter):
                 "take back: use the method mtp, or another draft model."
             )
         self.model = family.build(weights, cache)
+        self.model.head = self.model.head.for_drafts(weights)
 
     def follow(self, batch: Batch, states: Tensor) -> Tensor:
         return self._forward(batch)[:, :0]

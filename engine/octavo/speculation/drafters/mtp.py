@@ -17,6 +17,7 @@ from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.batch import Batch
 from octavo.layers.decoder_layer import DecoderLayer
 from octavo.layers.linear import Linear
+from octavo.layers.lm_head import LMHead
 from octavo.layers.norms import rms_norm
 from octavo.layers.rotary import build_cos_sin_cache
 from octavo.loading.weights import Weights
@@ -30,7 +31,12 @@ from octavo_kernels import Norm, gather_streams, normalize
 
 
 class Head(Drafter):
-    target: CausalModel  # set after building, as a head is first built without one, to size it
+    target: CausalModel
+    lm_head: LMHead
+
+    def attach(self, target: CausalModel, weights: Weights) -> None:
+        """A head is first built without a target, to size it."""
+        self.target, self.lm_head = target, target.head.for_drafts(weights)
 
 
 @dataclass
@@ -54,7 +60,7 @@ class _OneStream(Head):
     def step(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
         self.layer(hidden := self._project(batch, hidden), batch)
         hidden = normalize(hidden, self.final_norm)
-        return hidden, self.target.head(hidden, None)
+        return hidden, self.lm_head(hidden, None)
 
     def _project(self, batch: Batch, hidden: Tensor) -> Tensor:
         embedded = self.target.embedding.index_select(0, batch.input_ids)
@@ -91,7 +97,7 @@ class _SeveralStreams(Head):
     def step(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
         streams = self.layer(self._project(batch, hidden), batch)
         gathered, _ = gather_streams(streams, self.last_connection)
-        return streams.flatten(1), self.target.head(gathered, self.final_norm)
+        return streams.flatten(1), self.lm_head(gathered, self.final_norm)
 
     def _project(self, batch: Batch, hidden: Tensor) -> Tensor:
         embedded = self.target.embedding.index_select(0, batch.input_ids)

@@ -1,0 +1,38 @@
+"""Sizes the host tier, and joins its accounts to the copies that the model runner makes."""
+
+from octavo.cgroups import available_memory
+from octavo.distributed.rendezvous import Rendezvous
+from octavo.errors import StartupError
+from octavo.kv_cache.host_tier import HostTier
+from octavo.logs import logger
+from octavo.options import EngineOptions
+from octavo.runner.model_runner import ModelRunner
+from octavo.runner.offload import Offloader
+from octavo.startup.memory import GIB
+
+
+def check_host_memory(options: EngineOptions) -> None:
+    """Pinned memory cannot be swapped, so too much of it would have processes killed."""
+    if (size := options.kv_offloading_size or 0) > (available := available_memory() / GIB):
+        raise StartupError(
+            f"--kv-offloading-size is {size:g} GiB, and {available:.1f} GiB of host memory is "
+            "available: lower it."
+        )
+
+
+def start_host_tier(
+    options: EngineOptions, ranks: Rendezvous, runner: ModelRunner, counts: tuple[int, int]
+) -> HostTier:
+    """`counts` are the device's blocks and states. The host has them in the same proportion."""
+    cache, (num_blocks, num_states) = runner.cache, counts
+    budget = int((options.kv_offloading_size or 0) * GIB) // ranks.num_ranks
+    share = budget / (num_blocks * cache.block_bytes + num_states * cache.state_bytes)
+    num_states = num_states and max(int(share * num_states), 1)
+    num_blocks = (budget - num_states * cache.state_bytes) // cache.block_bytes
+    sizes = ranks.minimum(num_blocks, num_states)
+    if (num_tokens := sizes[0] // len(cache.windows) * cache.config.block_size) <= 0:
+        raise StartupError("--kv-offloading-size holds no block of this model: raise it.")
+    runner.offloader = offloader = Offloader(cache, sizes)
+    states = f" and {sizes[1]:,} states" if num_states else ""
+    logger.info(f"Host tier: {options.kv_offloading_size:g} GiB, {num_tokens:,} tokens{states}")
+    return HostTier(sizes, offloader.unit_bytes, offloader.arrived)
