@@ -1,4 +1,4 @@
-"""The front end's life: it loads, serves until a signal or the engine's failure, and drains."""
+"""The front end's life: it loads, serves until a signal or an engine's failure, and drains."""
 
 import asyncio
 import contextlib
@@ -15,17 +15,15 @@ import uvloop
 
 from octavo.logs import logger
 from octavo.options import EngineOptions
-from octavo.process.client import EngineProcess
-from octavo.reports import DraftStats
+from octavo.process.replicas import Replicas
 from octavo_server.api.app import build_app
 from octavo_server.connection import MAX_SILENCE_S, Connection
-from octavo_server.metrics import Metrics
 from octavo_server.service import Service
 from octavo_server.settings import Settings
+from octavo_server.status import log_status
 from octavo_server.tls import tls_context
 
 _SHUTTING_DOWN = "The server is shutting down."
-_STATUS_INTERVAL_S = 5
 _FLUSH_TIMEOUT_S = 3  # for clients to read what was written to them before the end
 _OPEN_FILES = 65536
 # uvloop accepts one connection for each listening socket in a turn of its loop, and under load a
@@ -41,10 +39,10 @@ class _HttpServer(uvicorn.Server):
 
 
 def serve(
-    listener: socket.socket, engine: EngineProcess, options: EngineOptions, settings: Settings
+    listener: socket.socket, engines: Replicas, options: EngineOptions, settings: Settings
 ) -> None:
-    """Returns after a clean shutdown, and raises `SystemExit` if the engine fails."""
-    service = Service(engine, options, settings)
+    """Returns after a clean shutdown, and raises `SystemExit` if an engine fails."""
+    service = Service(engines, options, settings)
     config = uvicorn.Config(
         build_app(service, settings),
         http=Connection,
@@ -90,7 +88,7 @@ async def _run(
         drain = group.create_task(_drain_on_signal(signals, service, settings.shutdown_timeout))
         tasks = [death, drain]
         if not settings.disable_log_stats:
-            tasks.append(group.create_task(_log_status(service.metrics)))
+            tasks.append(group.create_task(log_status(service.metrics)))
         await asyncio.wait([death, drain], return_when=asyncio.FIRST_COMPLETED)
 
         failure = death.result() if death.done() else None
@@ -118,36 +116,6 @@ async def _drain_on_signal(
     deadline = time.monotonic() + timeout_s
     while service.num_open and signals.empty() and time.monotonic() < deadline:
         await asyncio.sleep(0.05)
-
-
-async def _log_status(metrics: Metrics) -> None:
-    while True:
-        prompt, output = metrics.num_prompt_tokens, metrics.num_output_tokens
-        drafts = metrics.engine.drafts
-        await asyncio.sleep(_STATUS_INTERVAL_S)
-        prompt, output = metrics.num_prompt_tokens - prompt, metrics.num_output_tokens - output
-        stats = metrics.engine
-        if prompt or output or stats.num_running or stats.num_waiting:
-            logger.info(
-                "%.0f tokens/s out, %.0f in; %d running, %d waiting; "
-                "KV cache %.1f%% full; prefix hits %.0f%%%s",
-                output / _STATUS_INTERVAL_S,
-                prompt / _STATUS_INTERVAL_S,
-                stats.num_running,
-                stats.num_waiting,
-                100 * stats.kv_usage,
-                100 * stats.prefix_hit_tokens / max(1, stats.prefix_query_tokens),
-                _accepted_length(drafts, stats.drafts),
-            )
-
-
-def _accepted_length(before: DraftStats | None, after: DraftStats | None) -> str:
-    """The tokens that a sequence gained in a step with drafts, on average."""
-    before = before or DraftStats(0, 0, ())
-    if after is None or not (count := after.num_verified - before.num_verified):
-        return ""
-    num_accepted = sum(after.num_accepted) - sum(before.num_accepted)
-    return f"; accepted length {1 + num_accepted / count:.2f}"
 
 
 def _allow_many_connections() -> None:

@@ -70,15 +70,17 @@ class _Histogram:
 
 
 class Metrics(StatLogger):
-    def __init__(self, model_name: str, info: EngineInfo) -> None:
+    """Those of one engine."""
+
+    def __init__(self, model_name: str, info: EngineInfo, rank: int = 0) -> None:
         self.engine = EngineStats()
         self.num_prompt_tokens = 0
         self.num_output_tokens = 0
-        self._labels = {"engine": "0", "model_name": model_name}
+        self._labels = {"engine": str(rank), "model_name": model_name}
         self._info = info
         self._adapters: tuple[int, _AdaptersInUse] | None = None
         self._finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
-        self._histograms: list[_Histogram] = []
+        self.histograms: list[_Histogram] = []
         add = self._add_histogram
         self._first_token = add("time_to_first_token_seconds", "Arrival to first token.")
         self._total = add("e2e_request_latency_seconds", "Arrival to last token.")
@@ -129,16 +131,11 @@ class Metrics(StatLogger):
     def record_longest_choice(self, num_tokens: int) -> None:
         self._longest.observe(num_tokens)
 
-    def render(self) -> bytes:
-        """In Prometheus's text format."""
-        text = generate_latest(_Families(self._gauges_and_counters()))
-        return text + b"".join(histogram.render() for histogram in self._histograms)
-
     def collect(self) -> list[Metric]:
         """The numbers, for `render_engines`."""
-        return [*self._gauges_and_counters(), *(each.collect() for each in self._histograms)]
+        return [*self.gauges_and_counters(), *(each.collect() for each in self.histograms)]
 
-    def _gauges_and_counters(self) -> Iterator[Metric]:
+    def gauges_and_counters(self) -> Iterator[Metric]:
         engine, labels, info = self.engine, self._labels, self._info
         for name, meaning, value in (
             ("num_requests_running", "Sequences in the batch.", engine.num_running),
@@ -161,6 +158,7 @@ class Metrics(StatLogger):
             engine.drafts or DraftStats(0, 0, (0,) * max(info.max_drafts, 1))
         )
         shape = {"block_size": str(info.block_size), "num_gpu_blocks": str(info.num_blocks)}
+        shape["engine"] = labels["engine"]
         yield _family("cache_config_info", "The shape of the KV cache.", [(shape, 1)])
         if self._adapters:
             running, waiting = (",".join(sorted(names)) for names in self._adapters[1]())
@@ -185,20 +183,35 @@ class Metrics(StatLogger):
     def _add_histogram(
         self, name: str, meaning: str, bounds: list[float] = _DURATIONS_S
     ) -> _Histogram:
-        self._histograms.append(_Histogram(name, meaning, bounds, self._labels))
-        return self._histograms[-1]
+        self.histograms.append(_Histogram(name, meaning, bounds, self._labels))
+        return self.histograms[-1]
 
 
-def render_engines(collected: Mapping[int, Iterable[Metric]]) -> bytes:
-    """One page for several engines, on which the label `engine` is each one's key."""
-    merged: dict[str, Metric] = {}
-    for engine, families in sorted(collected.items()):
+def render(engines: Sequence[Metrics]) -> bytes:
+    """A server's page, in Prometheus's text format."""
+    parts = [_render_merged(family for each in engines for family in each.gauges_and_counters())]
+    for first, *others in zip(*(each.histograms for each in engines), strict=True):
+        # A family has its lines HELP and TYPE only once.
+        parts += [first.render(), *(each.render().split(b"\n", 2)[2] for each in others)]
+    return b"".join(parts)
+
+
+def render_engines(collected: Mapping[int, Sequence[Metric]]) -> bytes:
+    """One page for the engines of several servers, on which the label `engine` is each's key."""
+    for engine, families in collected.items():
         for family in families:
-            empty = Metric(family.name, family.documentation, family.type)
-            merged.setdefault(family.name, empty).samples += [
+            family.samples = [
                 sample._replace(labels=sample.labels | {"engine": str(engine)})
                 for sample in family.samples
             ]
+    return _render_merged(family for engine in sorted(collected) for family in collected[engine])
+
+
+def _render_merged(families: Iterable[Metric]) -> bytes:
+    merged: dict[str, Metric] = {}
+    for family in families:
+        if (first := merged.setdefault(family.name, family)) is not family:
+            first.samples += family.samples
     return generate_latest(_Families(merged.values()))
 
 

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from make_believe import start
 from octavo import SamplingParams
 from octavo.dispatch import dispatcher
-from octavo.dispatch.stats import StatLogger
 from octavo.errors import OverloadedError
 from octavo.frontend.frontend import Plan
 from octavo.messages import EngineRequest, Image, token_array
@@ -62,7 +61,7 @@ def test_open_requests_hold_only_so_many_pixels(monkeypatch):
     monkeypatch.setattr(dispatcher, "MAX_OPEN_PIXEL_BYTES", 25)
 
     async def main():
-        front = dispatcher.Dispatcher(lambda _: None, None, StatLogger())
+        front = dispatcher.Dispatcher([lambda _: None], None)
 
         def send(number, num_images=1):
             request = with_images(number, [(1, 1)] * num_images, bytes(10))

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from octavo import InvalidRequest, SamplingParams
 from octavo.dispatch.dispatcher import Dispatcher
 from octavo.dispatch.generation import MAX_BACKLOG
-from octavo.dispatch.stats import StatLogger
 from octavo.frontend.frontend import Plan
 from octavo.frontend.job import Job
 from octavo.frontend.output.delta import Delta
@@ -147,11 +146,11 @@ def test_a_stream_is_paused_while_its_reader_is_behind():
 
     async def read_late():
         sent = []
-        dispatcher = Dispatcher(sent.append, None, StatLogger())
+        dispatcher = Dispatcher([sent.append], None)
         generation = dispatcher.start(plan, arrived_at=0)
-        dispatcher.on_step(Step([Update(0, 5)] * MAX_BACKLOG, EngineStats()))
+        dispatcher.on_step(0, Step([Update(0, 5)] * MAX_BACKLOG, EngineStats()))
         assert list(map(type, sent)) == [Add]
-        dispatcher.on_step(Step([Update(1, 5)], EngineStats()))
+        dispatcher.on_step(0, Step([Update(1, 5)], EngineStats()))
         assert sent[1:] == [Pause([0, 1])]
         assert len(await generation.take()) == MAX_BACKLOG + 1
         assert sent[2:] == [Resume([0, 1])]

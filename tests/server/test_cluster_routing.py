@@ -10,11 +10,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from octavo.dispatch.placement import MAX_KEYS, Placement
 from octavo.errors import StartupError
 from octavo_server.cli import main, parse_args
 from octavo_server.cluster.flags import read_args, read_mapping
 from octavo_server.cluster.local_ray import start_local_ray
-from octavo_server.cluster.placement import MAX_KEYS, Placement
 from octavo_server.cluster.prefixes import prefix_keys
 
 

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from prometheus_client.parser import text_string_to_metric_families
 
 from octavo.reports import EngineInfo
-from octavo_server.metrics import Metrics, render_engines
+from octavo_server.metrics import Metrics, render, render_engines
 from tiny_chat import CONTEXT, END, TEMPLATE
 
 DASHBOARD_HISTOGRAMS = """time_to_first_token_seconds request_time_per_output_token_seconds
@@ -77,7 +77,7 @@ def test_histograms_are_cumulative_and_any_name_stays_a_label():
     for length in (1, 2, 3, 10**7):
         metrics.record_longest_choice(length)
     families = {
-        family.name: family for family in text_string_to_metric_families(metrics.render().decode())
+        family.name: family for family in text_string_to_metric_families(render([metrics]).decode())
     }
     samples = families["vllm:request_max_num_generation_tokens"].samples
     assert {sample.labels["model_name"] for sample in samples} == {name}
@@ -92,11 +92,11 @@ def test_the_page_of_several_engines_has_each_one_s_series_under_its_number():
 
     info = EngineInfo("cpu", "float32", 8, 8, 1, 16, 1)
     engines = {number: Metrics('x} 1\n# HELP engine="0"', info) for number in (2, 0)}
-    engines[2].render()  # the next page must not repeat this one
+    render([engines[2]])  # the next page must not repeat this one
     engines[2].record_longest_choice(7)
     engines[0].num_output_tokens = 5
     page = render_engines({number: each.collect() for number, each in engines.items()})
-    first, second = read(engines[0].render()), read(engines[2].render())
+    first, second = read(render([engines[0]])), read(render([engines[2]]))
     assert page.count(b"\n# TYPE ") == len(first)
     assert read(page) == {
         name: [

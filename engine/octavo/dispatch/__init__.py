@@ -1,7 +1,9 @@
 """What `AsyncLLM` runs on the event loop. It knows no protocol.
 
-dispatcher  sends plans to the engine's process, and routes each step's updates back
+dispatcher  sends plans to the engines' processes, and routes each step's updates back
 generation  one plan in flight, which gives out a delta for each token
+placement   weighs a replica's cache against its load, for -dp and for the cluster
+prefixes    the keys by which it recognises a prompt's beginning
 stats       what the dispatcher tells a metrics page
 threads     slow work, kept off the event loop
 trials      waits for the trials of new grammars

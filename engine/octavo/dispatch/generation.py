@@ -18,7 +18,10 @@ MAX_BACKLOG = 32_768  # deltas that wait for a reader, at up to 700 bytes each
 class Generation:
     """Gives out its deltas in lists: all that came since the last."""
 
-    def __init__(self, plan: Plan, tokenizer: Tokenizer | None, arrived_at: float) -> None:
+    def __init__(
+        self, plan: Plan, tokenizer: Tokenizer | None, arrived_at: float, rank: int = 0
+    ) -> None:
+        self.rank = rank  # of the engine that has all its choices
         self.model_name, self.params, self.tokenizer = plan.model, plan.params, tokenizer
         self.choices = [
             Choice(index, request, plan.params, tokenizer, plan.make_parser)

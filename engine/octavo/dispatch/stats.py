@@ -26,7 +26,7 @@ class Timeline:
 
 
 class StatLogger:
-    """This one keeps nothing. Its methods are called on the event loop."""
+    """For one engine. This one keeps nothing. Its methods are called on the event loop."""
 
     def record_step(self, stats: EngineStats) -> None:
         """Comes before the step's updates."""

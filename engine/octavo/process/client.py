@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import NoReturn
@@ -32,7 +32,11 @@ _MAX_STEPS_AT_ONCE = 32
 class EngineProcess:
     """Starts the process and returns at once. Leaving the `with` block ends it."""
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, variables: Mapping[str, str]) -> None:
+        """`variables` are added to its environment."""
+        is_alone = options.data_parallel_size == 1
+        self._name = "The engine" if is_alone else f"Engine {options.data_parallel_rank}"
+        self._is_first = options.data_parallel_rank == 0
         self._folder = tempfile.mkdtemp(prefix="octavo-")
         try:
             self._reports, self._commands = open_sockets(
@@ -49,6 +53,7 @@ class EngineProcess:
         command = [sys.executable, "-P", "-m", "octavo.process.main", str(os.getpid())]
         packed, environment = pack_options(options)
         command += [self._folder, packed]
+        environment |= variables
         self._closed = threading.Event()
         spawned: Future[subprocess.Popen[bytes]] = Future()
         arguments = command, environment, far_end, spawned, self._closed
@@ -65,13 +70,16 @@ class EngineProcess:
         self.close()
 
     def kill(self) -> None:
-        """Returns once its memory is free."""
         self._process.kill()
+
+    def wait_until_dead(self) -> None:
+        """Returns once its memory is free."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(EXIT_TIMEOUT_S)
 
     def close(self) -> None:
         self.kill()
+        self.wait_until_dead()
         self._closed.set()
         for each in (self._reports, self._commands, self._lifeline):
             each.close()
@@ -80,10 +88,10 @@ class EngineProcess:
     def wait_until_started(self) -> EngineInfo:
         ready, _, _ = zmq.select([self._reports, self._lifeline], [], [])
         if self._reports not in ready:
-            raise StartupError(f"The engine {describe_exit(self._process)} while it was loading.")
+            raise StartupError(f"{self._name} {describe_exit(self._process)} while it was loading.")
         started = msgspec.msgpack.decode(self._reports.recv(), type=Started)
         if started.info is None:
-            raise StartupError(started.error)
+            raise StartupError(("" if self._is_first else f"{self._name}: ") + str(started.error))
         return started.info
 
     def send(self, command: Command) -> None:
@@ -120,15 +128,15 @@ class EngineProcess:
             with suppress(TimeoutError):
                 async with asyncio.timeout(watchdog.interval_s):
                     await asyncio.get_running_loop().sock_recv(self._lifeline, 1)
-                return f"The engine {describe_exit(self._process)}"
+                return f"{self._name} {describe_exit(self._process)}"
             if self._num_steps > num_steps:
                 watchdog.reset()
             elif silence_s := watchdog.note_silence():
                 self._process.kill()
-                return f"The engine made no step for {silence_s:g} s (see --engine-timeout)"
+                return f"{self._name} made no step for {silence_s:g} s (see --engine-timeout)"
             else:
                 if watchdog.is_overdue and not self._stall:
-                    self._stall = f"The engine has made no step for {timeout_s:g} s."
+                    self._stall = f"{self._name} has made no step for {timeout_s:g} s."
                     logger.warning("%s /health fails until it does.", self._stall)
                 self.send(Ping())
 

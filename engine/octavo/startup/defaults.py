@@ -13,18 +13,15 @@ from octavo.errors import StartupError
 from octavo.options import DTYPES, EngineOptions
 
 
-def choose_device(name: str, rank: int = 0, num_ranks: int = 1) -> torch.device:
+def choose_device(options: EngineOptions, rank: int = 0) -> torch.device:
     """With several ranks, each makes the GPU of its number the current one."""
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise StartupError("PyTorch sees no CUDA GPU: check the driver, or pass --device cpu.")
-    if num_ranks > 1:
-        if (count := torch.cuda.device_count()) < num_ranks:
-            raise StartupError(
-                f"--tensor-parallel-size {num_ranks} needs {num_ranks} GPUs, and PyTorch sees "
-                f"{count}: lower it, or check CUDA_VISIBLE_DEVICES."
-            )
+    if options.data_parallel_rank == 0:  # the others see only their own
+        _check_gpu_count(options)
+    if options.tensor_parallel_size > 1:
         torch.cuda.set_device(rank)
     if torch.cuda.get_device_capability() < (8, 0):
         raise StartupError(
@@ -43,6 +40,16 @@ def choose_device(name: str, rank: int = 0, num_ranks: int = 1) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+def _check_gpu_count(options: EngineOptions) -> None:
+    if (count := torch.cuda.device_count()) < options.num_devices:
+        sizes = {"data": options.data_parallel_size, "tensor": options.tensor_parallel_size}
+        flags = " with ".join(f"--{kind}-parallel-size {n}" for kind, n in sizes.items() if n > 1)
+        raise StartupError(
+            f"{flags} needs {options.num_devices} GPUs, and PyTorch sees {count}: "
+            "lower it, or check CUDA_VISIBLE_DEVICES."
+        )
+
+
 def choose_dtype(name: str, stored: str | None, device: torch.device) -> torch.dtype:
     if name != "auto":
         dtype: torch.dtype = getattr(torch, DTYPES[name])
@@ -55,7 +62,10 @@ def choose_dtype(name: str, stored: str | None, device: torch.device) -> torch.d
 
 
 def choose_num_threads(num_ranks: int) -> int:
-    """PyTorch counts the machine's cores, whatever a container's quota is. Ranks divide them."""
+    """PyTorch counts the machine's cores, whatever a container's quota is.
+
+    The ranks of all engines divide them.
+    """
     if num_ranks == 1 and os.environ.get("OMP_NUM_THREADS"):
         return torch.get_num_threads()
     cpus = usable_cpus()

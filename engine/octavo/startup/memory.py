@@ -40,6 +40,8 @@ def check_weights_fit(weights: Weights, device: torch.device, options: EngineOpt
         remedy += ", or pass --dtype bfloat16"
     if device.type == "cuda":
         remedy += ", or raise --gpu-memory-utilization or --tensor-parallel-size"
+    if options.data_parallel_size > 1:
+        remedy += ". Each engine of --data-parallel-size holds the whole model, with all experts"
     what = "the weights" if options.tensor_parallel_size == 1 else "a rank's weights"
     _require(weights.num_bytes, available := _available_bytes(device, options), what, remedy)
     return available - weights.num_bytes
@@ -99,7 +101,7 @@ def _available_bytes(
     device: torch.device, options: EngineOptions, step: StepBytes = _NO_STEP
 ) -> int:
     if device.type == "cpu":
-        return available_memory() // options.tensor_parallel_size
+        return available_memory() // options.num_devices
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     # The share counts tensors. The context, kernels, graphs and gaps live in what it leaves over.

@@ -8,7 +8,6 @@ proxy        gives Ray's HTTP proxy the connections of `octavo serve`
 application  the two deployments, and what they ask of Ray
 ingress      guards the API, and passes each request to a replica
 replica      the ordinary app and engine process, inside an actor
-router       tells Ray what `placement` decides
-placement    weighs a replica's cache against its load
-prefixes     the keys by which a prompt's beginning is recognised
+router       tells Ray what the engine package's `Placement` decides
+prefixes     its keys, from a request's JSON
 """

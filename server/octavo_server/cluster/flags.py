@@ -27,6 +27,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def read_args(args: argparse.Namespace) -> tuple[EngineOptions, Settings, int]:
     """The last result is the number of replicas."""
     options, settings = serve.read_args(args, partial(_check_replicas, args.num_replicas))
+    if options.data_parallel_size > 1:
+        raise StartupError(
+            "A cluster's replicas have one engine each: give --num-replicas in place of "
+            "--data-parallel-size, or use octavo serve on one machine."
+        )
     if settings.allow_runtime_lora_updating:
         raise StartupError(
             "Adapters cannot be loaded at run time in a cluster, as only one replica would get "

@@ -129,8 +129,10 @@ class Ingress:
 
 
 def _for_replica(scope: Scope) -> dict[str, Any]:
-    """The origin has been judged here, where the keys and the list of origins are known."""
-    headers = [(name, value) for name, value in scope["headers"] if name != b"origin"]
+    """The origin has been judged here, where the keys and the list of origins are known. And
+    the replica has been chosen here."""
+    settled = b"origin", b"x-data-parallel-rank"
+    headers = [(name, value) for name, value in scope["headers"] if name not in settled]
     return {name: scope[name] for name in _SCOPE_FIELDS if name in scope} | {"headers": headers}
 
 

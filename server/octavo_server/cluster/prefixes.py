@@ -1,14 +1,12 @@
 """Recognises prompts that begin alike, from a request's JSON and without a tokenizer."""
 
 import codecs
-import hashlib
 import re
 
 import msgspec
 
-_BLOCK_BYTES = 256  # of text: about one block of the KV cache
-_GROWTH = 64  # a later block is this fraction of what precedes it, so long prompts have few keys
-_MAX_BYTES = 2**20
+from octavo.dispatch.prefixes import MAX_BYTES, block_keys
+
 _ABSENT = msgspec.Raw()
 # Claude Code opens its system prompt with a line that keeps changing, and that no model is shown.
 _BILLING_LINE = re.compile(rb'x-anthropic-billing-header:[^"\\]*')
@@ -28,20 +26,11 @@ class _Prompt(msgspec.Struct):
 
 
 def prefix_keys(body: bytes, tenant: bytes = b"") -> list[bytes]:
-    """A key for each full block, which stands for all text up to its end. At most about 330.
-
-    Tenants have separate caches, so they have no keys in common.
-    """
+    """Tenants have separate caches, so they have no keys in common."""
     try:
         prompt = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=_Prompt)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return []  # a replica will say what is wrong with it
     fields = msgspec.structs.astuple(prompt)
-    text = b"".join(memoryview(field)[:_MAX_BYTES] for field in fields)[:_MAX_BYTES]
-    text = _BILLING_LINE.sub(b"", text, count=1)
-    keys, digest, start = [], hashlib.blake2b(digest_size=8, key=tenant), 0
-    while (end := start + max(_BLOCK_BYTES, start // _GROWTH)) <= len(text):
-        digest.update(text[start:end])
-        keys.append(digest.digest())
-        start = end
-    return keys
+    text = b"".join(memoryview(field)[:MAX_BYTES] for field in fields)[:MAX_BYTES]
+    return block_keys(_BILLING_LINE.sub(b"", text, count=1), tenant)

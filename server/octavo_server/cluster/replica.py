@@ -13,7 +13,7 @@ from starlette.types import Message
 
 from octavo.logs import log_to_stderr, logger
 from octavo.options import EngineOptions
-from octavo.process.client import EngineProcess
+from octavo.process.replicas import Replicas
 from octavo_server.cluster.ray_patches import keep_actor_on_loopback
 from octavo_server.commands.serve import keep_front_end_light
 from octavo_server.settings import Settings
@@ -39,7 +39,7 @@ class Replica:
         log_to_stderr()
         keep_actor_on_loopback()
         with contextlib.ExitStack() as stack:
-            process = stack.enter_context(EngineProcess(options))
+            process = stack.enter_context(Replicas(options))
             keep_front_end_light()
             from octavo_server.api.app import build_app
             from octavo_server.service import Service
@@ -83,7 +83,7 @@ class Replica:
             answering.cancel()
 
     async def metrics(self) -> tuple[int, list[Metric]]:
-        return serve.get_replica_context().rank.rank, self._service.metrics.collect()
+        return serve.get_replica_context().rank.rank, self._service.metrics[0].collect()
 
     async def fail_all(self, reason: str) -> None:
         self._service.llm.fail_all(reason)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from octavo_server.cluster.placement import Placement
+from octavo.dispatch.placement import Placement
 
 _ACCEPTANCE_S = 1  # a request that no replica has accepted by then was probably cancelled
 

@@ -157,13 +157,13 @@ def run(args: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     options, settings = read_args(args)
 
-    from octavo.process.client import EngineProcess
+    from octavo.process.replicas import Replicas
 
-    with listen(args.host, args.port) as listener, EngineProcess(options) as engine:
+    with listen(args.host, args.port) as listener, Replicas(options) as engines:
         keep_front_end_light()
         from octavo_server.lifecycle import serve
 
-        serve(listener, engine, options, settings)
+        serve(listener, engines, options, settings)
 
 
 def read_args(args: argparse.Namespace, *more_checks: Check) -> tuple[EngineOptions, Settings]:
