@@ -6,7 +6,7 @@ The engine has a process of its own, so its steps never hold up the caller's eve
 import asyncio
 import sys
 import time
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,7 @@ from octavo.guest import log_shown
 from octavo.lora.request import LoRARequest
 from octavo.outputs import OutputCollector, RequestOutput
 from octavo.pooling_params import PoolingJob, PoolingParams, need_pooling
-from octavo.process.client import EngineProcess
+from octavo.process.replicas import Replicas
 from octavo.process.watchdog import DEFAULT_TIMEOUT_S
 from octavo.sampling_params import RequestOutputKind, SamplingParams
 
@@ -37,14 +37,16 @@ class AsyncLLM:
 
     def __init__(
         self,
-        process: EngineProcess,
+        process: Replicas,
         frontend: Frontend,
-        stats: StatLogger | None = None,
+        stats: Sequence[StatLogger] = (),
         timeout_s: float = DEFAULT_TIMEOUT_S,
     ) -> None:
         self.frontend, self.threads = frontend, Threads()
         self._process, self._timeout_s = process, timeout_s
-        self._dispatcher = Dispatcher(process.send, frontend.tokenizer, stats or StatLogger())
+        senders = [each.send for each in process.processes]
+        caches = frontend.engine_options.enable_prefix_caching and frontend.info.num_blocks > 0
+        self._dispatcher = Dispatcher(senders, frontend.tokenizer, stats, caches)
         self._refusal: str | None = None  # why no more requests are taken
         self._supervisor: asyncio.Task[str] | None = None
         # By the caller's id. A request that is still being tokenized has no generation yet.
@@ -62,7 +64,7 @@ class AsyncLLM:
         """Returns once the model has loaded, or raises `StartupError`."""
         options, frontend_options = read_options(**vars(engine_args))
         with ExitStack() as stack:
-            process = stack.enter_context(EngineProcess(options))
+            process = stack.enter_context(Replicas(options))
             llm = cls(process, Frontend(options, frontend_options, process.wait_until_started))
             stack.pop_all()
         return llm
@@ -81,6 +83,7 @@ class AsyncLLM:
         priority: int = 0,
         tokenization_kwargs: None = None,
         trace_headers: Mapping[str, str] | None = None,  # Only the server sends traces.
+        data_parallel_rank: int | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields as tokens come, or as `output_kind` says. Leaving the loop aborts the request."""
         refuse_given(tokenization_kwargs=tokenization_kwargs)
@@ -91,7 +94,7 @@ class AsyncLLM:
             )
             collector = OutputCollector(request_id, prompt, plan, self.frontend.tokenizer)
             if request_id not in self._aborted_early:
-                with self.submit(plan, arrived_at) as generation:
+                with self.submit(plan, arrived_at, data_parallel_rank) as generation:
                     self._open[request_id] = generation
                     while deltas := await generation.take():
                         for delta in deltas:
@@ -186,10 +189,12 @@ class AsyncLLM:
         return self.frontend.plan(job)  # checking token ids is quicker than waking a thread
 
     @contextmanager
-    def submit(self, plan: Plan, arrived_at: float) -> Iterator[Generation]:
-        """Leaving the block aborts what still runs."""
+    def submit(
+        self, plan: Plan, arrived_at: float, rank: int | None = None
+    ) -> Iterator[Generation]:
+        """Leaving the block aborts what still runs. `rank` chooses the engine."""
         self.check_admitting()
-        generation = self._dispatcher.start(plan, arrived_at)
+        generation = self._dispatcher.start(plan, arrived_at, rank)
         try:
             yield generation
         finally:
@@ -231,7 +236,7 @@ class AsyncLLM:
 
 
 async def _supervise(
-    process: EngineProcess, dispatcher: Dispatcher, timeout_s: float, device: str
+    process: Replicas, dispatcher: Dispatcher, timeout_s: float, device: str
 ) -> str:
     """It holds no `AsyncLLM`, so that one can be collected while the loop runs."""
     failure = "The engine is no longer heard."

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from octavo.errors import StartupError
+from octavo.logs import prefix_log
 from octavo.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 
 def launch_engine(options: EngineOptions) -> AnyEngine:
+    if options.data_parallel_size > 1:
+        prefix_log(f"Engine {options.data_parallel_rank}: ")
     if options.tensor_parallel_size > 1:
         return _launch_with_workers(options)
     from octavo.distributed.rendezvous import Rendezvous

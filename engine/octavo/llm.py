@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from octavo.engine_args import read_options, refuse_given
-from octavo.errors import InvalidRequest
+from octavo.errors import InvalidRequest, StartupError
 from octavo.frontend.chat import Conversation
 from octavo.frontend.frontend import Frontend
 from octavo.frontend.inputs.builder import naming_prompt
@@ -52,6 +52,11 @@ class LLM:
     def __init__(self, model: str, **options: Any) -> None:
         import_rich()
         chosen, frontend_options = read_options(model, **options)
+        if chosen.data_parallel_size > 1:
+            raise StartupError(
+                "LLM runs one engine, so data_parallel_size must be 1: use AsyncLLM or octavo "
+                "serve, or one LLM in each process with its own CUDA_VISIBLE_DEVICES."
+            )
         self._frontend = Frontend(chosen, frontend_options, lambda: self._launch(chosen))
         self._lock = threading.Lock()
         self._pooling = None

@@ -15,3 +15,13 @@ def log_to_stderr() -> None:
     logger.propagate = False
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
+
+
+def prefix_log(prefix: str) -> None:
+    """Puts it before each line of this process, to tell them from those of others."""
+
+    def add_prefix(record: logging.LogRecord) -> bool:
+        record.msg = f"{prefix}{record.msg}"
+        return True
+
+    logger.addFilter(add_prefix)

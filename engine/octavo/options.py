@@ -35,6 +35,7 @@ DTYPES = {
     "float": "float32",
 }
 MAX_RANKS = 16  # their processes start before the devices can be counted
+MAX_DEVICES = 64  # likewise, for all engines together
 DEFAULT_MAX_IMAGES = 999
 _MOST_FOR_LORA = 1024
 _HOST = re.compile(r"[\w-]+(\.[\w-]+)*\.?|\[?[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*\]?")
@@ -59,6 +60,8 @@ class EngineOptions:
     load_format: str = "auto"
     device: str = "auto"
     tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
+    data_parallel_rank: int = 0  # the front end gives each engine its own
     dtype: str = "auto"
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
@@ -107,6 +110,7 @@ class EngineOptions:
                 raise StartupError(f"{_flag(name)} cannot be {value!r}: choose from {listed}.")
         for name in (
             "tensor_parallel_size",
+            "data_parallel_size",
             "max_model_len",
             "max_num_seqs",
             "max_num_batched_tokens",
@@ -122,6 +126,11 @@ class EngineOptions:
             raise StartupError(
                 f"--tensor-parallel-size must be at most {MAX_RANKS}, not "
                 f"{self.tensor_parallel_size}: the ranks are the devices of one machine."
+            )
+        if self.num_devices > MAX_DEVICES:
+            raise StartupError(
+                f"--data-parallel-size {self.data_parallel_size} needs {self.num_devices} devices, "
+                f"and one server takes at most {MAX_DEVICES}: for more, use octavo cluster."
             )
         for name in ("max_loras", "max_lora_rank"):
             if (value := getattr(self, name)) > _MOST_FOR_LORA:
@@ -146,6 +155,16 @@ class EngineOptions:
             )
         for modality, limit in (self.limit_mm_per_prompt or {}).items():
             _count(modality, limit)
+
+    @property
+    def num_devices(self) -> int:
+        """Of all engines together. On a CPU, the processes that share it."""
+        return self.data_parallel_size * self.tensor_parallel_size
+
+    @property
+    def sampling_seed(self) -> int | None:
+        """Each engine has its own, or all would draw the same answers to a repeated prompt."""
+        return None if self.seed is None else self.seed + (self.data_parallel_rank << 64)
 
     @property
     def has_fp8_cache(self) -> bool:

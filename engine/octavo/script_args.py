@@ -12,7 +12,7 @@ from octavo.options import EngineOptions, FrontendOptions
 from octavo.vllm_options import ENGINE_OPTIONS, SERVER_ONLY
 
 _OWN = [each.name for options in (EngineOptions, FrontendOptions) for each in fields(options)]
-_NAMES = [*_OWN, "spec_method", "spec_model", "spec_tokens", *LACKING]
+_NAMES = dict.fromkeys([*_OWN, "spec_method", "spec_model", "spec_tokens", *LACKING])
 # Scripts pass it to `dataclasses.asdict`, so each name is a field.
 _Fields: Any = make_dataclass(
     "_Fields",

@@ -37,7 +37,10 @@ def _only(*harmless_values: str | float, otherwise: str) -> VllmOption:
     return VllmOption(otherwise, "value", True, harmless_values)
 
 
-_USE_CLUSTER = "use octavo cluster --num-replicas"
+_USE_CLUSTER = (
+    "a server runs all of its --data-parallel-size engines itself, so give that flag alone, or "
+    "use octavo cluster for several machines"
+)
 _ONE_MACHINE = "a model runs on one machine, so split it with --tensor-parallel-size"
 _NO_PLUGINS = "Octavo loads no plugins, so remove it"
 _NO_HANDOVER = "caches do not move between servers, so run whole replicas with octavo cluster"
@@ -52,7 +55,10 @@ ENGINE_OPTIONS = {
     **_ignored(
         "Octavo never runs a model's own code", switches="trust_remote_code", values="code_revision"
     ),
-    **_ignored("this is always on", switches="async_scheduling enable_chunked_prefill"),
+    **_ignored(
+        "this is always on",
+        switches="aggregate_engine_logging async_scheduling enable_chunked_prefill",
+    ),
     **_ignored(
         "Octavo reads safetensors with its own loader",
         switches="allow_deprecated_quantization release_weight_page_cache "
@@ -102,7 +108,7 @@ ENGINE_OPTIONS = {
     **_ignored("each token is sent as it comes", values="stream_interval"),
     **_ignored("the queue is bounded by --max-num-queued-reqs", values="max_num_queued_tokens"),
     **_ignored(
-        "a model is split by tensor parallelism alone",
+        "a model is split by --tensor-parallel-size alone",
         switches="dcp_q_replicate enable_batch_sharded_sampling enable_dbo enable_ep_weight_filter "
         "enable_eplb enable_expert_parallel enable_hc_sp",
         values="all2all_backend all2all_timeout_seconds cp_kv_cache_interleave_size "
@@ -112,8 +118,7 @@ ENGINE_OPTIONS = {
     ),
     **_ignored(
         "Octavo starts and connects its processes itself, on one machine",
-        switches="aggregate_engine_logging disable_nccl_for_dp_synchronization "
-        "enable_shm_tensor_arena numa_bind",
+        switches="disable_nccl_for_dp_synchronization enable_shm_tensor_arena numa_bind",
         values="cpu_distributed_timeout_seconds data_parallel_address data_parallel_backend "
         "data_parallel_coordinator_startup_timeout_seconds data_parallel_rpc_port "
         "distributed_executor_backend distributed_timeout_seconds dp_sync_interval "
@@ -188,14 +193,12 @@ ENGINE_OPTIONS = {
     "prefill_context_parallel_size": _only(1, otherwise=_ONE_MACHINE),
     "nnodes": _only(1, otherwise=_ONE_MACHINE),
     "node_rank": _only(0, otherwise=_ONE_MACHINE),
-    "data_parallel_size": _only(1, otherwise=_USE_CLUSTER),
-    "data_parallel_size_local": _only(1, otherwise=_USE_CLUSTER),
-    "data_parallel_rank": _only(0, otherwise=_USE_CLUSTER),
     "data_parallel_start_rank": _only(0, otherwise=_USE_CLUSTER),
     **_refused(
         _USE_CLUSTER,
         switches="data_parallel_external_lb data_parallel_hybrid_lb "
         "data_parallel_multi_port_external_lb enable_elastic_ep",
+        values="data_parallel_rank data_parallel_size_local",
     ),
     **_refused("choose the GPUs with CUDA_VISIBLE_DEVICES", values="device_ids"),
     **_refused(
@@ -282,7 +285,7 @@ SERVER_OPTIONS = {
     ),
     **_ignored("answers are never logged", switches="enable_log_deltas enable_log_outputs"),
     **_ignored(
-        "Octavo has one engine process behind one front end",
+        "Octavo has one front end for all its engines",
         values="api_server_count data_parallel_supervisor_port dp_supervisor_probe_interval_s "
         "dp_supervisor_probe_failure_threshold dp_supervisor_probe_timeout_s",
     ),
@@ -380,7 +383,7 @@ RETIRED_OPTIONS = {
         values="tokenizer_pool_extra_config tokenizer_pool_size tokenizer_pool_type",
     ),
     **_ignored(
-        "a model is split by tensor parallelism alone",
+        "a model is split by --tensor-parallel-size alone",
         switches="eplb_log_balancedness",
         values="eplb_step_interval eplb_window_size num_redundant_experts",
     ),
@@ -452,7 +455,6 @@ SHORT_FLAGS = {
     "data_parallel_multi_port_external_lb": "-dpm",
     "data_parallel_rank": "-dpn",
     "data_parallel_rpc_port": "-dpp",
-    "data_parallel_size": "-dp",
     "data_parallel_size_local": "-dpl",
     "data_parallel_start_rank": "-dpr",
     "decode_context_parallel_size": "-dcp",

@@ -34,6 +34,7 @@ def review_options(
     Raises `StartupError` with a line for each refusal. `spell` gives an option as it was typed.
     """
     _translate_retired(given)
+    _drop_whole_shares(given)
     if str(given.get("quantization")).lower() in ("", "none"):
         given["quantization"] = None
     refusals = []
@@ -74,6 +75,15 @@ def _translate_retired(given: dict[str, Any]) -> None:
         overrides = given.get("hf_overrides") or {}
         if (value := _parsed(given.get(name))) and isinstance(value, kind):
             given |= {"hf_overrides": {name: value, **overrides}, name: None}
+
+
+def _drop_whole_shares(given: dict[str, Any]) -> None:
+    """These give a server its share of the engines. One that is not all of them is refused."""
+    size = given.get("data_parallel_size") or 1
+    if _parsed(given.get("data_parallel_size_local")) == size:
+        given["data_parallel_size_local"] = None
+    if size == 1 and _parsed(given.get("data_parallel_rank")) == 0:
+        given["data_parallel_rank"] = None
 
 
 def _why_default_will_do(name: str, value: Any) -> str | None:

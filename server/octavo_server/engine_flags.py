@@ -15,5 +15,6 @@ def engine_options(args: argparse.Namespace) -> EngineOptions:
 
 def given_options(args: argparse.Namespace) -> dict[str, Any]:
     merge_speculation(values := dict(vars(args)))
-    names = (field.name for field in dataclasses.fields(EngineOptions))
+    names = [each.name for each in dataclasses.fields(EngineOptions)]
+    names.remove("data_parallel_rank")  # vLLM's flag of that name means something else
     return {name: values[name] for name in names if values[name] is not None}

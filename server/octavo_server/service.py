@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING
 
+from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from octavo.async_llm import AsyncLLM
@@ -19,7 +20,7 @@ from octavo.frontend.job import Job
 from octavo.logs import logger
 from octavo.options import EngineOptions
 from octavo.pooling_params import PoolingJob, need_pooling
-from octavo.process.client import EngineProcess
+from octavo.process.replicas import Replicas
 from octavo.sampling_params import SamplingParams
 from octavo_server.budget import MAX_PROMPT_TOKENS, fit_to_budget
 from octavo_server.errors import ApiError
@@ -36,13 +37,14 @@ if TYPE_CHECKING:
 class Service:
     """Waits for the engine to load, and from then on lives on the event loop."""
 
-    def __init__(self, process: EngineProcess, options: EngineOptions, settings: Settings) -> None:
+    def __init__(self, process: Replicas, options: EngineOptions, settings: Settings) -> None:
         self.frontend = Frontend(options, settings, process.wait_until_started)
         self.models = ServedModels(options.model, settings, self.frontend.adapters)
-        self.metrics = Metrics(self.models.main_name, self.frontend.info)
+        name = self.models.main_name
+        self.metrics = [Metrics(name, info, rank) for rank, info in enumerate(process.infos)]
         self.llm = AsyncLLM(process, self.frontend, self.metrics, settings.engine_timeout)
-        if self.frontend.info.lora:
-            self.metrics.watch_adapters(options.max_loras, self.llm.adapters_in_use)
+        if self.frontend.info.lora:  # as in vLLM, one series stands for all engines
+            self.metrics[0].watch_adapters(options.max_loras, self.llm.adapters_in_use)
         self.num_open = 0  # choices, from their job's arrival until its answer has been sent
         self.settings = settings
         self._tracer: Tracer | None = None
@@ -115,7 +117,7 @@ class Service:
 
     @contextmanager
     def _submitted(self, plan: Plan, arrived_at: float, scope: Scope) -> Iterator[Generation]:
-        with self.llm.submit(plan, arrived_at) as generation:
+        with self.llm.submit(plan, arrived_at, _asked_rank(scope)) as generation:
             try:
                 yield generation
             except BaseException as error:
@@ -140,6 +142,14 @@ class Service:
             yield
         finally:
             self.num_open -= num_choices
+
+
+def _asked_rank(scope: Scope) -> int | None:
+    """The engine that a router has chosen. As in vLLM, a value that is no number is ignored."""
+    try:
+        return int(Headers(scope=scope).get("x-data-parallel-rank", ""))
+    except ValueError:
+        return None
 
 
 def _for_log(source: object) -> object:

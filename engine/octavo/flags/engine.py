@@ -64,6 +64,13 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="split the model over this many GPUs (default: 1)",
     )
+    add(
+        "--data-parallel-size",
+        "-dp",
+        type=int,
+        metavar="N",
+        help="run this many engines, each with the whole model on its own GPUs (default: 1)",
+    )
     add("--dtype", choices=list(DTYPES), help="of weights and activations")
     add(
         "--quantization",

@@ -72,7 +72,7 @@ def starting() -> Iterator[None]:
 def _start(
     checkpoint: Checkpoint, options: EngineOptions, ranks: Rendezvous, stack: ExitStack
 ) -> Started:
-    device = choose_device(options.device, ranks.rank, ranks.num_ranks)
+    device = choose_device(options, ranks.rank)
     pooling = backend = None
     if is_pooling(checkpoint, options):
         if options.model_impl == "transformers":
@@ -101,7 +101,7 @@ def _start(
 
     shard, files = ranks.join(device), find_files()
     # The number of threads affects rounding, and all ranks must choose the same experts.
-    torch.set_num_threads(*ranks.minimum(choose_num_threads(ranks.num_ranks)))
+    torch.set_num_threads(*ranks.minimum(choose_num_threads(options.num_devices)))
     max_num_seqs, max_num_tokens = ranks.minimum(*choose_batch_limits(options, device, longest))
     weights = family.weights(dtype, device, quantization, files, shard)
     target = Target(options, family, weights, files, spare_bytes)
@@ -120,7 +120,7 @@ def _start(
     cache = registry.place()
     # The warm-up's pool has two blocks. With one it would have other strides, and other kernels.
     cache.allocate(2, 2)
-    runner = ModelRunner(model, cache, shard, max_num_tokens, options.seed)
+    runner = ModelRunner(model, cache, shard, max_num_tokens, options.sampling_seed)
     ranks.before_disconnect(runner.close)
     runner.pooler = pooling.declare(model, weights, max_num_seqs) if pooling else None
     lora = None

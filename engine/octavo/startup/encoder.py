@@ -37,7 +37,7 @@ def start_encoder(checkpoint: Checkpoint, options: EngineOptions) -> EncoderEngi
             f"{checkpoint.name} is an encoder, which cannot generate: drop --runner."
         )
     check_pooling_options(options)
-    device, spec = choose_device(options.device), read_spec(checkpoint, options)
+    device, spec = choose_device(options), read_spec(checkpoint, options)
     fields = checkpoint.read_json("config.json") | {"architectures": None}
     config = config_from(fields, checkpoint.name, ENCODERS)
     # bfloat16 would cost an embedding three bits, and a post-norm model needs none of its range.
@@ -51,7 +51,7 @@ def start_encoder(checkpoint: Checkpoint, options: EngineOptions) -> EncoderEngi
     memory.check_weights_fit(outline, device, options)
     report_pooling(spec, config.hidden_size)
 
-    torch.set_num_threads(choose_num_threads(1))
+    torch.set_num_threads(choose_num_threads(options.num_devices))
     files = [] if options.load_format == "dummy" else checkpoint.weight_files()
     weights = config.weights(dtype, device, quantization, files)
     if spec.has_classifier:

@@ -7,7 +7,7 @@ from octavo_server.api.description import failing
 from octavo_server.api.openai.answers import ErrorResponse
 from octavo_server.api.schema import ResponseModel
 from octavo_server.api.sending import service_of
-from octavo_server.metrics import CONTENT_TYPE
+from octavo_server.metrics import CONTENT_TYPE, render
 
 router = APIRouter()
 
@@ -26,7 +26,7 @@ async def health(request: Request) -> Response:
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """Prometheus metrics, under vLLM's names."""
-    return Response(service_of(request).metrics.render(), media_type=CONTENT_TYPE)
+    return Response(render(service_of(request).metrics), media_type=CONTENT_TYPE)
 
 
 @router.get("/version", responses=failing(ErrorResponse, 401, 403))

@@ -27,7 +27,7 @@ def main(args: argparse.Namespace) -> None:
     options = replace(engine_options(args), skip_tokenizer_init=True)
     checkpoint = Checkpoint.of(options)
     family = read_family(checkpoint)
-    device = choose_device(options.device)
+    device = choose_device(options)
     dtype = choose_dtype(options.dtype, family.dtype, device)
     built = family.build_on_meta(dtype, read_quantization(checkpoint, options.quantization, device))
     model = ModelCost.of(*built, family, fp8_keys=options.has_fp8_cache)
