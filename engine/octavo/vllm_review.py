@@ -35,6 +35,7 @@ def review_options(
     """
     _translate_retired(given)
     _translate_offloading(given)
+    _drop_whole_shares(given)
     if str(given.get("quantization")).lower() in ("", "none"):
         given["quantization"] = None
     refusals = []
@@ -86,6 +87,15 @@ def _translate_offloading(given: dict[str, Any]) -> None:
         }:
             given["kv_offloading_size"] = given.get("kv_offloading_size") or size / 2**30
             given["kv_transfer_config"] = None
+
+
+def _drop_whole_shares(given: dict[str, Any]) -> None:
+    """These give a server its share of the engines. One that is not all of them is refused."""
+    size = given.get("data_parallel_size") or 1
+    if _parsed(given.get("data_parallel_size_local")) == size:
+        given["data_parallel_size_local"] = None
+    if size == 1 and _parsed(given.get("data_parallel_rank")) == 0:
+        given["data_parallel_rank"] = None
 
 
 def _why_default_will_do(name: str, value: Any) -> str | None:
