@@ -61,15 +61,23 @@ def serve(
     config.load()
     config.ssl = tls_context(settings)  # uvicorn's own would prompt for a key's password
     _allow_many_connections()
+    prepare_collector()
+    failure = uvloop.run(_run(_HttpServer(config), listener, service, settings))
+    wind_up(service)
+    if failure:
+        raise SystemExit(f"octavo: {failure}")
+
+
+def prepare_collector() -> None:
     gc.freeze()  # or each full collection would walk every imported module
     gc.set_threshold(20_000)  # tokens make many objects, which die young and form no cycles
-    failure = uvloop.run(_run(_HttpServer(config), listener, service, settings))
+
+
+def wind_up(service: Service) -> None:
     service.flush_traces()
     for child in psutil.Process().children():  # a grammar's trial would hold up the exit
         with contextlib.suppress(psutil.NoSuchProcess):
             child.kill()
-    if failure:
-        raise SystemExit(f"octavo: {failure}")
 
 
 async def _run(
