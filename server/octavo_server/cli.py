@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import octavo
 from octavo.errors import StartupError
 from octavo.streams import reopen_closed_streams
+from octavo_server.batch import command as batch
 from octavo_server.cluster import command as cluster
 from octavo_server.cluster import flags as cluster_flags
 from octavo_server.commands import bench, chat, serve
@@ -47,6 +48,7 @@ def parse_args(words: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     configurable: dict[str, tuple[argparse.ArgumentParser, _AddFlags, ReadArgs]] = {
         "serve": (serve.add_parser(commands), serve.add_flags, serve.read_args),
+        "run-batch": (batch.add_parser(commands), batch.add_flags, batch.read_args),
         "cluster": (cluster.add_parser(commands), cluster_flags.add_flags, cluster_flags.read_args),
     }
     chat.add_parser(commands)

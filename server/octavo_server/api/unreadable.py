@@ -31,10 +31,6 @@ _UNFINISHED = re.compile(
 _LONE_SURROGATE = re.compile(
     rb"\\u(?i:d[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f]..)"  # a first half, or a second
 )
-_CUT_SHORT = (
-    "The body is cut short: it ends inside its JSON, after {} bytes. "
-    "A bracket or a quote is missing, or Content-Length is too small."
-)
 
 
 def check_is_plain(content: bytearray, headers: Headers) -> None:
@@ -57,7 +53,7 @@ def explain_syntax(content: bytearray, headers: Headers, error: Exception) -> st
         json.loads(content.decode(), parse_constant=_refuse_constant, parse_int=float)
     except UnicodeDecodeError as cause:
         if cause.reason == "unexpected end of data":
-            return _CUT_SHORT.format(len(content))
+            return _cut_short(content, headers)
         declared = re.search(r"charset=\W?([\w-]{1,40})", headers.get("content-type", ""), re.I)
         label = f" (its declared charset is {declared[1]})" if declared else ""
         byte = f"0x{content[cause.start]:02x}"
@@ -66,7 +62,7 @@ def explain_syntax(content: bytearray, headers: Headers, error: Exception) -> st
         if cause.msg.startswith("Unterminated") or (
             cause.msg != "Extra data" and _UNFINISHED.match(cause.doc, cause.pos)
         ):
-            return _CUT_SHORT.format(len(content))
+            return _cut_short(content, headers)
         place = f"line {cause.lineno}, column {cause.colno}"
         near = cause.doc[max(cause.pos - 10, 0) : cause.pos + 10]
         return f"The body is not valid JSON: {_in_plain_words(cause)} at {place}, near {near!r}."
@@ -78,6 +74,14 @@ def explain_syntax(content: bytearray, headers: Headers, error: Exception) -> st
             "a text was cut in the middle of a character, such as an emoji."
         )
     return f"The body is not valid JSON: {error}."
+
+
+def _cut_short(content: bytearray, headers: Headers) -> str:
+    other_cause = ", or Content-Length is too small" if "content-length" in headers else ""
+    return (
+        f"The body is cut short: it ends inside its JSON, after {len(content)} bytes. "
+        f"A bracket or a quote is missing{other_cause}."
+    )
 
 
 def _in_plain_words(error: json.JSONDecodeError) -> str:
