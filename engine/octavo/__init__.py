@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from octavo.async_llm import AsyncLLM as AsyncLLM
+    from octavo.errors import EngineAsleepError as EngineAsleepError
     from octavo.errors import EngineDeadError as EngineDeadError
     from octavo.errors import EngineGenerateError as EngineGenerateError
     from octavo.errors import InvalidRequest as InvalidRequest
@@ -62,6 +63,7 @@ _MODULES = {
     "StartupError": "errors",
     "EngineGenerateError": "errors",
     "EngineDeadError": "errors",
+    "EngineAsleepError": "errors",
 }
 # vLLM's names for what is one class here.
 _ALIASES = {"AsyncLLMEngine": "AsyncLLM"} | {

@@ -10,6 +10,8 @@ from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequenc
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
+from octavo.control import calls
+from octavo.dispatch.controller import Controller
 from octavo.dispatch.dispatcher import Dispatcher
 from octavo.dispatch.generation import Generation
 from octavo.dispatch.stats import StatLogger
@@ -47,6 +49,7 @@ class AsyncLLM:
         senders = [each.send for each in process.processes]
         caches = frontend.engine_options.enable_prefix_caching and frontend.info.num_blocks > 0
         self._dispatcher = Dispatcher(senders, frontend.tokenizer, stats, caches)
+        self.controller = Controller(process.send_to_all, len(senders), self._dispatcher)
         self._refusal: str | None = None  # why no more requests are taken
         self._supervisor: asyncio.Task[str] | None = None
         # By the caller's id. A request that is still being tokenized has no generation yet.
@@ -93,6 +96,7 @@ class AsyncLLM:
                 "ordinary", self.frontend.plan_prompts, *arguments
             )
             collector = OutputCollector(request_id, prompt, plan, self.frontend.tokenizer)
+            await self.controller.admit(lambda: request_id in self._aborted_early)
             if request_id not in self._aborted_early:
                 with self.submit(plan, arrived_at, data_parallel_rank) as generation:
                     self._open[request_id] = generation
@@ -126,6 +130,7 @@ class AsyncLLM:
         )
         with self._opened(request_id) as arrived_at:
             plan = await self.threads.run("ordinary", pooling.plan, job)
+            await self.controller.admit(lambda: request_id in self._aborted_early)
             if request_id in self._aborted_early:
                 return
             with self.submit(plan, arrived_at) as generation:
@@ -156,6 +161,7 @@ class AsyncLLM:
                 self._dispatcher.abort(generation)
             elif each in self._open:
                 self._aborted_early.add(each)
+                self.controller.notify()
 
     def shutdown(self) -> None:
         """Ends the engine's process. Open and later requests raise `EngineDeadError`."""
@@ -178,6 +184,57 @@ class AsyncLLM:
         if stall := self._process.describe_stall():
             raise EngineDeadError(stall)
 
+    # For trainers. `mode` says whether open requests "abort", "wait" until they end, or "keep".
+
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Empties it and its host tier. It fails beside running requests, unless it resets them."""
+        return await self._live_controller().call(calls.ResetPrefixCache(reset_running_requests))
+
+    async def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """Frees the devices. Level 1 keeps the weights on the host, and level 2 drops them."""
+        await self._live_controller().sleep(calls.sleep_call(level), mode)
+
+    async def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Takes back the memory of "weights", of "kv_cache", or by default of both."""
+        await self._live_controller().call(calls.wake_up_call(tags))
+
+    async def is_sleeping(self) -> bool:
+        return any(each.level for each in self.controller.outcomes)
+
+    async def load_weights(self, named_tensors: calls.NamedTensors) -> None:
+        """Replaces some or all of the weights. Open requests go on from their tokens with those."""
+        await self._live_controller().load_weights(calls.load_calls(named_tensors))
+
+    async def collective_rpc(
+        self, method: str, timeout: float | None = None, args: Any = (), kwargs: Any = None
+    ) -> list[None]:
+        """Only "reload_weights", which reads the model's files again."""
+        await self._live_controller().call(calls.rpc_call(method, args, kwargs))
+        return [None]
+
+    async def pause_generation(
+        self,
+        *,
+        mode: str = "abort",
+        wait_for_inflight_requests: bool = False,
+        clear_cache: bool = True,
+    ) -> None:
+        """New requests wait until `resume_generation`."""
+        mode = "wait" if wait_for_inflight_requests else mode
+        await self._live_controller().pause(mode, clear_cache)
+
+    async def resume_generation(self) -> None:
+        await self._live_controller().resume()
+
+    async def is_paused(self) -> bool:
+        return self.controller.is_paused
+
+    def _live_controller(self) -> Controller:
+        self.check_admitting()  # which also has the engines' answers heard on this loop
+        return self.controller
+
     # The server's side, which also has conversations, tools and several prompts in a request.
 
     async def plan(self, job: Job, lane: Lane) -> Plan:
@@ -192,7 +249,7 @@ class AsyncLLM:
     def submit(
         self, plan: Plan, arrived_at: float, rank: int | None = None
     ) -> Iterator[Generation]:
-        """Leaving the block aborts what still runs. `rank` chooses the engine."""
+        """Await `controller.admit` first. Leaving the block aborts what still runs."""
         self.check_admitting()
         generation = self._dispatcher.start(plan, arrived_at, rank)
         try:
@@ -212,6 +269,7 @@ class AsyncLLM:
         """Requests that have not reached the engine are refused too."""
         self._refusal = reason
         self.threads.refuse_all(reason)
+        self.controller.fail(reason)
 
     def fail_all(self, reason: str) -> None:
         self.stop_admitting(reason)
@@ -230,21 +288,24 @@ class AsyncLLM:
             self.threads.change_loop()
             device = self.frontend.info.device
             self._supervisor = asyncio.create_task(
-                _supervise(self._process, self._dispatcher, self._timeout_s, device)
+                _supervise(
+                    self._process, self._dispatcher, self.controller, self._timeout_s, device
+                )
             )
         return self._supervisor
 
 
 async def _supervise(
-    process: Replicas, dispatcher: Dispatcher, timeout_s: float, device: str
+    process: Replicas, dispatcher: Dispatcher, controller: Controller, timeout_s: float, device: str
 ) -> str:
     """It holds no `AsyncLLM`, so that one can be collected while the loop runs."""
     failure = "The engine is no longer heard."
     try:
         async with asyncio.TaskGroup() as group:
-            listening = group.create_task(process.listen(dispatcher.on_step))
+            listening = group.create_task(process.listen(controller.on_step))
             failure = f"{await process.wait_until_failed(timeout_s, device)} while serving."
             listening.cancel()
+            controller.fail(failure)
     finally:
         dispatcher.fail_all(failure)
     return failure

@@ -209,7 +209,7 @@ class LLM:
         self._call([calls.wake_up_call(tags)])
 
     def is_sleeping(self) -> bool:
-        return bool(self._outcome.asleep)
+        return self._outcome.level > 0
 
     def load_weights(self, named_tensors: calls.NamedTensors) -> None:
         """Replaces some or all of the weights, and empties the prefix cache."""

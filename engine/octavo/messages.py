@@ -15,7 +15,7 @@ from octavo.lora.adapter import Adapter
 
 MAX_LOGPROBS = 20
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 def token_array(tokens: Iterable[int]) -> "array[int]":

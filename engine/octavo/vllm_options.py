@@ -204,7 +204,10 @@ ENGINE_OPTIONS = {
     **_refused(
         _NO_HANDOVER, switches="mm_encoder_only", values="ec_transfer_config kv_transfer_config"
     ),
-    **_ignored("an engine can always sleep", switches="enable_sleep_mode"),
+    **_ignored(
+        "an engine can always sleep, and --enable-training-routes lets clients ask it to",
+        switches="enable_sleep_mode",
+    ),
     **_refused(
         "an engine cannot be saved, so start another", switches="checkpoint_prepare_on_startup"
     ),

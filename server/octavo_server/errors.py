@@ -1,6 +1,7 @@
 """A request's failure, apart from the shape that each protocol gives it."""
 
 from octavo.errors import (
+    EngineAsleepError,
     EngineDeadError,
     EngineGenerateError,
     InvalidRequest,
@@ -28,8 +29,9 @@ class ApiError(Exception):
                 return error
             case InvalidRequest():
                 return cls(400, str(error), error.param, error.overflow)
-        return cls(503 if isinstance(error, EngineDeadError | OverloadedError) else 500, str(error))
+        return cls(503 if isinstance(error, _UNAVAILABLE) else 500, str(error))
 
 
+_UNAVAILABLE = EngineAsleepError, EngineDeadError, OverloadedError
 # Their messages are meant for the client.
-REQUEST_ERRORS = ApiError, InvalidRequest, EngineGenerateError, EngineDeadError, OverloadedError
+REQUEST_ERRORS = ApiError, InvalidRequest, EngineGenerateError, *_UNAVAILABLE

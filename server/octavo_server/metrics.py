@@ -13,9 +13,10 @@ from itertools import accumulate
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
+from octavo.control.calls import Outcome
 from octavo.dispatch.stats import StatLogger, Timeline
 from octavo.messages import Update
-from octavo.reports import DraftStats, EngineInfo, EngineStats
+from octavo.reports import DraftStats, EngineInfo, EngineStats, HostStats
 
 CONTENT_TYPE = CONTENT_TYPE_PLAIN_0_0_4
 
@@ -32,6 +33,7 @@ def _one_two_five(lowest_power: int, highest_power: int) -> list[float]:
 _TOKEN_GAPS_S = sorted([*_one_two_five(-3, 1), 0.0005, 0.0075, 0.015, 0.03, 0.075, 0.15, 0.3])
 _DURATIONS_S = _one_two_five(-3, 3)
 _TOKEN_COUNTS = _one_two_five(0, 5)
+_SLEEP_STATES = "awake", "weights_offloaded", "discard_all"  # by level
 
 
 class _Families(list[Metric]):
@@ -77,7 +79,7 @@ class Metrics(StatLogger):
         self.num_prompt_tokens = 0
         self.num_output_tokens = 0
         self._labels = {"engine": str(rank), "model_name": model_name}
-        self._info = info
+        self._info, self._sleep_state = info, _SLEEP_STATES[0]
         self._adapters: tuple[int, _AdaptersInUse] | None = None
         self._finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self.histograms: list[_Histogram] = []
@@ -103,6 +105,9 @@ class Metrics(StatLogger):
 
     def record_step(self, stats: EngineStats) -> None:
         self.engine = stats
+
+    def record_outcome(self, outcome: Outcome) -> None:
+        self._sleep_state = _SLEEP_STATES[outcome.level]
 
     def record_update(self, timeline: Timeline, update: Update, now: float) -> None:
         if start := update.start:
@@ -157,6 +162,9 @@ class Metrics(StatLogger):
         yield from self._of_drafts(
             engine.drafts or DraftStats(0, 0, (0,) * max(info.max_drafts, 1))
         )
+        yield from self._of_host_tier(engine.host) if engine.host else ()
+        states = [(labels | {"sleep_state": x}, int(x == self._sleep_state)) for x in _SLEEP_STATES]
+        yield _family("engine_sleep_state", "Whether and how the engine sleeps.", states)
         shape = {"block_size": str(info.block_size), "num_gpu_blocks": str(info.num_blocks)}
         shape["engine"] = labels["engine"]
         yield _family("cache_config_info", "The shape of the KV cache.", [(shape, 1)])
@@ -165,6 +173,17 @@ class Metrics(StatLogger):
             lora = {"running_lora_adapters": running, "waiting_lora_adapters": waiting}
             lora["max_lora"] = str(self._adapters[0])
             yield _family("lora_requests_info", "The adapters in use.", [(lora, time.time())])
+
+    def _of_host_tier(self, host: HostStats) -> Iterator[Metric]:
+        missed = self.engine.prefix_query_tokens - self.engine.prefix_hit_tokens + host.hit_tokens
+        for name, meaning, value in (
+            ("external_prefix_cache_queries_total", "Tokens that the device lacked.", missed),
+            ("external_prefix_cache_hits_total", "Tokens found on the host.", host.hit_tokens),
+            ("kv_offload_cpu_cache_usage_perc", "Share of the host tier filled.", host.usage),
+            ("kv_offload_store_bytes_total", "Bytes copied to the host.", host.stored_bytes),
+            ("kv_offload_load_bytes_total", "Bytes copied back from it.", host.loaded_bytes),
+        ):
+            yield _family(name, meaning, [(self._labels, value)])
 
     def _of_drafts(self, drafts: DraftStats) -> Iterator[Metric]:
         for name, meaning, value in (

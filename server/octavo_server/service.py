@@ -72,6 +72,7 @@ class Service:
                 raise _in_clients_words(error, job.field_names) from None
         with self._admitted(len(plan.requests)):
             self._log_request(plan, job.source)
+            await self.llm.controller.admit()
             with self._submitted(
                 dataclasses.replace(plan, model=name), arrived_at, scope
             ) as generation:
@@ -91,8 +92,11 @@ class Service:
             plan = await self.llm.threads.run(lane, pooling.plan, job, MAX_PROMPT_TOKENS)
             plan = dataclasses.replace(plan, model=name)
             self._log_request(plan, job.inputs[:100])
+            await self.llm.controller.admit()
             with self._submitted(plan, arrived_at, scope) as generation:
                 pooled = await generation.take_pooled()
+            if len(pooled) < len(plan.requests):
+                raise ApiError(503, "The request was aborted by a pause: send it again.")
             yield plan, pooled
 
     def check_trusted(self, source: object) -> None:

@@ -53,6 +53,7 @@ class Settings(FrontendOptions):
     served_model_name: Sequence[str] = ()
     lora_modules: Sequence[tuple[str, str]] = ()  # names and paths
     allow_runtime_lora_updating: bool = False
+    enable_training_routes: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -105,8 +106,9 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     values["root_path"] = f"/{(args.root_path or '').strip('/')}".rstrip("/")
     values["lora_modules"] = tuple(chain(*args.lora_modules or ()))
     if args.allow_runtime_lora_updating is None and args.enable_lora:
-        variable = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "")
-        values["allow_runtime_lora_updating"] = variable.strip().lower() in ("1", "true")
+        values["allow_runtime_lora_updating"] = _is_set("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+    if args.enable_training_routes is None:
+        values["enable_training_routes"] = _is_set("VLLM_SERVER_DEV_MODE")
     parser = (args.structured_outputs_config or {}).get("reasoning_parser")
     if parser and isinstance(parser, str) and not args.reasoning_parser:
         values["reasoning_parser"] = parser
@@ -119,6 +121,10 @@ def check_adapter_name(name: str) -> None:
         raise StartupError(
             f"An adapter cannot be named {name!r:.100}: use up to 256 characters, and no comma."
         )
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true")
 
 
 def _given_keys(from_flag: list[str] | None) -> list[str] | None:

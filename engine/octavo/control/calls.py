@@ -16,15 +16,15 @@ WEIGHTS, KV_CACHE = TAGS = "weights", "kv_cache"
 _BATCH_BYTES = 256 << 20
 
 
-class Sleep(Struct, tag=True):
+class Sleep(Struct, array_like=True, tag=True):
     level: int  # 1 keeps the weights on the host, and 2 drops them
 
 
-class WakeUp(Struct, tag=True):
+class WakeUp(Struct, array_like=True, tag=True):
     tags: frozenset[str]
 
 
-class LoadWeights(Struct, tag=True):
+class LoadWeights(Struct, array_like=True, tag=True):
     tensors: Any  # by name; between processes, the bytes of a safetensors file
 
     def packed(self) -> "LoadWeights":
@@ -42,19 +42,19 @@ class LoadWeights(Struct, tag=True):
         return load(self.tensors) if isinstance(self.tensors, bytes) else self.tensors
 
 
-class ReloadWeights(Struct, tag=True):
+class ReloadWeights(Struct, array_like=True, tag=True):
     """From the model's files."""
 
 
-class Derive(Struct, tag=True):
+class Derive(Struct, array_like=True, tag=True):
     """Makes what is computed from the weights. It comes once, after any number of updates."""
 
 
-class ResetPrefixCache(Struct, tag=True):
+class ResetPrefixCache(Struct, array_like=True, tag=True):
     preempts: bool  # or else it fails while requests run
 
 
-class Freeze(Struct, tag=True):
+class Freeze(Struct, array_like=True, tag=True):
     """Whether the engine's requests stand still."""
 
     is_frozen: bool
@@ -67,7 +67,7 @@ Call = RankCall | ResetPrefixCache | Freeze
 class Outcome(Struct, frozen=True):
     succeeded: bool = True
     error: str | None = None  # why the call was refused
-    asleep: frozenset[str] = frozenset()  # the tags that are
+    level: int = 0  # of its sleep; 0 once all of it is awake
     obstacle: str | None = None  # why the engine cannot generate now
 
 

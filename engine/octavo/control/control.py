@@ -49,7 +49,7 @@ class Control:
             succeeded, error = False, str(refusal)
         obstacle = self._residence.obstacle
         self.may_step = not (self._is_frozen or obstacle)
-        return Outcome(succeeded, error, self._residence.asleep, obstacle)
+        return Outcome(succeeded, error, self._residence.level, obstacle)
 
     def prepare(self) -> None:
         """Call this before a step."""

@@ -18,7 +18,6 @@ from torch import Tensor, UntypedStorage
 from octavo.cgroups import available_memory
 from octavo.control.calls import (
     KV_CACHE,
-    TAGS,
     WEIGHTS,
     Derive,
     LoadWeights,
@@ -46,6 +45,7 @@ class Parts(NamedTuple):
     capture_graphs: Callable[[], None] = lambda: None
     drop_graphs: Callable[[], None] = lambda: None
     forget: Callable[[], None] = lambda: None  # what else has been computed from the weights
+    read_tensors: Callable[[], dict[str, Tensor]] | None = None  # if the weights cannot load alone
 
 
 class Residence:
@@ -72,8 +72,8 @@ class Residence:
         self.has_changed = False
 
     @property
-    def asleep(self) -> frozenset[str]:
-        return frozenset(self._absent)
+    def level(self) -> int:
+        return (2 if self._missing else 1) if self._absent else 0
 
     @property
     def obstacle(self) -> str | None:
@@ -93,7 +93,7 @@ class Residence:
                 case Sleep(level):
                     self._sleep(level)
                 case WakeUp(tags):
-                    self._wake_up(tags & self.asleep)
+                    self._wake_up(tags.intersection(self._absent))
                 case LoadWeights():
                     self._load(call.unpacked())
                 case ReloadWeights():
@@ -127,7 +127,8 @@ class Residence:
             present = {each: size for each, size in present.items() if each in dropped}
         elif not absent:
             self._save({each: size for each, size in present.items() if each not in dropped})
-        self._drop(dropped)
+        self._saved = {each: copy for each, copy in self._saved.items() if each not in dropped}
+        self._missing |= self._trained if level == 2 else set()
         self._absent[WEIGHTS] = absent | _give_up(present)
 
     def _replaceable(self, sizes: dict[UntypedStorage, int]) -> set[UntypedStorage]:
@@ -137,12 +138,6 @@ class Residence:
             for part in _parts_of(self._weights.parameters[name].target):
                 filled[part.untyped_storage()] += part.nbytes
         return {each for each, size in sizes.items() if filled[each] >= size}
-
-    def _drop(self, storages: set[UntypedStorage]) -> None:
-        self._saved = {each: copy for each, copy in self._saved.items() if each not in storages}
-        for name, parameter in self._weights.parameters.items():
-            if any(part.untyped_storage() in storages for part in _parts_of(parameter.target)):
-                self._missing.add(name)
 
     def _save(self, sizes: dict[UntypedStorage, int]) -> None:
         total = sum(sizes.values())
@@ -171,7 +166,7 @@ class Residence:
                     storage.resize_(size)
                     if storage in self._saved:
                         _bytes_of(storage).copy_(self._saved[storage], non_blocking=True)
-            if tags == self.asleep:
+            if tags == self._absent.keys():
                 with self._together():
                     self._parts.capture_graphs()
         except InvalidRequest:
@@ -179,7 +174,7 @@ class Residence:
             _give_up(sizes)
             release_memory()
             raise
-        self._absent = {tag: self._absent[tag] for tag in TAGS if tag in self.asleep - tags}
+        self._absent = {tag: sizes for tag, sizes in self._absent.items() if tag not in tags}
         if WEIGHTS in tags:
             self._saved = {}
 
@@ -195,6 +190,11 @@ class Residence:
                 self._missing.remove(name)
 
     def _reload(self) -> None:
+        if self._parts.read_tensors:
+            with self._together():
+                tensors = self._parts.read_tensors()
+            self._load(tensors)
+            return
         with self._together():
             self._check_awake()
             self._weights.reopen(self._find_files())

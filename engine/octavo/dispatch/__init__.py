@@ -1,5 +1,6 @@
 """What `AsyncLLM` runs on the event loop. It knows no protocol.
 
+controller  pauses the engines, puts them to sleep and gives them weights
 dispatcher  sends plans to the engines' processes, and routes each step's updates back
 generation  one plan in flight, which gives out a delta for each token
 placement   weighs a replica's cache against its load, for -dp and for the cluster

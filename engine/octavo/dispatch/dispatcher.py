@@ -16,7 +16,7 @@ from octavo.frontend.output.choice import Choice
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.logs import logger
 from octavo.lora.adapter import Adapter
-from octavo.messages import Update
+from octavo.messages import Start, Update
 from octavo.process.wire import Abort, Add, Command, DropAdapter, Pause, Resume, Step
 
 MAX_OPEN_PIXEL_BYTES = 4 << 30  # A small file can hold many pixels, so bodies do not bound this.
@@ -74,6 +74,19 @@ class Dispatcher:
             self._retire(generation, choice, "abort", time.monotonic())
         generation.end(failure)
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._running
+
+    def cut_short(self) -> None:
+        """Ends every choice where it is. Its reader gets a last delta that says "abort"."""
+        now = time.monotonic()
+        for request_id, (generation, choice) in list(self._running.items()):
+            self._engines[generation.rank].send(Abort([request_id]))
+            start = None if choice.answer.num_tokens else Start(0, 0.0, None, None)
+            generation.deliver(choice.push(Update(request_id, None, "abort", start=start)))
+            self._retire(generation, choice, "abort", now)
+
     def fail_all(self, reason: str) -> None:
         for generation in {generation for generation, _ in self._running.values()}:
             self.abort(generation, partial(EngineDeadError, reason))
@@ -81,6 +94,8 @@ class Dispatcher:
     def on_step(self, rank: int, step: Step) -> None:
         now, engine = time.monotonic(), self._engines[rank]
         engine.stats.record_step(step.stats)
+        if step.outcome:
+            engine.stats.record_outcome(step.outcome)
         while self._dropped_adapters:
             self._send_to_all(DropAdapter(self._dropped_adapters.pop()))
         served: set[Generation] = set()

@@ -2,6 +2,7 @@
 
 import time
 
+from octavo.control.calls import Outcome
 from octavo.messages import Update
 from octavo.reports import EngineStats
 
@@ -30,6 +31,9 @@ class StatLogger:
 
     def record_step(self, stats: EngineStats) -> None:
         """Comes before the step's updates."""
+
+    def record_outcome(self, outcome: Outcome) -> None:
+        """Of a trainer's call."""
 
     def record_update(self, timeline: Timeline, update: Update, now: float) -> None:
         """The updates of one step have the same `now`."""

@@ -18,6 +18,7 @@ import zmq
 
 from octavo.child_options import pack_options
 from octavo.children import EXIT_TIMEOUT_S, describe_exit
+from octavo.control.calls import Call
 from octavo.errors import StartupError
 from octavo.logs import logger
 from octavo.options import EngineOptions
@@ -59,7 +60,7 @@ class EngineProcess:
         arguments = command, environment, far_end, spawned, self._closed
         threading.Thread(target=_keep, args=arguments, daemon=True).start()
         self._process = spawned.result()
-        self._num_steps = 0
+        self._num_steps = self._num_calls = 0
         self._stall: str | None = None
         self.send(Ping())
 
@@ -96,6 +97,7 @@ class EngineProcess:
 
     def send(self, command: Command) -> None:
         if not self._closed.is_set():
+            self._num_calls += isinstance(command, Call)
             self._commands.send(msgspec.msgpack.encode(command))
 
     async def listen(self, on_step: Callable[[Step], None]) -> NoReturn:
@@ -110,7 +112,9 @@ class EngineProcess:
                         await has_changed.wait()
                     self._num_steps += 1
                     self._stall = None
-                    on_step(decode(reports.recv()))
+                    step = decode(reports.recv())
+                    self._num_calls -= step.outcome is not None
+                    on_step(step)
                 await asyncio.sleep(0)
         finally:
             loop.remove_reader(descriptor)
@@ -129,7 +133,7 @@ class EngineProcess:
                 async with asyncio.timeout(watchdog.interval_s):
                     await asyncio.get_running_loop().sock_recv(self._lifeline, 1)
                 return f"{self._name} {describe_exit(self._process)}"
-            if self._num_steps > num_steps:
+            if self._num_steps > num_steps or self._num_calls:  # Reading weights takes minutes.
                 watchdog.reset()
             elif silence_s := watchdog.note_silence():
                 self._process.kill()

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from octavo.child_options import unpack_options
 from octavo.children import die_with_parent, freeze_objects
+from octavo.control.calls import Call
 from octavo.errors import StartupError
 from octavo.launch import launch_engine
 from octavo.logs import log_to_stderr, logger
@@ -65,8 +66,12 @@ def _serve(engine: "AnyEngine", commands: zmq.Socket, reports: zmq.Socket) -> No
     decode, encode = msgspec.msgpack.Decoder(Command).decode, msgspec.msgpack.Encoder().encode
     adapters: dict[int, Adapter] = {}
     reported: EngineStats | None = engine.stats()  # None while a report is owed
+
+    def can_step() -> bool:
+        return engine.has_work and engine.control.may_step
+
     while True:
-        while commands.get(zmq.EVENTS) or (reported is not None and not engine.has_work):
+        while commands.get(zmq.EVENTS) or (reported is not None and not can_step()):
             match decode(commands.recv()):
                 case Add() as job:
                     if named := job.shared.adapter:
@@ -85,7 +90,7 @@ def _serve(engine: "AnyEngine", commands: zmq.Socket, reports: zmq.Socket) -> No
                 case Resume(request_ids):
                     for request_id in request_ids:
                         engine.resume(request_id)
-                case Ping() if not engine.has_work:  # or else only progress shows that it is well
+                case Ping() if not can_step():  # or else only progress shows that it is well
                     reported = None
                 case Vocabulary() as vocabulary:
                     engine.use_vocabulary(vocabulary)
@@ -94,7 +99,14 @@ def _serve(engine: "AnyEngine", commands: zmq.Socket, reports: zmq.Socket) -> No
                     del adapter  # or this name would keep its weights after they are dropped
                 case DropAdapter(adapter_id):
                     del adapters[adapter_id]
-        updates = engine.step() if engine.has_work else []
+                case call if isinstance(call, Call):
+                    updates, outcome = engine.commit(), engine.control.call(call)
+                    reports.send(encode(Step(updates, reported := engine.stats(), outcome)))
+                    del call  # It may hold a batch of weights.
+        updates = []
+        if can_step():
+            engine.control.prepare()
+            updates = engine.step()
         stats = engine.stats()
         if updates or stats != reported:
             reports.send(encode(Step(updates, stats)))

@@ -4,6 +4,7 @@ import zmq
 from msgspec import Struct
 from msgspec.structs import replace
 
+from octavo.control.calls import Call, Outcome
 from octavo.lora.adapter import Adapter
 from octavo.messages import EngineRequest, Pooling, Update, Vocabulary, token_array
 from octavo.reports import EngineInfo, EngineStats
@@ -67,7 +68,7 @@ class DropAdapter(Struct, array_like=True, tag=True):
     id: int
 
 
-Command = Add | Abort | Pause | Resume | Ping | Vocabulary | Adapter | DropAdapter
+Command = Add | Abort | Pause | Resume | Ping | Vocabulary | Adapter | DropAdapter | Call
 
 
 class Started(Struct):
@@ -80,6 +81,7 @@ class Started(Struct):
 class Step(Struct, array_like=True, gc=False):
     updates: list[Update]
     stats: EngineStats
+    outcome: Outcome | None = None  # of the oldest call that has had none
 
 
 def open_sockets(folder: str, *, inbox: str, outbox: str) -> tuple[zmq.Socket, zmq.Socket]:

@@ -157,6 +157,8 @@ def _start(
     num_blocks, num_states = ranks.minimum(*memory.size_pools(room, options, cache, layout))
     cache.allocate(num_blocks, num_states)
     parts = Parts([*cache.memory[0], *cache.memory[1]], drop_graphs=runner.graphs.clear)
+    if backend:
+        parts = parts._replace(read_tensors=partial(backend.read_tensors, dtype))
     if runner.adapters:
         parts = parts._replace(kept=runner.adapters.tensors)
     if vision:

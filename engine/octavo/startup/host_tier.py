@@ -13,10 +13,11 @@ from octavo.startup.memory import GIB
 
 def check_host_memory(options: EngineOptions) -> None:
     """Pinned memory cannot be swapped, so too much of it would have processes killed."""
-    if (size := options.kv_offloading_size or 0) > (available := available_memory() / GIB):
+    size = (options.kv_offloading_size or 0) * options.data_parallel_size
+    if size and size > (available := available_memory() / GIB):
         raise StartupError(
-            f"--kv-offloading-size is {size:g} GiB, and {available:.1f} GiB of host memory is "
-            "available: lower it."
+            f"--kv-offloading-size takes {size:g} GiB in all, and {available:.1f} GiB of host "
+            "memory is available: lower it."
         )
 
 

@@ -17,7 +17,7 @@ def publish_kv_events(options: EngineOptions, manager: KVCacheManager) -> None:
         return
     from octavo.kv_cache.publisher import Publisher
 
-    publisher, tables = Publisher(config, 0), manager.tables
+    publisher, tables = Publisher(config, options.data_parallel_rank), manager.tables
     weakref.finalize(manager, publisher.close)
     host = manager.host.pools[BLOCKS] if isinstance(manager, TieredManager) else None
     tables.events = CacheEvents(publisher.send, manager.layout.block_size, tables.pool, host)

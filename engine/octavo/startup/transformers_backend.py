@@ -53,6 +53,10 @@ class TransformersStart:
                 logger.info(f"No CUDA graphs: the model calls {obstacle}, which may not replay")
         return memory.gpu_room(self._options, device, warm_up.measure_worst_step())
 
+    def read_tensors(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        with refusing(self._name, "loading it"):
+            return dict(self._family.filled_module(dtype, torch.device("cpu")).state_dict())
+
     def check_graphs(self, num_blocks: int) -> None:
         """Repeats the comparison on the graphs, unless the pool was made too small for that."""
         if num_blocks >= self._comparison.num_blocks:

@@ -15,7 +15,7 @@ from octavo.scheduling.output import NewRequest, ScheduledRequest, SchedulerOutp
 _CHEAPEST = Sampling(temperature=0, seed=0)
 
 
-class _SentStep(Struct, tag=True):
+class _SentStep(Struct, array_like=True, tag=True):
     requests: list[tuple[int, int, int, Sequence[int] | None, bool, bool, int, int]]  # no specs
     new_requests: list[NewRequest]
     table_writes: list[TableWrite]

@@ -1,13 +1,14 @@
 """Puts the routes, the guards and the error handlers together."""
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Scope
 
 import octavo
-from octavo_server.api import adapters, operations, playground, tokens
+from octavo_server.api import adapters, operations, playground, tokens, training
 from octavo_server.api.anthropic import messages
 from octavo_server.api.anthropic.answers import MessagesError
 from octavo_server.api.auth import RequireApiKey
@@ -28,7 +29,10 @@ from octavo_server.settings import Settings
 _HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 _MODULES = completions, chat, responses, messages, pooling, models, tokens, operations, playground
 _ROUTES = [
-    route for m in (*_MODULES, adapters) for route in m.router.routes if isinstance(route, APIRoute)
+    route
+    for m in (*_MODULES, adapters, training)
+    for route in m.router.routes
+    if isinstance(route, APIRoute)
 ]
 
 
@@ -45,6 +49,8 @@ def build_app(service: Service, settings: Settings) -> FastAPI:
         app.include_router(module.router)
     if settings.allow_runtime_lora_updating:
         app.include_router(adapters.router)
+    if settings.enable_training_routes:
+        app.include_router(training.router)
     add_guards(app, settings, service.frontend.takes_images)
     complete_description(app, has_keys=bool(settings.api_key))
     return app
@@ -55,7 +61,7 @@ def add_guards(app: FastAPI, settings: Settings, takes_images: bool) -> None:
 
     A request meets the guards in the opposite order to that in which they are added.
     """
-    for kind in (*REQUEST_ERRORS, HTTPException, Exception):
+    for kind in (*REQUEST_ERRORS, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _handle)
     app.add_middleware(LimitBodies, takes_images=takes_images)
     if settings.api_key:
@@ -90,6 +96,9 @@ async def _handle(request: Request, error: Exception) -> Response:
     elif isinstance(error, HTTPException):
         asked = f"{request.method} {route_path(scope):.200}"
         failure = ApiError(error.status_code, f"{error.detail}: {asked}")
+    elif isinstance(error, RequestValidationError):  # Only a query is validated by FastAPI.
+        name, problem = str((first := error.errors()[0])["loc"][-1]), first["msg"]
+        failure = ApiError(400, f"{name}: {problem}.", name)
     else:
         response = _error_response(
             ApiError(500, "The server failed. Its log has the cause."), scope

@@ -76,7 +76,9 @@ class BlockWriter(Writer):
                 yield from self.grow(block, event.text)
         if delta.finish_reason:
             if self.block:
-                yield from self.close(self.block, is_whole=delta.finish_reason != "length")
+                yield from self.close(
+                    self.block, is_whole=delta.finish_reason not in ("length", "abort")
+                )
             yield from self.end(delta)
 
     def encode(self, event: Json) -> Iterator[bytes]:

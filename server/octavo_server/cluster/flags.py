@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from octavo.errors import StartupError
+from octavo.kv_events_config import KVEventsConfig
 from octavo.options import EngineOptions
 from octavo_server.commands import serve
 from octavo_server.commands.config_file import as_flags, parse_with_config
@@ -36,6 +37,16 @@ def read_args(args: argparse.Namespace) -> tuple[EngineOptions, Settings, int]:
         raise StartupError(
             "Adapters cannot be loaded at run time in a cluster, as only one replica would get "
             "each: give them in --lora-modules."
+        )
+    if settings.enable_training_routes:
+        raise StartupError(
+            "A cluster has no routes for trainers, as only one replica would get each call: drop "
+            "--enable-training-routes and VLLM_SERVER_DEV_MODE, or use octavo serve -dp."
+        )
+    if KVEventsConfig.read(options.kv_events_config or {}).is_enabled:
+        raise StartupError(
+            "A cluster places requests by their prefixes itself, and publishes no KV events: drop "
+            "--kv-events-config, or give an outside router servers of octavo serve."
         )
     if settings.asks_for_tls:
         raise StartupError(

@@ -148,6 +148,11 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
         action=_SWITCH,
         help="let clients load and unload adapters (default: $VLLM_ALLOW_RUNTIME_LORA_UPDATING)",
     )
+    add(
+        "--enable-training-routes",
+        action=_SWITCH,
+        help="let clients pause the server and put it to sleep (default: $VLLM_SERVER_DEV_MODE)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

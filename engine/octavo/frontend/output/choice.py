@@ -36,7 +36,7 @@ class Choice:
             events = parser.feed(text)
             if finish_reason:
                 events += parser.finish()
-                if parser.is_cut_short:
+                if parser.is_cut_short and finish_reason != "abort":
                     finish_reason = "length"
                 elif parser.num_calls and finish_reason == "stop":
                     finish_reason = "tool_calls"

@@ -9,12 +9,12 @@ from msgspec import Struct
 from octavo.frontend.parsing import Arguments, CallStart, Content, Event, Reasoning
 from octavo.messages import Start, TokenLogprobs
 
-FinishReason = Literal["stop", "length", "tool_calls", "error"]
+FinishReason = Literal["stop", "length", "tool_calls", "abort", "error"]
 
 
 class Delta(Struct, gc=False):
     index: int  # of the choice: `n` for each prompt in turn
-    token: int | None  # None only with `max_tokens` 0
+    token: int | None  # None with `max_tokens` 0, and at an abort
     text: str  # may be empty while a character or a possible stop string is unfinished
     events: Sequence[Event]  # for a conversation, the text as the parser read it
     offset: int  # of the token in the choice's text, in characters

@@ -54,7 +54,7 @@ class TransformersFamily(Family, kw_only=True):
         """This also fills the weights, because only a forward pass shows what the layers need."""
         name, max_length = self.checkpoint.name, cache.config.max_length
         with refusing(name, "loading it"), torch.inference_mode(False):
-            module = self._filled_module(weights.dtype, weights.device)
+            module = self.filled_module(weights.dtype, weights.device)
         _declare(module, weights)
         with refusing(name, "a trial step"), torch.inference_mode(False), torch.no_grad():
             halves = Halves(module)
@@ -63,7 +63,7 @@ class TransformersFamily(Family, kw_only=True):
             check_positions(halves)
         return TransformersModel(halves, [PagedLayer(cache, each) for each in specs], weights.dtype)
 
-    def _filled_module(self, dtype: torch.dtype, device: torch.device) -> Any:
+    def filled_module(self, dtype: torch.dtype, device: torch.device) -> Any:
         if self.dummy_seed is None:
             return load_module(self.model_class, self.config, self.checkpoint.folder, dtype, device)
         with torch.random.fork_rng([device] if device.type == "cuda" else []):

@@ -12,7 +12,7 @@ from octavo_server.api.blocks import Block, BlockWriter, arguments_object
 from octavo_server.api.sending import Json
 from octavo_server.errors import ApiError
 
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use"}  # Any other cut the answer short.
 # The type of a block's deltas, and their key for the new text.
 _DELTAS = {
     Content: ("text_delta", "text"),
@@ -55,7 +55,9 @@ class MessageWriter(BlockWriter):
         if last.finish_reason == "stop" and isinstance(last.stop_reason, str):
             self._ending = {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
         else:
-            self._ending["stop_reason"] = _STOP_REASONS[last.finish_reason or "stop"]
+            self._ending["stop_reason"] = _STOP_REASONS.get(
+                last.finish_reason or "stop", "max_tokens"
+            )
         usage = self._usage(self.generation.num_output_tokens)
         yield {"type": "message_delta", "delta": self._ending, "usage": usage}
         yield {"type": "message_stop"}

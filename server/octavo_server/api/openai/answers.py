@@ -49,7 +49,7 @@ class _AboutPrompt(ResponseModel):
 
 class _Choice(ResponseModel):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    finish_reason: Literal["stop", "length", "tool_calls", "abort"] | None
     stop_reason: str | int | None
     token_ids: PerToken[int] | None = None
 

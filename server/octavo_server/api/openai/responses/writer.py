@@ -140,7 +140,7 @@ class ResponseWriter(BlockWriter):
     def end(self, last: Delta) -> Iterator[Json]:
         # If the model itself broke off inside a call, only that item is incomplete. Codex then
         # tells the model what was wrong, whereas an incomplete response would end its turn.
-        if self.generation.choices[0].answer.finish_reason == "length":
+        if self.generation.choices[0].answer.finish_reason in ("length", "abort"):
             yield self._last_event("incomplete", incomplete_details=IncompleteDetails())
         else:
             yield self._last_event("completed", completed_at=int(time.time()))
