@@ -24,7 +24,7 @@ from octavo_kernels.dense.formats import Format
 from octavo_kernels.dense.linear import linear
 from octavo_kernels.dense.norm import Norm, add_normalized, normalize
 from octavo_kernels.dense.quantized import Quantized, quickest_format
-from octavo_kernels.experts.mix import mix_experts
+from octavo_kernels.experts.mix import mix_experts, mix_projections
 from octavo_kernels.experts.route import Routing, route
 from octavo_kernels.launching import batch_invariant, overlapped_launches
 from octavo_kernels.lora.expand import lora_expand
@@ -127,6 +127,7 @@ __all__ = [
     "lora_shrink",
     "mamba_scan",
     "mix_experts",
+    "mix_projections",
     "normalize",
     "overlapped_launches",
     "packed_row_bytes",

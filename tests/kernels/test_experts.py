@@ -8,7 +8,16 @@ from hypothesis import strategies as st
 from compiling import GPUS, SHARED_KIB, compile_for
 from dense_references import FORMATS, in_quickest_order, random_matrix, reference_activation
 from kernel_checks import DEVICE, HALF, INTERPRETED, assert_near, ints, randn, reference_norm
-from octavo_kernels import Format, Norm, Quantized, Routing, mix_experts, overlapped_launches, route
+from octavo_kernels import (
+    Format,
+    Norm,
+    Quantized,
+    Routing,
+    mix_experts,
+    mix_projections,
+    overlapped_launches,
+    route,
+)
 
 SCORES = {
     "softmax": lambda logits: logits.exp() / logits.exp().sum(),
@@ -157,6 +166,32 @@ def test_experts_that_square_a_relu(num_tokens):
         assert_near(mix_experts(x, chosen, weights, up, down, activation="relu2"), expected, HALF)
 
 
+def check_projections(num_tokens, shape, format, dtype):
+    stack, exact = random_matrix(format, *shape, dtype=dtype)
+    x, chosen = randn(num_tokens, shape[2], dtype=dtype), random_choice(num_tokens, shape[0], 4)
+    weights = torch.rand(chosen.shape, device=DEVICE)
+    outputs = torch.nn.functional.silu(x.double() @ exact.mT)
+    expected = sum(outputs[e] * (weights * (chosen == e)).sum(1, True) for e in range(shape[0]))
+    with overlapped_launches():
+        actual = mix_projections(x, chosen, weights, in_quickest_order(stack, dtype))
+    assert_near(actual, expected, dtype)
+
+
+@pytest.mark.parametrize("num_tokens", [1, 20])
+@pytest.mark.parametrize("format", ["plain", "int4-zeros"])
+def test_mix_projections(format, num_tokens):
+    check_projections(num_tokens, (5, 48, 128), MIXED[format], HALF)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_tokens", [1, 16, 250, 2100])
+@pytest.mark.parametrize(
+    ("format", "rows"), [("plain", 1024), ("plain", 128), ("fp8-blocks", 512), ("int4-zeros", 512)]
+)
+def test_mix_projections_at_real_widths(format, rows, num_tokens):
+    check_projections(num_tokens, (64, rows, 2560), MIXED[format], torch.bfloat16)
+
+
 def test_more_pairs_than_one_program_sorts():
     skewed = ints((torch.rand(700, 6) + torch.arange(6) / 8).topk(3).indices)
     check_mix(skewed, 7, 32, 32, HALF)
@@ -209,7 +244,9 @@ def test_compiles_within_shared_memory(gpu, format, monkeypatch):
     matrices = [random_matrix(format, *shape, dtype=torch.bfloat16)[0] for shape in shapes]
     for num_tokens in (1, 32, 128):
         routed = route(randn(num_tokens, 4), Routing(2, groups=2))
-        mix_experts(randn(num_tokens, 256, dtype=torch.bfloat16), *routed, *matrices)
+        mix_experts(x := randn(num_tokens, 256, dtype=torch.bfloat16), *routed, *matrices)
+        if num_tokens == 32:
+            mix_projections(x, *routed, matrices[0])
     assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_KIB[gpu.architecture] << 10
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from octavo_kernels import launching
@@ -27,13 +29,12 @@ def mix(
     chosen: Tensor,
     weights: Tensor,
     norm: Norm | None,
-    first: tuple[Matrix, Epilogue],
-    second: tuple[Matrix, Epilogue],
+    projections: Sequence[tuple[Matrix, Epilogue]],
     out: Tensor,
     gpu: launching.Gpu,
     squares: bool,
 ) -> None:
-    down, epilogue = second
+    first, (down, epilogue) = projections
     (num_experts, width, inner), top_k = down.shape, chosen.size(1)
     activations = x.new_empty(top_k, inner)
     gemv.project(x, first[0], norm, first[1], activations, gpu, chosen)

@@ -6,6 +6,8 @@ across programs.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from octavo_kernels import launching
@@ -35,20 +37,31 @@ def mix(
     chosen: Tensor,
     weights: Tensor,
     norm: Norm | None,
-    first: Projection,
-    second: Projection,
+    projections: Sequence[Projection],
     out: Tensor,
     gpu: launching.Gpu,
-    squares: bool,
+    squares: bool = False,
 ) -> None:
-    (num_tokens, top_k), width = chosen.shape, x.size(1)
-    on_hopper = all(suits_hopper(x, matrix, each.gated, gpu) for matrix, each in (first, second))
+    on_hopper = all(suits_hopper(x, matrix, each.gated, gpu) for matrix, each in projections)
     project = _project_on_hopper if on_hopper else _project_in_tiles
-    outputs, places = project(x, chosen, norm, first, second, gpu, squares)
+    outputs, places = project(x, chosen, norm, projections, gpu, squares)
+    sum_pairs(outputs, places, weights, out, projections[-1][1].accumulate, gpu)
+
+
+def sum_pairs(
+    outputs: Tensor,
+    places: Tensor,
+    weights: Tensor,
+    out: Tensor,
+    accumulate: bool,
+    gpu: launching.Gpu,
+) -> None:
+    """Each token's weighted sum of the rows that its pairs have at `places` in `outputs`."""
+    (num_tokens, top_k), width = weights.shape, out.size(1)
     launching.launch(
         _sum_kernel, gpu, (num_tokens, launching.ceil_div(width, _SUM_BLOCK)),
         outputs, places, weights, out,
-        TOP_K=top_k, WIDTH=width, BLOCK=_SUM_BLOCK, ACCUMULATE=second[1].accumulate,
+        TOP_K=top_k, WIDTH=width, BLOCK=_SUM_BLOCK, ACCUMULATE=accumulate,
         **launching.loads_together(),
     )  # fmt: skip
 
@@ -57,21 +70,18 @@ def _project_on_hopper(
     x: Tensor,
     chosen: Tensor,
     norm: Norm | None,
-    first: Projection,
-    second: Projection,
+    projections: Sequence[Projection],
     gpu: launching.Gpu,
     squares: bool,
 ) -> tuple[Tensor, Tensor]:
     """Every pair's output, and the row that each pair has there."""
     from octavo_kernels.dense.hopper import projection
 
-    num_experts, most_tokens = first[0].shape[0], row_class(len(x))
+    num_experts, most_tokens = projections[0][0].shape[0], row_class(len(x))
     share = chosen.size(1) / num_experts
-    tiles = [choose_expert_tile(most_tokens, share, operands_of(m)) for m, _ in (first, second)]
+    tiles = [choose_expert_tile(most_tokens, share, operands_of(m)) for m, _ in projections]
     pairs = sort_pairs(chosen, num_experts, tiles[0].rows, gpu)
-    for (weight, epilogue), tile, gathers in zip(
-        (first, second), tiles, (True, False), strict=True
-    ):
+    for (weight, epilogue), tile, gathers in zip(projections, tiles, (True, False), strict=False):
         inputs = prepare_inputs(x, norm if gathers else None, operands_of(weight).in_fp8, gpu)
         x = launching.allocate_rows(x, chosen.numel(), weight.shape[1] // (1 + epilogue.gated))
         epilogue = epilogue._replace(accumulate=False)
@@ -88,18 +98,17 @@ def _project_in_tiles(
     x: Tensor,
     chosen: Tensor,
     norm: Norm | None,
-    first: Projection,
-    second: Projection,
+    projections: Sequence[Projection],
     gpu: launching.Gpu,
     squares: bool,
 ) -> tuple[Tensor, Tensor]:
-    num_experts = first[0].shape[0]
+    num_experts = projections[0][0].shape[0]
     mean_tokens = row_class(len(x)) * chosen.size(1) / num_experts
     # A second tile would read an expert's weights again, so there is room above the mean.
     tile = tiled.choose_tile(int(2 * mean_tokens), x.element_size())
     pairs = sort_pairs(chosen, num_experts, tile.rows, gpu)
     x = x if norm is None else normalize(x, norm)
-    for (weight, epilogue), tokens in ((first, pairs.tokens), (second, None)):
+    for (weight, epilogue), tokens in zip(projections, (pairs.tokens, None), strict=False):
         x = _project(x, tokens, weight, epilogue, pairs, tile, gpu)
         if squares and epilogue.activation:
             x.square_()

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
+from octavo_kernels.dense import gemv as dense_gemv
 from octavo_kernels.dense.activation import activated_width
 from octavo_kernels.dense.epilogue import Epilogue
 from octavo_kernels.dense.linear import linear
@@ -49,8 +52,7 @@ def mix_experts(
     inner = activated_width("gate_up", num_rows, activation, gated, limit)
     check_matrix("gate_up", gate_up, (num_experts, num_rows, width), x)
     check_matrix("down", down, (num_experts, width, inner), x)
-    check_tensor("chosen", chosen, (num_tokens, None), torch.int32, x.device)
-    check_tensor("weights", weights, chosen.shape, torch.float32, x.device)
+    _check_choice(x, chosen, weights)
     for name, tensor, shape in (
         ("gate_up_bias", gate_up_bias, (num_experts, num_rows)),
         ("down_bias", down_bias, (num_experts, width)),
@@ -66,27 +68,58 @@ def mix_experts(
     out = x.new_empty(x.shape) if residual is None else residual
     if gpu and num_tokens:
         path = gemv if gemv.suits(x, chosen.size(1), gate_up, down) else grouped
-        path.mix(x, chosen, weights, norm, first, second, out, gpu, squares)
+        path.mix(x, chosen, weights, norm, (first, second), out, gpu, squares)
         return out
     if norm is not None:
         x = normalize(x, norm)
-    total = _mix_twin(x, chosen, weights, first, second, squares)
+    total = _mix_twin(x, chosen, weights, (first, second), squares)
     return out.copy_(total) if residual is None else out.add_(total)
+
+
+def mix_projections(
+    x: Tensor, chosen: Tensor, weights: Tensor, stack: Matrix, activation: str = "silu"
+) -> Tensor:
+    """`mix_experts` for experts that are one projection each, in a `stack` [experts, out, width].
+
+    The result is [tokens, out]: the weighted sum of the projections' activated outputs.
+    """
+    check_activations("x", x)
+    if len(stack.shape) != 3:
+        raise ValueError(f"stack must be [experts, out, {x.size(1)}], not {list(stack.shape)}")
+    out_width = activated_width("stack", stack.shape[1], activation, False, None)
+    check_matrix("stack", stack, (*stack.shape[:2], x.size(1)), x)
+    _check_choice(x, chosen, weights)
+    epilogue, out = Epilogue(activation=activation), x.new_empty(len(x), out_width)
+    gpu = launching.gpu_of(x.device)
+    if gpu is None or not len(x):
+        return out.copy_(_mix_twin(x, chosen, weights, [(stack, epilogue)]))
+    if dense_gemv.suits(x, stack):
+        places = torch.arange(chosen.size(1), dtype=torch.int32, device=x.device)
+        outputs = x.new_empty(len(places), out_width)
+        dense_gemv.project(x, stack, None, epilogue, outputs, gpu, chosen)
+        grouped.sum_pairs(outputs, places, weights, out, False, gpu)
+    else:
+        grouped.mix(x, chosen, weights, None, [(stack, epilogue)], out, gpu)
+    return out
+
+
+def _check_choice(x: Tensor, chosen: Tensor, weights: Tensor) -> None:
+    check_tensor("chosen", chosen, (len(x), None), torch.int32, x.device)
+    check_tensor("weights", weights, chosen.shape, torch.float32, x.device)
 
 
 def _mix_twin(
     x: Tensor,
     chosen: Tensor,
     weights: Tensor,
-    first: tuple[Matrix, Epilogue],
-    second: tuple[Matrix, Epilogue],
-    squares: bool,
+    projections: Sequence[grouped.Projection],
+    squares: bool = False,
 ) -> Tensor:
-    total = x.new_zeros(x.shape, dtype=torch.float32)
+    total = x.new_zeros(len(x), projections[-1][0].shape[1], dtype=torch.float32)
     for expert in chosen.unique().tolist():
         tokens, places = torch.where(chosen == expert)
         rows = x[tokens]
-        for matrices, (biases, activation, gated, limit, _) in (first, second):
+        for matrices, (biases, activation, gated, limit, _) in projections:
             bias = None if biases is None else biases[expert]
             rows = linear(
                 rows, matrices[expert], bias, activation=activation, gated=gated, limit=limit
