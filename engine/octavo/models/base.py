@@ -18,7 +18,7 @@ from octavo.layers.lm_head import LMHead, split_vocabulary
 from octavo.loading.config import Config
 from octavo.loading.quantization import Quantization
 from octavo.loading.weights import Weights
-from octavo_kernels import Norm
+from octavo_kernels import Norm, normalize
 
 # These may go unused: vision and audio towers, their projectors, and multi-token prediction.
 _BESIDE_TEXT = (
@@ -56,6 +56,9 @@ class CausalModel:
             layer(hidden, batch)
             if images:
                 images.add_after(index, hidden)
+
+    def normalized(self, hidden: Tensor) -> Tensor:
+        return normalize(hidden, self.final_norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden, self.final_norm)

@@ -67,13 +67,19 @@ class Llama(Family, kw_only=True):
 
     def build(self, weights: Weights, cache: CacheRegistry) -> CausalModel:
         embedding, head = self.vocabulary(weights, "model.embed_tokens", "lm_head")
-        layers = []
-        for layer, rotary in enumerate(self.rotaries(cache)):
-            name = f"model.layers.{layer}"
-            attention = self.mixer(weights, name, cache, layer, rotary)
-            mlp = self.feed_forward(weights, f"{name}.mlp", layer)
-            layers.append(self.decoder_layer(weights, name, attention, mlp))
+        layers = [
+            self.layer_at(weights, cache, layer, rotary)
+            for layer, rotary in enumerate(self.rotaries(cache))
+        ]
         return CausalModel(embedding, layers, self.norm(weights, "model.norm"), head)
+
+    def layer_at(
+        self, weights: Weights, cache: CacheRegistry, layer: int, rotary: Rotary
+    ) -> Callable[..., None]:
+        name = f"model.layers.{layer}"
+        attention = self.mixer(weights, name, cache, layer, rotary)
+        mlp = self.feed_forward(weights, f"{name}.mlp", layer)
+        return self.decoder_layer(weights, name, attention, mlp)
 
     def decoder_layer(
         self, weights: Weights, name: str, attention: Mixer, mlp: FeedForward

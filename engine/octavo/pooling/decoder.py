@@ -13,7 +13,6 @@ from octavo.runner.output import ModelRunnerOutput
 from octavo.runner.sampler import Hidden
 from octavo.runner.transfer import upload
 from octavo.scheduling.output import ScheduledRequest
-from octavo_kernels import normalize
 
 _LOGITS_AT_ONCE = 256  # as in the sampler, which bounds their memory
 
@@ -24,14 +23,14 @@ class StatePooler:
     """Pools the hidden states, after the final norm."""
 
     def __init__(self, model: CausalModel, pooler: Pooler, max_num_seqs: int) -> None:
-        self._norm, self._pooler = model.final_norm, pooler
+        self._model, self._pooler = model, pooler
         # By mode and request index, what a prompt's chunks have come to so far.
         shape = len(pooler.modes), max_num_seqs, model.embedding.size(1)
         self._totals = model.embedding.new_zeros(shape, dtype=torch.float32)
 
     def __call__(self, hidden: Hidden) -> _Wait:
         chunks, spans = _chunks_of(hidden)
-        states = normalize(hidden.states[: hidden.arranged.num_tokens], self._norm)
+        states = self._model.normalized(hidden.states[: hidden.arranged.num_tokens])
         totals = self._pooler.reduce(states, spans)
         if spans.starts.any() or not spans.is_last.all():
             totals = self._with_earlier(totals, chunks, spans)
