@@ -48,6 +48,7 @@ class TokenRules(Struct, frozen=True, omit_defaults=True):
     # With `think_end` the model may think first, and the grammar binds only what follows.
     think_start: int | None = None  # may come first; None if the prompt has opened the block
     think_end: list[int] | None = None
+    other_think_ends: list[int] | None = None  # each of these tokens ends the block too
     think_gap: list[int] | None = None  # one of these may stand between `think_end` and the grammar
     thinking_token_budget: int | None = None  # then `think_end` is forced
 

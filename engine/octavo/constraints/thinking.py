@@ -18,6 +18,7 @@ class Thinking:
     def __init__(self, rules: TokenRules) -> None:
         self._start = rules.think_start
         self._end = rules.think_end or []
+        self._other_ends = rules.other_think_ends or []
         self._gap = rules.think_gap or []
         self._budget = rules.thinking_token_budget
         self._num_tokens = 0
@@ -55,7 +56,7 @@ class Thinking:
         if self.phase is Phase.THINKING:
             self._num_tokens += 1
             self._recent.append(token)
-            if list(self._recent) == self._end:
+            if list(self._recent) == self._end or token in self._other_ends:
                 self.phase = Phase.GAP
             return True
         is_extra = token in self.extra_tokens
