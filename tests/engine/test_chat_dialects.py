@@ -185,3 +185,9 @@ def test_phi_4_mini_gets_its_tools_in_the_system_message(load, start):
     assert prompt.startswith("[system]") and prompt.count("<|tool|>") == 1
     assert '<|tool|>[{"name": "now"}]<|/tool|>[user]Hi' in prompt
     assert '{"name": "now", "arguments": {}}]<|/tool_call|>' in prompt
+
+
+def test_k2_horizon_gets_empty_reasoning_where_a_client_dropped_it(load):
+    history = [*MESSAGES[1:4], {"role": "assistant", "content": "No."}, MESSAGES[1]]
+    messages, *_ = seen_by(load(), "<|ifm|im_start|>", history)
+    assert [m.get("reasoning_content") for m in messages] == [None, "Old.", None, "", None]

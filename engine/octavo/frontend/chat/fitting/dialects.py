@@ -124,6 +124,13 @@ def _kimi(draft: Draft) -> Draft:
     return replace(draft, messages=messages, variables=_with_thinking(draft.variables))
 
 
+def _with_reasoning(draft: Draft) -> Draft:
+    """K2-Horizon's template raises on an answer without reasoning, which most clients drop."""
+    blank = {"reasoning_content": ""}
+    messages = [blank | m if m["role"] == "assistant" else m for m in draft.messages]
+    return replace(draft, messages=messages)
+
+
 def _phi4_mini(draft: Draft) -> Draft:
     """The template takes the tools from the system message, as JSON text."""
     if not draft.tools:
@@ -170,6 +177,7 @@ _DIALECTS: list[tuple[re.Pattern[str], Repair]] = [
     (re.compile(r"\+ tool\['function'\]\['arguments'\] \+"), _arguments_as_text),
     (re.compile(r"<\|tool_call_argument_begin\|>"), _kimi),
     (re.compile(r"message\['tools'\] \+ '<\|/tool\|>"), _phi4_mini),
+    (re.compile(r"<\|ifm\|im_start\|>"), _with_reasoning),
     (re.compile("No user query found"), _qwen_query),
 ]
 
