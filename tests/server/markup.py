@@ -14,6 +14,9 @@ TOKENS = [
     *["<minimax:tool_call>", "</minimax:tool_call>", "<|tool_call_start|>", "<|tool_call_end|>"],
     *["<|tool_calls_section_begin|>", "<|tool_calls_section_end|>", "<|tool_call_begin|>"],
     "<|tool_call_argument_begin|>",
+    *[f"<{edge}ifm|tool_{kind}>" for kind in ("calls", "call") for edge in ("", "/")],
+    *[f"<{edge}ifm|arg_{kind}>" for kind in ("key", "type", "value") for edge in ("", "/")],
+    *[f"<{edge}ifm|think{pace}>" for pace in ("", "_fast", "_faster") for edge in ("", "/")],
 ]
 ASSISTANT = "<|start|>assistant"
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
@@ -75,6 +78,17 @@ def glm_xml(gap, calls):
     return text
 
 
+def k2_horizon(calls):
+    lines = ["<ifm|tool_calls>"]
+    for name, values in calls:
+        lines.append(f"<ifm|tool_call>{name}")
+        for key, value in values.items():
+            lines.append(f"<ifm|arg_key>{key}</ifm|arg_key>")
+            lines.append(f"<ifm|arg_value>{bare(value)}</ifm|arg_value>")
+        lines.append("</ifm|tool_call>")
+    return "\n".join([*lines, "</ifm|tool_calls>"])
+
+
 def minimax(calls):
     text = ""
     for name, values in calls:
@@ -114,6 +128,7 @@ WRITERS = {
     "glm4": glm,
     "glm45": partial(glm_xml, "\n"),
     "glm47": partial(glm_xml, ""),
+    "k2_horizon": k2_horizon,
     "kimi_k2": kimi,
     "lfm2": partial(python, "<|tool_call_start|>[{}]<|tool_call_end|>", ", "),
     "minimax_m2": minimax,

@@ -12,7 +12,7 @@ from server import markup
 
 TOKENIZER = make_tokenizer(SPECIAL[:1])
 MARKED = make_tokenizer([*SPECIAL, *markup.TOKENS])  # in which markers are special tokens
-REASONING_PARSERS = {"openai": "openai_gptoss", "gemma4": "gemma4"}
+REASONING_PARSERS = {"openai": "openai_gptoss", "gemma4": "gemma4", "k2_horizon": "k2_horizon"}
 PROPERTIES = {
     "city": {"type": "string"},
     "days": {"type": "integer"},

@@ -44,6 +44,7 @@ TOOLS = [
     Tool("dial", {"properties": {"code": {"type": "string", "pattern": "^[0-9]{3}$"}}}),
 ]
 FAVORITES = ["\n</parameter>", '<|"|>', "</｜DSML｜parameter>", "</arg_value>", ")", "'"]
+FAVORITES += ["</ifm|arg_value>"]
 NOW = [("now", {})]
 
 
@@ -75,6 +76,7 @@ def calls_in(parser, text):
         ("[gMASK] message.metadata", markup.glm(NOW)),
         ("<tool_call><arg_key>", markup.WRITERS["glm45"](NOW)),
         ("<minimax:tool_call>", markup.minimax(NOW)),
+        ("<ifm|tool_call><ifm|arg_key>", markup.k2_horizon(NOW)),
         ("tool_declare<|im_middle|>", markup.kimi(NOW)),
         ("<|start_header_id|>ipython [func_name1(a=1)]", "[now()]"),
         ("<|tool_call_start|>", markup.WRITERS["lfm2"](NOW)),
@@ -100,6 +102,7 @@ def test_the_template_tells_the_format(template, text):
         ("", "openai_gptoss", f"{markup.ANALYSIS}a<|end|>b", [Reasoning("a"), Content("b")]),
         ("", "nemotron_v3", "<think>a</think>b", [Reasoning("a"), Content("b")]),
         ("</seed:think>", None, "<seed:think>a</seed:think>b", [Reasoning("a"), Content("b")]),
+        ("<ifm|think>", None, "<ifm|think>a</ifm|think>b", [Reasoning("a"), Content("b")]),
         ("", None, "<think>a</think>b", [Content("<think>a</think>b")]),
     ],
 )
@@ -146,6 +149,7 @@ each_format = pytest.mark.parametrize(
         ("glm45", "added"),
         ("glm47", "special"),
         ("minimax_m2", "added"),
+        ("k2_horizon", "added"),
         ("kimi_k2", "special"),
         ("pythonic", "without markers"),
         ("lfm2", "special"),
@@ -228,7 +232,7 @@ def test_a_forced_call_may_leave_out_only_what_is_optional(name):
 
     assert accepts("now")
     # A bare string could not be held to a pattern, so these formats force JSON for it.
-    assert accepts("dial") == (name not in ("glm45", "glm47", "minimax_m2"))
+    assert accepts("dial") == (name not in ("glm45", "glm47", "k2_horizon", "minimax_m2"))
     assert accepts("weather", city='a "</b>\n', days=[1], note=None)
     assert accepts("weather", city="", days=[], hour=3)
     assert not accepts("weather", days=[1])
@@ -268,6 +272,16 @@ def test_a_model_thinks_within_its_budget_before_a_named_call(prompt):
     assert any("</think>" in text for text in texts)
     for text in texts:
         assert calls_in(chat_format.parser(prompt, TOOLS), text) == [("now", {})]
+
+
+def test_a_grammar_binds_what_follows_any_of_k2_horizon_s_end_tags():
+    walker, prompt = Walker(TOKENIZERS["added"]), "assistant\n<ifm|think_fast>\n"
+    chat_format = ChatFormat.recognize("<ifm|tool_call><ifm|think>", walker.tokenizer)
+    rules = TokenRules(grammar=chat_format.tool_grammar(TOOLS[:1], parallel=False))
+    for budget, end in (0, "</ifm|think_fast>"), (50, "</ifm|think>"):
+        text = walker.walk(chat_format.with_thinking(rules, prompt, budget), 0, ["</ifm|think>"])
+        assert re.search(r"</ifm\|think\w*>", text)[0] == end
+        assert calls_in(chat_format.parser(prompt, TOOLS, has_grammar=True), text) == NOW
 
 
 def test_thinking_adds_no_rules_where_none_are_needed():

@@ -8,7 +8,7 @@ import pytest
 
 from server import markup
 from server.markup import ANALYSIS, FINAL, NEXT
-from server.splitting import MARKED, NOW, OSLO, Parsed, check, parse
+from server.splitting import MARKED, NOW, OSLO, TOKENIZER, Parsed, check, parse
 
 
 @pytest.mark.parametrize("name", sorted(markup.WRITERS.keys() - {"openai", "glm4", "pythonic"}))
@@ -128,7 +128,7 @@ def test_variants_of_a_call(name, text, expected):
     check(name, text, expected)
 
 
-@pytest.mark.parametrize("name", ["glm45", "glm47", "minimax_m2"])
+@pytest.mark.parametrize("name", ["glm45", "glm47", "k2_horizon", "minimax_m2"])
 def test_the_schema_types_bare_values(name):
     values = {"city": "12", "days": 12, "note": None, "zip": "10115", "exact": False}
     text = markup.WRITERS[name]([("weather", values)])
@@ -138,3 +138,42 @@ def test_the_schema_types_bare_values(name):
 def test_glm():
     text = f"\nOn it.<|assistant|>weather \n{OSLO[1]}<|assistant|>now\n{{}}"
     check("glm4", text, Parsed("\nOn it.", [OSLO, NOW]), tokenizer=MARKED)
+
+
+def ifm_call(body):
+    return f"<ifm|tool_calls>\n<ifm|tool_call>{body}</ifm|tool_call>\n</ifm|tool_calls>"
+
+
+def ifm_typed(key, kind, value):
+    tags = zip(("key", "type", "value"), (key, kind, value), strict=True)
+    return ifm_call("weather\n" + "".join(f"<ifm|arg_{t}>{x}</ifm|arg_{t}>\n" for t, x in tags))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (ifm_call(f'{{"name": "weather", "arguments": {OSLO[1]}}}'), Parsed("", [OSLO])),
+        (ifm_typed("city", "integer", "12"), Parsed("", [("weather", '{"city": "12"}')])),
+        (ifm_typed("note", "string", "null"), Parsed("", [("weather", '{"note": "null"}')])),
+        (ifm_typed("a", "string", "12"), Parsed("", [("weather", '{"a": "12"}')])),
+        (ifm_typed("a", "array[integer]", "[1]"), Parsed("", [("weather", '{"a": [1]}')])),
+        (ifm_call("now\n") + " Done.", Parsed("Done.", [NOW])),
+        (ifm_call("now\n")[:-5], Parsed("", [NOW])),
+        (ifm_call("no call"), Parsed(ifm_call("no call"))),
+    ],
+)
+def test_k2_horizon_s_other_forms_of_a_call(text, expected):
+    check("k2_horizon", text, expected)
+
+
+@pytest.mark.parametrize("tokenizer", [TOKENIZER, MARKED])
+@pytest.mark.parametrize("tag", ["ifm|think", "ifm|think_fast", "ifm|think_faster"])
+def test_k2_horizon_thinks_in_the_block_that_the_prompt_opens(tag, tokenizer):
+    opened, thought = f"assistant\n<{tag}>\n", Parsed("Yes", reasoning="Hm.")
+    for prompt, text, expected in [
+        (opened, f"Hm.\n</{tag}>Yes", thought),
+        (opened, "Hm.</ifm|think>Yes", thought),
+        (opened, "Hm." + ifm_call("now\n"), Parsed("", [NOW], "Hm.")),
+        (f"{opened}</{tag}>\n", "Yes", Parsed("Yes")),
+    ]:
+        check("k2_horizon", text, expected, prompt=prompt, tokenizer=tokenizer)

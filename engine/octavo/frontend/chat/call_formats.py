@@ -21,6 +21,7 @@ _SIGNS = {
     "deepseek_v4": ["｜DSML｜"],
     "deepseek_v3": ["<｜tool▁sep｜>", "```json"],
     "deepseek_v31": ["<｜tool▁sep｜>"],
+    "k2_horizon": ["<ifm|tool_call"],
     "kimi_k2": ["<|im_middle|>", "tool_declare"],
     "minimax_m2": ["<minimax:tool_call>"],
     "seed_oss": ["<seed:tool_call>"],
@@ -103,15 +104,20 @@ def _python(layout: str, separator: str, calls: Calls) -> str:
     return layout.format(separator.join(call(*each) for each in calls))
 
 
-def _glm_xml(gap: str, calls: Calls) -> str:
+def _glm_xml(gap: str, calls: Calls, prefix: str = "") -> str:
     blocks = []
     for name, arguments in calls:
         body = "".join(
-            f"<arg_key>{key}</arg_key>{gap}<arg_value>{_bare(value)}</arg_value>{gap}"
+            f"<{prefix}arg_key>{key}</{prefix}arg_key>{gap}"
+            f"<{prefix}arg_value>{_bare(value)}</{prefix}arg_value>{gap}"
             for key, value in arguments.items()
         )
-        blocks.append(f"<tool_call>{name}{gap}{body}</tool_call>")
+        blocks.append(f"<{prefix}tool_call>{name}{gap}{body}</{prefix}tool_call>")
     return gap.join(blocks)
+
+
+def _k2_horizon(calls: Calls) -> str:
+    return "\n".join(["<ifm|tool_calls>", _glm_xml("\n", calls, "ifm|"), "</ifm|tool_calls>"])
 
 
 def _minimax(calls: Calls) -> str:
@@ -195,6 +201,7 @@ _WRITERS: dict[str, CallWriter] = {
     "gemma4": _gemma4,
     "glm4": _glm4,
     "glm47": partial(_glm_xml, ""),
+    "k2_horizon": _k2_horizon,
     "kimi_k2": _kimi,
     "lfm2": partial(_python, "<|tool_call_start|>[{}]<|tool_call_end|>", ", "),
     "minimax_m2": _minimax,

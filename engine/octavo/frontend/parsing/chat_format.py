@@ -40,7 +40,7 @@ class ChatFormat:
         self._tool_format = tool_format(ids)
         self._special_tokens = {t.content: id_ for id_, t in added.items() if t.special}
         self._think_tags = think_tags
-        texts = [think_tags.start, think_tags.end, "\n", "\n\n"] if think_tags else []
+        texts = [*think_tags.markers, "\n", "\n\n"] if think_tags else []
         self._tokens = {text: tokenizer.encode(text, add_special_tokens=False) for text in texts}
 
     @classmethod
@@ -79,12 +79,13 @@ class ChatFormat:
         tags, is_thinking = self._thinking_after(prompt)
         special = self._special_tokens
         if self._think_tags and self._think_tags.start in special:
-            tags = self._think_tags  # a model that was told not to think may still open a block
+            # A model that was told not to think may still open a block.
+            tags = self._think_tags.picked_by(prompt)
         if tags and (has_grammar or not tools):
             # A grammar binds only what follows the end tag, so nothing before it may be a call.
             tags = tags._replace(interruptions=())
         tool_format = self._tool_format if tools or self._tool_format.frames_content else None
-        markers = [tags.start, tags.end] if tags else []
+        markers = tags.markers if tags else []
         markers += tool_format.markers if tool_format else ()
         read: ReadAnswer | None = tool_format.read if tool_format else None
         if (own := self._response_template) and not has_grammar:
@@ -153,10 +154,12 @@ class ChatFormat:
         if budget is None and self._config.enable_in_reasoning:
             budget = 0  # nothing may come unconstrained before the answer
         gaps = self._tokens["\n"], self._tokens["\n\n"]
+        other_ends = (self._tokens[end] for _, end in tags.others)
         return replace(
             rules or TokenRules(),
             think_start=None if is_thinking else start[0],
             think_end=self._tokens[tags.end],
+            other_think_ends=[end[0] for end in other_ends if len(end) == 1] or None,
             think_gap=[gap[0] for gap in gaps if len(gap) == 1],
             thinking_token_budget=budget,
         )
@@ -174,7 +177,7 @@ class ChatFormat:
 
     def _thinking_after(self, prompt: str) -> tuple[ThinkTags | None, bool]:
         """The tags, if the model may think after `prompt`, and whether the block is open."""
-        tags = self._think_tags
+        tags = self._think_tags and self._think_tags.picked_by(prompt)
         if tags is None or not tags.may_come_after(prompt):
             return None, False
         return tags, tags.is_open_after(prompt)

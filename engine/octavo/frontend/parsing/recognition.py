@@ -4,7 +4,7 @@ from typing import Any
 
 from octavo.errors import StartupError
 from octavo.frontend.chat.call_formats import has_known_format, recognize_format
-from octavo.frontend.parsing.formats import gemma, harmony
+from octavo.frontend.parsing.formats import gemma, harmony, k2_horizon
 from octavo.frontend.parsing.formats.base import ToolFormat
 from octavo.frontend.parsing.formats.deepseek import DeepSeekV3, DeepSeekV31
 from octavo.frontend.parsing.formats.dsml import DeepSeekV4, DeepSeekV32
@@ -38,6 +38,7 @@ TOOL_PARSERS: dict[str, type[ToolFormat]] = {
     "glm45": GlmXml,
     "glm47": GlmXml,
     "hermes": Hermes,
+    "k2_horizon": k2_horizon.K2Horizon,
     "kimi_k2": KimiK2,
     "lfm2": Lfm2,
     "ling3": GlmXml,
@@ -68,6 +69,7 @@ _THINK_NAMES = (
 )  # fmt: skip
 REASONING_PARSERS = dict.fromkeys(_THINK_NAMES, _THINK) | {
     "gemma4": gemma.THOUGHT,
+    "k2_horizon": k2_horizon.THINK,
     "mistral": _MISTRAL_THINK,
     "openai_gptoss": harmony.ANALYSIS,
     "seed_oss": _SEED_THINK,
@@ -91,7 +93,7 @@ def choose_formats(
     )
     source = template or ""
     tool_format = TOOL_PARSERS[tool_parser or recognize_format(source)]
-    known_tags = (gemma.THOUGHT, _SEED_THINK, _THINK, _MISTRAL_THINK)
+    known_tags = (gemma.THOUGHT, k2_horizon.THINK, _SEED_THINK, _THINK, _MISTRAL_THINK)
     tags = next((t for t in known_tags if t.start in source or t.end in source), None)
     tags = REASONING_PARSERS[reasoning_parser] if reasoning_parser else tags
     if tool_format is harmony.Harmony or tags is harmony.ANALYSIS:

@@ -31,6 +31,10 @@ class Scanner:
     def end(self) -> None:
         self._has_ended = True
 
+    @property
+    def is_recording(self) -> bool:
+        return self._recording is not None
+
     def start_recording(self) -> None:
         self._recording = []
 

@@ -17,6 +17,19 @@ class ThinkTags(NamedTuple):
     # Where the first token does not tell thinking from an answer, rules need the block opened in
     # the prompt. That is done after this ending, and the block comes nowhere else.
     follows: str = ""
+    # Further pairs of tags. The prompt picks a pair, but a model may close the block with any.
+    others: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def markers(self) -> list[str]:
+        return [self.start, self.end, *(tag for pair in self.others for tag in pair)]
+
+    def picked_by(self, prompt: str) -> "ThinkTags":
+        """With the pair that `prompt` ends in as `start` and `end`."""
+        for start, end in self.others:
+            if prompt.rstrip().endswith((start, end)):
+                return self._replace(start=start, end=end, others=(self[:2], *self.others))
+        return self
 
     def is_open_after(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.start + self.label)
@@ -38,7 +51,8 @@ class ThinkTags(NamedTuple):
             (answer.content_between_calls if reader.tools else answer.content)(skipped)
             return
         yield from scanner.span(_LINE_BREAKS)
-        yield from scanner.until((self.end, *self.interruptions), answer.reasoning)
+        ends = self.end, *(end for _, end in self.others)
+        yield from scanner.until((*ends, *self.interruptions), answer.reasoning)
         answer.end_reasoning()
-        yield from scanner.accept(self.end)
+        yield from scanner.accept_any(ends)
         yield from scanner.span(_LINE_BREAKS)
