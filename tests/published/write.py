@@ -2,14 +2,15 @@
 
 A file beside the folder gets the logprobs of plain transformers in float32, with the weights as the
 library itself dequantizes them. The libraries are too heavy for the test suite, and each needs an
-environment of its own: AutoAWQ 0.2.9 with transformers 4.51, GPTQModel 7.7, AutoRound 0.16 and
-ModelOpt 0.49.
+environment of its own: AutoAWQ 0.2.9 with transformers 4.51, GPTQModel 7.7, AutoRound 0.16,
+ModelOpt 0.49 and torchao 0.18.
 """
 
 import shutil
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -100,6 +101,38 @@ def modelopt(plain, out, recipe):
     return weights
 
 
+def torchao(plain, out, is_mixed):
+    import torchao.quantization as ao
+    from transformers import TorchAoConfig
+
+    config = ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow())
+    if is_mixed:
+        uneven = ao.MappingType.ASYMMETRIC
+        by_module = {
+            "q_proj": ao.Int8WeightOnlyConfig(),
+            "k_proj": ao.Int8WeightOnlyConfig(granularity=ao.PerGroup(32)),
+            "v_proj": ao.Int8DynamicActivationInt8WeightConfig(granularity=ao.PerTensor()),
+            "o_proj": ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32), uneven),
+            "gate_proj": ao.Float8WeightOnlyConfig(granularity=ao.PerTensor()),
+            "up_proj": ao.Float8WeightOnlyConfig(granularity=ao.PerGroup(64)),
+            "down_proj": ao.Int8DynamicActivationIntxWeightConfig(torch.int3, ao.PerGroup(64)),
+        }
+        config = ao.FqnToConfig({rf"re:.*\.{name}": each for name, each in by_module.items()})
+    # It asks for a GPU with FP8, which only its matmul needs.
+    with mock.patch("torchao.quantization.quant_api._check_hardware_support"):
+        model = AutoModelForCausalLM.from_pretrained(
+            plain, dtype=torch.bfloat16, quantization_config=TorchAoConfig(config)
+        )
+    model.save_pretrained(out)
+    return {
+        name.removesuffix(".weight"): each.to(torch.float32).dequantize()
+        if isinstance(each, ao.IntxUnpackedToInt8Tensor)
+        else each.dequantize(torch.float32)
+        for name, each in model.state_dict().items()
+        if hasattr(each, "qdata")
+    }
+
+
 WRITERS = {
     "autoawq": autoawq,
     "gptqmodel-4": lambda *folders: gptqmodel(*folders, 4, desc_act=True, act_group_aware=False),
@@ -108,6 +141,8 @@ WRITERS = {
     "auto-round-zeros": lambda *folders: auto_round(*folders, sym=False),
     "modelopt-fp8": lambda *folders: modelopt(*folders, "FP8_DEFAULT_CFG"),
     "modelopt-nvfp4": lambda *folders: modelopt(*folders, "NVFP4_DEFAULT_CFG"),
+    "torchao-fp8": lambda *folders: torchao(*folders, is_mixed=False),
+    "torchao-mixed": lambda *folders: torchao(*folders, is_mixed=True),
 }
 
 

@@ -11,7 +11,16 @@ import torch
 
 from octavo.errors import StartupError
 from octavo.loading.checkpoint import Checkpoint
-from octavo.loading.schemes import auto_round, awq, compressed_tensors, fp4, fp8, gptq, modelopt
+from octavo.loading.schemes import (
+    auto_round,
+    awq,
+    compressed_tensors,
+    fp4,
+    fp8,
+    gptq,
+    modelopt,
+    torchao,
+)
 from octavo.loading.schemes.base import Scheme, refuse
 from octavo.loading.schemes.rules import Rule, all_but
 
@@ -29,6 +38,7 @@ _METHODS = {
     "auto-round": _Method(auto_round.read_rules, ("inc",)),
     "compressed-tensors": _Method(compressed_tensors.read_rules, ("fp8",)),
     "modelopt": _Method(modelopt.read_rules, ("modelopt_fp4", "modelopt_mixed", "modelopt_mxfp8")),
+    "torchao": _Method(torchao.read_rules),
 }
 # Where each tool has kept what config.json may not say.
 _OWN_FILES = {
