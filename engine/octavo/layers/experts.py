@@ -127,6 +127,11 @@ class Experts:
         return self.reduce_group.all_reduce(out, residual) if self.reduce_group else out
 
 
+def stack_projections(weights: Weights, name: str, count: int, rows: Width, width: int) -> Matrix:
+    """[experts, rows, width], for experts that are one projection each."""
+    return _stack(weights, [f"{name}.{{}}.weight"], [], count, rows, width, rows)
+
+
 def can_join(weights: Weights, name: str, shared: str) -> bool:
     """Whether the MLP `shared`, if it has their size, is stored like the experts `name`."""
     names = _names(weights, name)

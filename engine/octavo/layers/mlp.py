@@ -67,7 +67,7 @@ class MLP:
             has_gate=False,
         )
 
-    def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, *, norm: Norm | None, residual: Tensor | None = None) -> Tensor:
         inner = self.up(x, norm=norm, activation=self.activation, gated=self.has_gate)
         return self.down(inner, residual=residual)
 

@@ -10,7 +10,7 @@ from octavo.layers.experts import Experts, ExpertSizes, can_join
 from octavo.layers.linear import Linear
 from octavo.layers.mlp import MLP, SquaredReluMLP, activation_named
 from octavo.loading.weights import Weights
-from octavo_kernels import Norm, Routing, normalize, route, sigmoid_gate
+from octavo_kernels import Matrix, Norm, Routing, mix_projections, normalize, route, sigmoid_gate
 
 
 @dataclass
@@ -20,12 +20,12 @@ class MoE:
     experts: Experts
 
     def __post_init__(self) -> None:
-        _check(self.routing, self.experts)
+        _check(self.routing, self.experts.down)
 
-    def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, *, norm: Norm | None, residual: Tensor | None = None) -> Tensor:
         return self.experts(x, *self.choose(x, norm), residual, norm=norm)
 
-    def choose(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    def choose(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights."""
         return route(self.router(x, norm=norm, out_dtype=torch.float32), self.routing)
 
@@ -41,18 +41,18 @@ class SharedExpertMoE:
     gates_shared: bool = False  # The router's last output then gates the shared expert.
 
     def __post_init__(self) -> None:
-        _check(self.routing, self.experts)
+        _check(self.routing, self.experts.down)
 
     def __call__(
         self,
         x: Tensor,
         *,
-        norm: Norm,
+        norm: Norm | None,
         residual: Tensor | None = None,
         topk_ids: Tensor | None = None,
     ) -> Tensor:
         """If `topk_ids` are given, the router only weighs those experts."""
-        x, shared = normalize(x, norm), self.shared
+        x, shared = x if norm is None else normalize(x, norm), self.shared
         logits, gate = self.router(x, out_dtype=torch.float32), None
         if self.gates_shared:
             logits, gate = logits.tensor_split([-1], 1)
@@ -74,7 +74,7 @@ class LatentMoE:
     projections: tuple[Linear, Linear] | None  # into that space and out of it
 
     def __post_init__(self) -> None:
-        _check(self.routing, self.experts)
+        _check(self.routing, self.experts.down)
 
     def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None = None) -> Tensor:
         x = normalize(x, norm)
@@ -84,6 +84,22 @@ class LatentMoE:
             return self.experts(x, *choice, residual, shared=(down, inner))
         narrow, widen = self.projections
         return widen(self.experts(narrow(x), *choice), residual=down(inner, residual=residual))
+
+
+@dataclass
+class RoutedProjection:
+    """A projection that is a mixture of experts, each one matrix followed by a SiLU."""
+
+    router: Linear
+    routing: Routing
+    stack: Matrix
+
+    def __post_init__(self) -> None:
+        _check(self.routing, self.stack)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        choice = route(self.router(x, out_dtype=torch.float32), self.routing)
+        return mix_projections(x, *choice, self.stack)
 
 
 def biased_router(
@@ -116,8 +132,8 @@ def with_shared_expert(
     return SharedExpertMoE(router, routing, experts, mlp, gated)
 
 
-def _check(routing: Routing, experts: Experts) -> None:
+def _check(routing: Routing, stack: Matrix) -> None:
     try:
-        routing.check(experts.down.shape[0] - bool(routing.shared))
+        routing.check(stack.shape[0] - bool(routing.shared))
     except ValueError as error:
         raise StartupError(f"The experts cannot be routed ({error}): mend config.json.") from None

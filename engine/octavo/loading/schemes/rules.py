@@ -65,7 +65,7 @@ NONE = Modules([])
 EXPERTS = Modules(["experts"])
 # Published checkpoints leave heads and routers unquantized, often without saying so.
 HEADS = Modules(["lm_head", "head", "embed_out"])
-ROUTERS = Modules(["gate", "router", "shared_expert_gate"])
+ROUTERS = Modules(["gate", "router", "v_router", "shared_expert_gate"])
 
 
 def all_but(ignored: Iterable[str] | None, scheme: Scheme | None) -> list[Rule]:
