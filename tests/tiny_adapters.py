@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 from octavo import LoRARequest, SamplingParams
 from tiny_models import logprobs_of
 
-_UNADAPTED = ("lm_head", "embed_out", "kv_b_proj")
+_UNADAPTED = ("lm_head", "embed_out", "kv_b_proj", "v_router", "v_experts")
 
 
 def load_base(folder, **options):

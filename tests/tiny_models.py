@@ -5,6 +5,10 @@ import copy
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import k2_horizon_reference
+
+k2_horizon_reference.register()
+
 VOCAB_SIZE = 512
 
 # fmt: off
@@ -140,6 +144,14 @@ TINY_CONFIGS = {
     "glm_moe_dsa": _GLM_LATENT | _INDEXER | {
         "num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"], "index_topk": 24,
         "first_k_dense_replace": 2,
+    },
+    "k2_horizon": _GROUPED | {
+        "layernorm_num_groups": 2, "attention_gate_func": "softplus", "mlp_only_layers": [0],
+        "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+        "num_shared_experts": 1, "mova_num_experts": 6, "mova_num_experts_per_tok": 2,
+        "moe_gate_bias": True, "norm_topk_prob": True, "router_score_func": "sigmoid",
+        "router_scaling_factor": 2.5,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7},
     },
     "lfm2": _LFM2 | {
         "intermediate_size": 384, "block_multiple_of": 64, "block_ffn_dim_multiplier": 0.9,

@@ -90,6 +90,13 @@ CASES = {
     "glm4_moe": Case("glm4_moe", heads(
         24, 2, 128, moe_intermediate_size=1408, n_routed_experts=32, num_experts_per_tok=8
     ), routes=True),
+    "k2_horizon_dense": Case("k2_horizon", heads(
+        32, 8, 128, hidden_size=2560, num_experts=0, mova_num_experts=0, attention_gate_func=None
+    )),
+    "k2_horizon_mova": Case("k2_horizon", heads(
+        32, 8, 128, hidden_size=2560, mlp_only_layers=[], moe_intermediate_size=768,
+        num_experts=20, num_experts_per_tok=8, mova_num_experts=16, mova_num_experts_per_tok=4,
+    ), routes=True),
     "lfm2_dense": Case("lfm2", heads(16, 8, 64, block_multiple_of=256)),
     "lfm2_moe": Case("lfm2_moe", heads(
         32, 8, 64, moe_intermediate_size=1792, num_experts=32, num_experts_per_tok=4

@@ -23,7 +23,9 @@ LONGROPE = {"type": "yarn", "short_factor": [1.5] * 16, "long_factor": [3.0] * 1
 ALTERNATING = [*["full_attention", "sliding_attention"] * 3, "full_attention"]
 # These have tests of their own, since their layers are of other kinds.
 USUAL = [
-    name for name in FAMILIES if not name.startswith(("deepseek", "kimi", "qwen3_5", "lfm2_moe"))
+    name
+    for name in FAMILIES
+    if not name.startswith(("deepseek", "k2", "kimi", "mllama", "qwen3_5", "lfm2_moe"))
 ]
 ONE_ROPE = [
     name for name in USUAL if not name.startswith(("gemma3", "gemma4", "gpt2", "bloom", "nemotron"))

@@ -1,5 +1,6 @@
 """Checkpoints in the form in which they are published, which is not how transformers saves them."""
 
+import copy
 import json
 import random
 import re
@@ -11,11 +12,23 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from driving import run, start_engine
+from octavo import LLM
+from octavo.errors import StartupError
+from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineRequest, Sampling
-from quantized_files import FP8, hold_as_codes, in_fp8_blocks, publish
+from octavo.models import read_family
+from quantized_files import (
+    FP8,
+    hold_as_codes,
+    in_fp8_blocks,
+    publish,
+    publish_scaled,
+    published_copy,
+)
 from ranks_in_threads import check_alike, start_ranks
 from tiny_drafters import load
-from tiny_models import logprobs_of, random_model, save_tiny_model, tiny_config
+from tiny_models import TINY_CONFIGS, logprobs_of, random_model, save_tiny_model, tiny_config
+from tiny_pooling import SMALL
 
 PROMPT = random.Random(0).choices(range(3, 512), k=70)
 REQUESTS = [EngineRequest(0, PROMPT, 4, Sampling(temperature=0), logprobs=0, prompt_logprobs=0)]
@@ -58,6 +71,7 @@ PUBLISHED = {
         "mtp.layers.0.enorm.weight",
     ),
     "lfm2": ("lfm2", {"full_attn_idxs": [1], "block_ff_dim": 384, "intermediate_size": 8}, None),
+    "k2_horizon": ("k2_horizon", {"rope_parameters": {"rope_theta": 1e6}}, None),
     "kimi_k2": ("deepseek_v3", {"rope_theta": 5e4, "rope_scaling": KIMI_YARN}, None),
 }
 
@@ -76,7 +90,9 @@ def edit_config(folder, fields, dropped=()):
 
 
 def in_blocks(name, tensor):
-    if not re.search(r"((?<!weights)_proj|_mqa|_qkvz|\.w[k123]|\.wq_b)\.weight$", name):
+    if not re.search(
+        r"((?<!weights)_proj|_mqa|_qkvz|v_experts\.\d+|\.w[k123]|\.wq_b)\.weight$", name
+    ):
         return {name: tensor}, tensor
     codes, scales, values = in_fp8_blocks(tensor)
     return {name: codes, f"{name}_scale_inv": scales}, values
@@ -172,3 +188,101 @@ def test_ministral3_in_its_wrapper_with_one_fp8_scale_a_tensor(tmp_path, monkeyp
     hold_as_codes(monkeypatch)
     oracle = AutoModelForImageTextToText.from_pretrained(plain).eval()
     check_against(oracle, run(start_engine(published), REQUESTS))
+
+
+def test_llama_3_2_vision_s_text_in_fp8_on_four_ranks(tmp_path, monkeypatch):
+    def in_fp8(name, tensor):
+        if not name.startswith("language_model."):
+            return {name: tensor}, tensor
+        return publish_scaled(name, tensor, by_channel=True)
+
+    text = {key: value for key, value in TINY_CONFIGS["llama"].items() if key != "head_dim"}
+    text |= {"vocab_size": 512, "pad_token_id": None, "initializer_range": 0.1}
+    text |= {"num_hidden_layers": 4, "cross_attention_layers": [0, 2]}
+    tower = TOWER | {"num_global_layers": 1, "intermediate_layers_indices": [0], "image_size": 28}
+    config = AutoConfig.for_model("mllama", text_config=copy.deepcopy(text), vision_config=tower)
+    random_model(config, AutoModelForImageTextToText).save_pretrained(plain := tmp_path / "plain")
+    weights = {"type": "float", "num_bits": 8, "strategy": "channel"}
+    stated = {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": weights}}}
+    published = published_copy(plain, stated, in_fp8)
+    hold_as_codes(monkeypatch)
+    oracle = AutoModelForImageTextToText.from_pretrained(plain).eval()
+    check_against(oracle, run(start_ranks(published, 4), REQUESTS))
+
+
+def test_llama_3_2_vision_has_the_defaults_of_transformers(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mllama"}')
+    ours = read_family(Checkpoint.open(str(tmp_path)))
+    theirs = AutoConfig.from_pretrained(tmp_path).text_config.to_dict()
+    assert ours.rope_parameters.rope_theta == theirs.pop("rope_parameters")["rope_theta"]
+    shared = theirs.keys() & ours.__struct_fields__
+    assert {name: getattr(ours, name) for name in shared} == {name: theirs[name] for name in shared}
+
+
+# From the config.json of IFM/K2-Horizon-MoVA-36B-A4B.
+MOVA_36B = {
+    "model_type": "k2_horizon", "architectures": ["K2HorizonForCausalLM"], "vocab_size": 250624,
+    "hidden_size": 2560, "intermediate_size": 6144, "num_hidden_layers": 48,
+    "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "rope_head_dim": 128,
+    "attention_bias": False, "attention_gate_func": "softplus", "query_key_norm": False,
+    "layernorm_num_groups": 2, "mlp_only_layers": [0, 1, 2], "moe_gate_bias": True,
+    "moe_intermediate_size": 768, "num_experts": 100, "num_experts_per_tok": 8,
+    "num_shared_experts": 1, "mova_num_experts": 64, "mova_num_experts_per_tok": 4,
+    "norm_topk_prob": True, "router_scaling_factor": 2.5, "router_score_func": "sigmoid",
+    "rope_parameters": {"rope_theta": 1e7, "rope_type": "default"}, "sliding_window": None,
+    "max_position_embeddings": 524288, "tie_word_embeddings": False,
+}  # fmt: skip
+
+
+def mova_36b(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(MOVA_36B | changes))
+    return read_family(Checkpoint.open(str(folder)))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_head_dim": 16, "mova_num_experts": 0, "attention_gate_func": None},
+        {"layernorm_num_groups": 1, "attention_gate_func": "silu", "num_shared_experts": 2},
+        {"router_score_func": "softmax", "moe_gate_bias": False, "norm_topk_prob": False}
+        | {"mova_num_experts_per_tok": 1, "num_shared_experts": 0, "num_key_value_heads": 1},
+    ],
+)
+def test_k2_horizon_s_other_settings(changes, tmp_path):
+    folder = save_tiny_model("k2_horizon", tmp_path, **changes)
+    check_against(load(folder), run(start_ranks(folder, 2), REQUESTS))
+
+
+def test_k2_horizon_s_embedding_has_the_final_norm_by_group(tmp_path):
+    folder = save_tiny_model("k2_horizon", tmp_path)
+    llm = LLM(folder, runner="pooling", skip_tokenizer_init=True, **SMALL)
+    [output] = llm.embed([{"prompt_token_ids": PROMPT}], use_tqdm=False)
+    state = load(folder).model(torch.tensor([PROMPT]))[0, -1].detach()
+    embedding = torch.tensor(output.outputs.embedding)
+    torch.testing.assert_close(embedding, state / state.norm(), atol=1e-4, rtol=0)
+
+
+def test_k2_horizon_has_its_published_number_of_weights(tmp_path):
+    def count(layers):
+        weights, _ = mova_36b(tmp_path, num_hidden_layers=layers).build_on_meta(torch.float32)
+        return weights.num_bytes // 4
+
+    dense = count(3)
+    assert dense + 45 * (count(4) - dense) == 37_444_792_020
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"query_key_norm": True}, "query_key_norm"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"attention_gate_func": "tanh"}, "attention_gate_func"),
+        ({"layernorm_num_groups": 3}, "layernorm_num_groups"),
+        ({"rope_head_dim": 256}, "rope_head_dim"),
+        ({"rope_head_dim": 64, "rope_parameters": {"rope_type": "yarn"}}, "cannot be scaled"),
+        ({"mova_num_experts_per_tok": 65}, "top_k must be from 1 to 64"),
+    ],
+)
+def test_k2_horizon_s_settings_that_are_refused(changes, message, tmp_path):
+    with pytest.raises(StartupError, match=message):
+        mova_36b(tmp_path, **changes).build_on_meta(torch.float32)

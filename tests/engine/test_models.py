@@ -15,8 +15,9 @@ from ranks_in_threads import check_alike, start_ranks
 from tiny_models import logprobs_of, save_tiny_model
 
 NEW_TOKENS = 12
-# Kimi K2 is DeepSeek-V3 under a name that transformers lacks. test_families.py has its files.
-VARIANTS = {name: (name, {}) for name in FAMILIES if name != "kimi_k2"} | {
+# transformers builds no causal model under these names. test_families.py has their files.
+ELSEWHERE = ("kimi_k2", "mllama_text_model")
+VARIANTS = {name: (name, {}) for name in FAMILIES if name not in ELSEWHERE} | {
     "llama-biased": (
         "llama",
         {
@@ -27,6 +28,11 @@ VARIANTS = {name: (name, {}) for name in FAMILIES if name != "kimi_k2"} | {
     ),
     "gpt_neox-sequential": ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_new"}),
     "qwen3_moe-unnormalized": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": []}),
+    "k2_horizon-dense": (
+        "k2_horizon",
+        {"num_experts": 0, "num_experts_per_tok": 0, "moe_intermediate_size": 0}
+        | {"mova_num_experts": 0, "attention_gate_func": None, "layernorm_num_groups": 4},
+    ),
     "lfm2_moe-unbiased": (
         "lfm2_moe",
         {"use_expert_bias": False, "norm_topk_prob": False, "conv_L_cache": 4},

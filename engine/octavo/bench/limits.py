@@ -10,6 +10,7 @@ from octavo.distributed.shard import held
 from octavo.kv_cache.storage import KVCache, Pages
 from octavo.loading.weights import Weights
 from octavo.models.base import Family
+from octavo.models.k2_horizon import K2Horizon
 from octavo_kernels import Quantized
 
 
@@ -82,6 +83,8 @@ class ModelCost(NamedTuple):
 def _share_read_by_a_token(name: str, num_rows: int, family: Family) -> float:
     if ".experts." in name and (sizes := family.expert_sizes):
         return sizes.top_k / sizes.num_experts
+    if ".v_experts." in name and isinstance(family, K2Horizon):
+        return family.mova_num_experts_per_tok / family.mova_num_experts
     return 1 / num_rows if ".embed_tokens_per_layer." in name else 1.0
 
 

@@ -27,6 +27,7 @@ WRAPPERS = {
     "idefics3": "llama",
     "kimi_k25": "deepseek_v3",
     "mistral3": "mistral",
+    "mllama": "mllama_text_model",
     "qwen2_5_vl": "qwen2",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",

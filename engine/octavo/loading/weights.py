@@ -29,7 +29,7 @@ _NOT_WEIGHTS = re.compile(
 )
 # The part of a model that a tensor belongs to, such as `model.layers` or `lm_head`.
 _PART = re.compile(r"((model|gpt_neox)\.)?[^.]*")
-_ROUTER_BIAS = re.compile(r"\.(router|gate)\.\w*bias$")
+_ROUTER_BIAS = re.compile(r"\.(router|v_router|gate)\.\w*bias$")
 _ADAPTER = re.compile(r"lora_|ia3_|modules_to_save|prompt_encoder|prompt_embeddings")
 _SCATTERED_EXPERTS = "activation order (desc_act) in its experts"
 _KV_SCALES = ("{}_scale", "attn.{}_scale", "{0}_proj.{0}_scale", "{}_proj.output_scale", "kv_scale")

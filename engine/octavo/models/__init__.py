@@ -14,11 +14,13 @@ from octavo.models.glm_moe_dsa import GlmMoeDsa
 from octavo.models.gpt2 import Gpt2
 from octavo.models.gpt_neox import GptNeoX
 from octavo.models.gpt_oss import GptOss
+from octavo.models.k2_horizon import K2Horizon
 from octavo.models.lfm2 import Lfm2, Lfm2Moe
 from octavo.models.llama import Llama, Mistral, Qwen2, Qwen3
 from octavo.models.minimax_m2 import MiniMaxM2
 from octavo.models.ministral3 import Ministral3
 from octavo.models.mixtral import Mixtral
+from octavo.models.mllama import Mllama
 from octavo.models.nemotron_h import NemotronH
 from octavo.models.phi3 import Phi3
 from octavo.models.qwen3_5 import Qwen35, Qwen35Moe
@@ -41,6 +43,7 @@ FAMILIES: dict[str, type[Family]] = {
     "gpt2": Gpt2,
     "gpt_neox": GptNeoX,
     "gpt_oss": GptOss,
+    "k2_horizon": K2Horizon,
     "kimi_k2": DeepSeekV3,
     "lfm2": Lfm2,
     "lfm2_moe": Lfm2Moe,
@@ -49,6 +52,7 @@ FAMILIES: dict[str, type[Family]] = {
     "ministral3": Ministral3,
     "mistral": Mistral,
     "mixtral": Mixtral,
+    "mllama_text_model": Mllama,
     "nemotron_h": NemotronH,
     "phi3": Phi3,
     "qwen2": Qwen2,
