@@ -24,9 +24,13 @@ WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "glm_ocr": "glm_ocr_text",
+    "hunyuan_vl": "hunyuan_vl_text",
     "idefics3": "llama",
     "kimi_k25": "deepseek_v3",
     "mistral3": "mistral",
+    "paddleocr_vl": "paddleocr_vl_text",
+    "phi3_v": "phi3",
     "qwen2_5_vl": "qwen2",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
@@ -35,7 +39,9 @@ WRAPPERS = {
 }
 ENCODER_TYPES = ("bert", "camembert", "roberta", "xlm-roberta")
 # These differ from their families only in what images do.
-_SAME_AS = {"qwen2_5_vl": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}
+_SAME_AS = {"qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}
+# These wrappers were published with the text model's fields among their own.
+_FLAT = ("hunyuan_vl", "paddleocr_vl", "phi3_v", "qwen2_5_vl")
 # A text model's field that transformers does not apply inside this wrapper.
 _LOST_IN_WRAPPER = {"gemma3": "final_logit_softcapping", "mistral3": "layer_types"}
 # What transformers lets any family say.
@@ -206,9 +212,10 @@ def _text_fields(fields: Fields) -> Fields:
     dtype = fields.get("dtype") or fields.get("torch_dtype")
     if (usual_type := WRAPPERS.get(str(fields.get("model_type")))) is None:
         return fields | {"dtype": dtype}
-    flat = fields if fields["model_type"] == "qwen2_5_vl" else {}  # as it was first published
+    flat = fields if fields["model_type"] in _FLAT else {}
     text = {"model_type": usual_type, **(fields.get("text_config") or flat)}
-    text["model_type"] = _SAME_AS.get(text["model_type"], text["model_type"])
+    same_as = _SAME_AS | {fields["model_type"]: usual_type}
+    text["model_type"] = same_as.get(text["model_type"], text["model_type"])
     text.pop(_LOST_IN_WRAPPER.get(fields["model_type"], ""), None)
     text["dtype"] = dtype or text.get("dtype") or text.get("torch_dtype")
     tied = fields.get("tie_word_embeddings")

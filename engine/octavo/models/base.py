@@ -24,6 +24,7 @@ from octavo_kernels import Norm
 _BESIDE_TEXT = (
     "vision_tower", "vision_embedder", "visual", "vision_model", "connector", "audio_tower",
     "multi_modal_projector", "mm_projector", "embed_vision", "embed_audio", "mtp",
+    "vit", "mlp_AR", "projector", "vision_embed_tokens",
 )  # fmt: skip
 
 

@@ -88,7 +88,7 @@ class Llama(Family, kw_only=True):
         return self.attention(weights, f"{name}.self_attn", cache, layer, rotary)
 
     def attention(
-        self, weights: Weights, name: str, cache: CacheRegistry, layer: int, rotary: Rotary
+        self, weights: Weights, name: str, cache: CacheRegistry, layer: int, rotary: Rotary | None
     ) -> SelfAttention:
         (heads, kv_heads), head_dim = self.heads(weights), self.head_width
         options = self.attention_options(weights, name, layer)
