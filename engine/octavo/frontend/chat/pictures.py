@@ -51,7 +51,8 @@ class Pictures:
         holding = {each["role"] for each in draft.messages if _has_marks(each)}
         if not holding:
             return render(draft)
-        messages = [_without_breaks(each) for each in draft.messages]
+        arrange = _marks_first if self._layout.leads else _without_breaks
+        messages = [arrange(each) for each in draft.messages]
         draft = replace(draft, messages=self._as_text(messages), tools=self._as_text(draft.tools))
         choices = holding, holding & {"user", "tool"}, holding & {"user"}
         for roles in dict.fromkeys(map(frozenset, filter(None, choices))):
@@ -61,7 +62,7 @@ class Pictures:
 
     def take(self, prompt: str) -> tuple[str, list[Picture]]:
         """The prompt with a placeholder for each mark, and the pictures in that order."""
-        pieces = _MARK.split(prompt)
+        pieces = _MARK.split(self._layout.opening + prompt.removeprefix(self._layout.opening))
         pictures = [self._given[int(number)] for number in pieces[1::2]]
         return self._framed.join(self._as_text(pieces[::2])), pictures
 
@@ -97,6 +98,14 @@ def _without_breaks(message: Message) -> Message:
     if not _has_marks(message):
         return message
     return message | {"content": _BREAKS_AROUND_MARK.sub(r"\1", message["content"])}
+
+
+def _marks_first(message: Message) -> Message:
+    if not _has_marks(message):
+        return message
+    marks = "".join(found[0] for found in _MARK.finditer(message["content"]))
+    texts = filter(None, _BREAKS_AROUND_MARK.split(message["content"])[::2])
+    return message | {"content": marks + "\n".join(texts)}
 
 
 def _parts(content: str) -> list[dict[str, str]]:
