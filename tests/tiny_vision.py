@@ -1,10 +1,13 @@
 """Tiny random models that take images, and what transformers makes of the same pictures."""
 
+import copy
 import json
+from functools import partial
 
 import numpy as np
 import PIL.Image
 import torch
+import torch.nn.functional as F
 import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
@@ -54,6 +57,23 @@ _GEMMA_4 = (
     {"image_token_id": "<|image|>", "boi_token_id": "<|image>", "eoi_token_id": "<image|>"},
     "Gemma4", {"patch_size": 4, "max_soft_tokens": 70},
 )
+_GLM_TOKENS = {
+    "image_token_id": "<|image|>", "image_start_token_id": "<|begin_of_image|>",
+    "image_end_token_id": "<|end_of_image|>",
+}
+_GLM = _GLM_TOKENS, "Glm46V", {"patch_size": 4, "size": _QWEN_SIZE | {"longest_edge": 5120}}
+_PADDLE_TOKENS = {
+    "image_token_id": "<|IMAGE_PLACEHOLDER|>", "vision_start_token_id": "<|IMAGE_START|>",
+    "vision_end_token_id": "<|IMAGE_END|>",
+}
+_HUNYUAN_TOKENS = {
+    name: f"<｜hy_place▁holder▁no▁{number}｜>"
+    for name, number in (("image_token_id", 102), ("im_start_id", 100), ("im_end_id", 101))
+}
+_XDROPE = {"rope_parameters": {
+    "rope_type": "xdrope", "rope_theta": 10.0, "alpha": 4.0, "factor": 1.0,
+    "xdrope_section": [4, 4, 4, 4],
+}}
 # The text model and its changes, the tower, the tokens, and the processor with its settings.
 FAMILIES = {
     "qwen3_5": ("qwen3_5_text", _HYBRID, _QWEN_TOWER, *_QWEN),
@@ -65,6 +85,15 @@ FAMILIES = {
         "qwen2", _mrope(2, 3, 3) | {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 16},
         _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]},
         *_QWEN,
+    ),
+    "paddleocr_vl": (
+        "llama", _mrope(4, 6, 6) | {"use_bias": True}, _TOWER | {"image_size": 22},
+        _PADDLE_TOKENS, "PaddleOCRVL", _QWEN[2],
+    ),
+    "glm_ocr": ("llama", _mrope(4, 6, 6), _QWEN_TOWER, *_GLM),
+    "hunyuan_vl": (
+        "llama", _XDROPE | {"tie_word_embeddings": True}, _TOWER | {"max_image_size": 44},
+        _HUNYUAN_TOKENS, "HunYuanVL", _QWEN[2],
     ),
     "gemma3": (
         "gemma3_text", {}, _TOWER | {"image_size": 48, "vision_use_head": False},
@@ -85,11 +114,17 @@ FAMILIES = {
     "smolvlm": ("llama", {}, _TOWER | {"image_size": 16}, _TILE_TOKENS, "SmolVLM", _TILES),
 }
 # fmt: on
+# Transformers has no text generator for these, so the nearest one only lends them its sizes.
+ONLY_WITH_TOWER = ("paddleocr_vl", "glm_ocr", "hunyuan_vl", "qwen3_vl", "qwen2_5_vl")
+
+
+def has_mrope(family):
+    return "rope_parameters" in FAMILIES[family][1]
 
 
 def placeholder_of(family):
-    if family.startswith("qwen"):
-        return "<|vision_start|><|image_pad|><|vision_end|>"
+    if has_mrope(family):
+        return "{1}{0}{2}".format(*FAMILIES[family][3].values())
     return "<start_of_image>" if family == "gemma3" else next(iter(FAMILIES[family][3].values()))
 
 
@@ -102,9 +137,12 @@ def save_tiny_vision_model(family, folder, **sizes):
     template = TEMPLATE.replace("PLACEHOLDER", placeholder_of(family))
     file.write_text(json.dumps(stated | {"chat_template": template}))
 
-    text = tiny_config(text_type, max_position_embeddings=1024, **changes | sizes).to_dict()
-    if family in ("qwen3_vl", "qwen2_5_vl"):
+    changes = copy.deepcopy(changes | sizes)
+    rope = changes.pop("rope_parameters") if family in ONLY_WITH_TOWER else None
+    text = tiny_config(text_type, max_position_embeddings=1024, **changes).to_dict()
+    if rope:
         del text["model_type"]
+        text["rope_parameters"] = rope
     ids = {key: tokenizer.token_to_id(each) for key, each in tokens.items() if isinstance(key, str)}
     own = {"mm_tokens_per_image": 36} if family == "gemma3" else {}
     if "out_hidden_size" in tower:
@@ -122,12 +160,33 @@ def picture(seed, width=50, height=30):
     return PIL.Image.fromarray(values)
 
 
+def _as_tencent_computes(model):
+    """Transformers departs from Tencent's code, which vLLM 0.26 has, in these two places."""
+    rotary, embeddings = model.language_model.rotary_emb, model.vision_tower.embeddings
+
+    def by_frequency(values):  # transformers gives a pair's two channels different axes
+        sections = values.split(rotary.mrope_section, -1)
+        return torch.cat([each[axis] for axis, each in enumerate(sections)] * 2, -1)
+
+    def stretched(_, rows, columns):  # transformers leaves out the 0.1
+        edge = embeddings.position_edge
+        table = embeddings.position_embedding.weight[1:].view(1, edge, edge, -1).movedim(3, 1)
+        y, x = ((torch.arange(n) + 0.5) / (n + 0.1) * 2 - 1 for n in (int(rows), int(columns)))
+        points = torch.cartesian_prod(y, x).flip(1)[None, None]
+        return F.grid_sample(table, points, padding_mode="border", align_corners=False)[:, :, 0].mT
+
+    rotary.recomposition_frequencies, embeddings.interpolate_pos_encoding = by_frequency, stretched
+
+
 class Oracle:
     def __init__(self, family, folder):
         self.family, self.tokenizer = family, AutoTokenizer.from_pretrained(folder)
         self.model = AutoModelForImageTextToText.from_pretrained(
             folder, attn_implementation="eager"
         )
+        self.image_token_id = self.model.config.image_token_id
+        if family == "hunyuan_vl":
+            _as_tencent_computes(self.model.model)
         name = f"{FAMILIES[family][4]}ImageProcessorPil"
         self.images = getattr(transformers, name).from_pretrained(folder)
 
@@ -144,7 +203,7 @@ class Oracle:
             texts = [(token * width + "[IMG_BREAK]") * height for height, width in grids]
             texts = [text.removesuffix("[IMG_BREAK]") + "[IMG_END]" for text in texts]
         elif "image_grid_thw" in made:
-            token = "<|image_pad|>"
+            token = FAMILIES[self.family][3]["image_token_id"]
             texts = [token * int(grid.prod() // 4) for grid in made["image_grid_thw"]]
         else:
             token, counts = "<|image|>", made.pop("num_soft_tokens_per_image")
@@ -158,12 +217,19 @@ class Oracle:
         if self.family in ("idefics3", "smolvlm"):
             return transformers.Idefics3Processor(self.images, tokenizer, image_seq_len=4)
         if self.family == "gemma3":
-            names = "image_token", "boi_token", "eoi_token"
-            for name, token in zip(names, FAMILIES["gemma3"][3].values(), strict=True):
-                setattr(tokenizer, name, token)
-                setattr(tokenizer, f"{name}_id", tokenizer.convert_tokens_to_ids(token))
+            self._name_tokens("image_token", "boi_token", "eoi_token")
             return transformers.Gemma3Processor(self.images, tokenizer, image_seq_length=36)
+        if self.family == "hunyuan_vl":
+            self._name_tokens("image_token", "image_start_token", "image_end_token")
+            tokenizer.pad_token = tokenizer.eos_token
+            processor = transformers.HunYuanVLProcessor(self.images, tokenizer)
+            return partial(processor, add_special_tokens=True)
         return None
+
+    def _name_tokens(self, *names):
+        for name, token in zip(names, FAMILIES[self.family][3].values(), strict=True):
+            setattr(self.tokenizer, name, token)
+            setattr(self.tokenizer, f"{name}_id", self.tokenizer.convert_tokens_to_ids(token))
 
     @torch.no_grad()
     def logprobs(self, prompt, pictures, answer):
@@ -172,9 +238,9 @@ class Oracle:
         prompt_ids = inputs["input_ids"][0].tolist()
         inputs["input_ids"] = ids = torch.tensor([prompt_ids + list(answer[:-1])])
         inputs["attention_mask"] = torch.ones_like(ids)
-        kinds = (ids == self.model.config.image_token_id).long()
+        kinds = (ids == self.image_token_id).long()
         inputs.pop("token_type_ids", None)
-        if self.family.startswith(("qwen", "gemma")):
+        if has_mrope(self.family) or self.family.startswith("gemma"):
             inputs["token_type_ids" if self.family == "gemma3" else "mm_token_type_ids"] = kinds
         self.model.model.rope_deltas = None
         return prompt_ids, self.model(**inputs, use_cache=False).logits[0].log_softmax(-1)

@@ -13,20 +13,32 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from octavo import LLM, SamplingParams
 from octavo.errors import InvalidRequest
 from octavo.frontend.images import prompts
+from octavo.frontend.images.decoding import decode_image
+from octavo.frontend.images.processing import Processor
 from octavo.frontend.images.settings import read_processor_settings
 from octavo.vision.encoder import Encoder
+from tiny_phi3_v import FIELDS, Phi3VOracle, save_tiny_phi3_v
 from tiny_vision import FAMILIES, Oracle, picture, placeholder_of, save_tiny_vision_model
+from wide_models import CASES
 
 A, B, C = picture(0), picture(1, 24, 60), picture(2)
 WORDS = "Please answer the question about numbers, letters, names and cities. "
 OPTIONS = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 4, "block_size": 16}
+ALL_FAMILIES = [*FAMILIES, "phi3_v"]
+REAL_SECTIONS = {
+    "qwen3_5": [11, 11, 10], "qwen3_5_moe": [11, 11, 10], "qwen3_vl": [24, 20, 20],
+    "hunyuan_vl": [16] * 4,
+}  # fmt: skip
 
 
 class Case:
     def __init__(self, family, folder, **sizes):
-        self.folder = save_tiny_vision_model(family, folder, **sizes)
-        self.mark = placeholder_of(family)
-        self.oracle = Oracle(family, folder)
+        if family == "phi3_v":
+            self.folder = save_tiny_phi3_v(folder, **sizes)
+            self.mark, self.oracle = "<|image|>", Phi3VOracle(folder)
+        else:
+            self.folder = save_tiny_vision_model(family, folder, **sizes)
+            self.mark, self.oracle = placeholder_of(family), Oracle(family, folder)
         self.least_budget = {"gemma3": 41, "gemma4": 75}.get(family, 13)
 
     def start(self, **options):
@@ -38,7 +50,7 @@ class Case:
             {"prompt": text.format(self.mark), "multi_modal_data": {"image": pictures}}
             for text, *pictures in requests
         ]
-        banned = {self.oracle.model.config.image_token_id: -100}  # transformers would count it
+        banned = {self.oracle.image_token_id: -100}  # transformers would count it
         params = SamplingParams(
             temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=0, logit_bias=banned,
             **params,
@@ -56,22 +68,32 @@ class Case:
         return outputs
 
 
+class WorkerInThisProcess:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def process(self, source, settings, param, salt):
+        return Processor(self.folder)(decode_image(source, param), settings)
+
+
 @pytest.fixture(scope="module", autouse=True)
-def shared_workers():
-    """Each of them takes seconds to start."""
+def use_real_workers():
+    """A real one takes seconds to start, so only the tests of `qwen` share one."""
+    real, of_folder = lru_cache(1)(prompts.Workers), {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(prompts, "Workers", lru_cache(1)(prompts.Workers))
-        yield
+        patch.setattr(prompts, "Workers", lambda at: of_folder.get(at, WorkerInThisProcess)(at))
+        yield lambda folder: of_folder.update({str(folder): real})
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=ALL_FAMILIES)
 def case(request, tmp_path_factory):
     return Case(request.param, tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")
-def qwen(tmp_path_factory):
-    return Case("qwen3_5", tmp_path_factory.mktemp("model"))
+def qwen(tmp_path_factory, use_real_workers):
+    use_real_workers(folder := tmp_path_factory.mktemp("model"))
+    return Case("qwen3_5", folder)
 
 
 @pytest.fixture
@@ -166,12 +188,17 @@ def test_a_setting_that_is_no_usable_number_is_named(bad, tmp_path):
         read_processor_settings(str(tmp_path))
 
 
-def test_qwen2_5_vl_as_first_published(tmp_path):
-    case, file = Case("qwen2_5_vl", tmp_path), tmp_path / "config.json"
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "paddleocr_vl", "hunyuan_vl"])
+def test_as_first_published(family, tmp_path):
+    case, file = Case(family, tmp_path), tmp_path / "config.json"
     config = json.loads(file.read_text())
-    rope = (text := config.pop("text_config")).pop("rope_parameters")
-    text["rope_theta"] = rope["rope_theta"]
-    text["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    del (text := config.pop("text_config"))["rope_parameters"]
+    rope = dict(FAMILIES[family][1]["rope_parameters"])
+    text["rope_theta"], kind = rope.pop("rope_theta"), rope.pop("rope_type")
+    text["rope_scaling"] = rope | {"type": "mrope" if family == "qwen2_5_vl" else kind}
+    if family == "paddleocr_vl":  # Its tower takes single frames, whatever this says.
+        config["vision_config"] |= {"model_type": family, "temporal_patch_size": 2}
+        config["auto_map"] = {"AutoConfig": "configuration_paddleocr_vl.PaddleOCRVLConfig"}
     file.write_text(json.dumps(text | config))
     stated = json.loads((file := tmp_path / "preprocessor_config.json").read_text())
     size = stated.pop("size")
@@ -180,18 +207,62 @@ def test_qwen2_5_vl_as_first_published(tmp_path):
     case.check(case.start(), ("Hi {0}" + WORDS + "{0}", A, picture(3, 90, 70)))
 
 
+@pytest.mark.parametrize(
+    ("family", "published"),
+    [("paddleocr_vl", "mlp_AR.linear_1.bias"), ("hunyuan_vl", "vit.perceive.proj.2.bias")],
+)
+def test_under_the_names_of_transformers_modules(family, published, tmp_path):
+    case = Case(family, tmp_path)
+    assert published in load_file(file := tmp_path / "model.safetensors")
+    tensors = {name: each.clone() for name, each in case.oracle.model.state_dict().items()}
+    file.unlink()
+    save_file(tensors, file)
+    case.check(case.start(), ("Hi {0}", A))
+
+
+def test_phi3_v_takes_numbered_placeholders_and_puts_pictures_first(tmp_path):
+    case, params = Case("phi3_v", tmp_path), SamplingParams(max_tokens=1)
+    llm, text = case.start(), "<|user|>\n<|image_1|>\n<|image_2|>\nIs\nit?<|end|>\n<|assistant|>\n"
+    [plain] = case.check(llm, (text, A, B))
+    parts = [{"type": "text", "text": "Is"}, {"type": "image_pil", "image_pil": A}]
+    parts += [{"type": "text", "text": "it?"}, {"type": "image_pil", "image_pil": B}]
+    [chat] = llm.chat([{"role": "user", "content": parts}], params)
+    assert list(chat.prompt_token_ids) == list(plain.prompt_token_ids)
+    parts[0]["text"] = "What is <|image_7|>?"
+    assert "<|image_7|>" in llm.chat([{"role": "user", "content": parts}], params)[0].prompt
+    with pytest.raises(InvalidRequest, match="numbered from 1, in order"):
+        case.check(llm, ("<|image_2|><|image_1|>", A, B))
+
+
+def test_phi3_v_at_its_real_tile_size(tmp_path):
+    """The counts are those of Microsoft's processor."""
+    tower = FIELDS["img_processor"] | {"image_dim_out": 1024, "num_img_tokens": 144}
+    (file := tmp_path / "config.json").write_text(json.dumps(FIELDS | {"img_processor": tower}))
+    (tmp_path / "preprocessor_config.json").write_text('{"num_crops": 4}')
+    processor = Processor(str(tmp_path))
+    for size, count in {(336, 336): 757, (672, 336): 457, (336, 672): 469, (300, 301): 757}.items():
+        assert processor(picture(0, *size), {})[1].count("<|image|>") == count
+    file.write_text(file.read_text().replace("sub_glb", "glb_sub"))
+    with pytest.raises(ValueError, match="hd_transform_order"):
+        Processor(str(tmp_path))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES)
-def test_in_bfloat16_at_real_head_sizes(family, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "dtype"), [*((each, "bfloat16") for each in ALL_FAMILIES), ("hunyuan_vl", "half")]
+)
+def test_in_16_bits_at_real_head_sizes(family, dtype, tmp_path):
     head_dim = 256 if family.startswith(("qwen3_5", "gemma")) else 128
     sizes = {"hidden_size": 512, "num_attention_heads": 4, "head_dim": head_dim}
     sizes |= {"global_head_dim": 512} if "gemma4" in family else {}
     sizes |= {"num_experts_per_tok": 8} if "moe" in family else {}  # or rounding picks others
-    if rope := FAMILIES[family][1].get("rope_parameters"):
-        sections = {"qwen2_5_vl": [16, 24, 24], "qwen3_vl": [24, 20, 20]}.get(family, [11, 11, 10])
-        sizes["rope_parameters"] = rope | {"mrope_section": sections}
+    if family == "phi3_v":
+        sizes = CASES["phi3"].sizes | {"sliding_window": 262144}
+    elif rope := FAMILIES[family][1].get("rope_parameters"):
+        name = "xdrope_section" if family == "hunyuan_vl" else "mrope_section"
+        sizes["rope_parameters"] = rope | {name: REAL_SECTIONS.get(family, [16, 24, 24])}
     case = Case(family, tmp_path, **{"initializer_range": 0.03} | sizes)
-    llm = case.start(dtype="bfloat16", block_size=64, max_num_batched_tokens=96)
+    llm = case.start(dtype=dtype, block_size=64, max_num_batched_tokens=96)
     requests = [(WORDS,), ("{0}" + WORDS + "{0}?", A, B), (WORDS * 4 + "{0}", C)]
     case.check(llm, *requests, tolerance=0.1, prompt_logprobs=0)
     case.check(llm, *requests, tolerance=0.1)  # from the prefix cache

@@ -1,7 +1,9 @@
 """What images change in a step: embeddings, rotary positions, and who sees whom."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,16 +12,39 @@ from octavo.kv_cache.storage import Pages
 _KEYS_AT_ONCE = 1024
 
 
-class Mrope(NamedTuple):
+@dataclass(frozen=True)
+class Mrope:
     """Multimodal RoPE: each frequency follows an image's time, its rows or its columns."""
 
+    shifts: ClassVar[bool] = True  # An image takes only as many positions as its longer side.
+
     sections: tuple[int, ...]  # how many follow each
-    interleaved: bool
+    interleaved: bool = False
 
     def axes(self, num_frequencies: int) -> list[int]:
         if not self.interleaved:
             return [axis for axis, count in enumerate(self.sections) for _ in range(count)]
         return [i % 3 if i < 3 * self.sections[i % 3] else 0 for i in range(num_frequencies)]
+
+    def offsets(self, grid: tuple[int, int], start: int, number: int) -> np.ndarray:
+        """[an image's tokens, axes]. It is the prompt's image `number`, and begins at `start`."""
+        return np.indices((1, *grid)).reshape(3, -1).T
+
+
+class XdRope(Mrope):
+    """Hunyuan's: the last three axes are a token's column, its row and its image's number.
+
+    Each row ends in one more token. A token before the rows and one after them count as text.
+    """
+
+    shifts = False
+
+    def offsets(self, grid: tuple[int, int], start: int, number: int) -> np.ndarray:
+        rows, columns = np.indices((grid[0], grid[1] + 1)).reshape(2, -1)
+        places = start + 1 + np.arange(len(rows))
+        offsets = np.zeros((len(rows) + 2, len(self.sections)), np.int64)
+        offsets[1:-1, -3:] = np.stack([columns - places, rows - places, number - places], 1)
+        return offsets
 
 
 class Span(NamedTuple):
@@ -35,7 +60,7 @@ class StepImages(NamedTuple):
     tokens: Tensor  # those of the step that belong to images
     features: Tensor  # [those, 1 + deeper layers, hidden size]
     mrope: Mrope | None
-    offsets: Tensor  # [all tokens, 3]: what each axis adds to a token's position
+    offsets: Tensor  # [all tokens, axes]: what each axis adds to a token's position
     both_ways: str | None  # This and the filler are the tower's.
     spans: list[Span]
     filler_id: int | None

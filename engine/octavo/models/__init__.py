@@ -11,15 +11,18 @@ from octavo.models.gemma4 import Gemma4, Gemma4Unified
 from octavo.models.glm4 import Glm4
 from octavo.models.glm4_moe import Glm4Moe, Glm4MoeLite
 from octavo.models.glm_moe_dsa import GlmMoeDsa
+from octavo.models.glm_ocr import GlmOcr
 from octavo.models.gpt2 import Gpt2
 from octavo.models.gpt_neox import GptNeoX
 from octavo.models.gpt_oss import GptOss
+from octavo.models.hunyuan_vl import HunyuanVl
 from octavo.models.lfm2 import Lfm2, Lfm2Moe
 from octavo.models.llama import Llama, Mistral, Qwen2, Qwen3
 from octavo.models.minimax_m2 import MiniMaxM2
 from octavo.models.ministral3 import Ministral3
 from octavo.models.mixtral import Mixtral
 from octavo.models.nemotron_h import NemotronH
+from octavo.models.paddleocr_vl import PaddleOcr
 from octavo.models.phi3 import Phi3
 from octavo.models.qwen3_5 import Qwen35, Qwen35Moe
 from octavo.models.qwen3_moe import Qwen3Moe
@@ -38,9 +41,11 @@ FAMILIES: dict[str, type[Family]] = {
     "glm4_moe": Glm4Moe,
     "glm4_moe_lite": Glm4MoeLite,
     "glm_moe_dsa": GlmMoeDsa,
+    "glm_ocr_text": GlmOcr,
     "gpt2": Gpt2,
     "gpt_neox": GptNeoX,
     "gpt_oss": GptOss,
+    "hunyuan_vl_text": HunyuanVl,
     "kimi_k2": DeepSeekV3,
     "lfm2": Lfm2,
     "lfm2_moe": Lfm2Moe,
@@ -50,6 +55,7 @@ FAMILIES: dict[str, type[Family]] = {
     "mistral": Mistral,
     "mixtral": Mixtral,
     "nemotron_h": NemotronH,
+    "paddleocr_vl_text": PaddleOcr,
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from octavo.errors import StartupError
-from octavo.frontend.images.layouts import check_settings, layout_of
+from octavo.frontend.images.layouts import Layout, check_settings, layout_of
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.weights import Weights
 from octavo.logs import logger
@@ -13,8 +13,6 @@ from octavo.runner.model_runner import ModelRunner
 from octavo.vision.encoder import OTHER_SHAPES, Encoder
 from octavo.vision.steps import Vision
 from octavo.vision.towers import TOWERS, Tower
-
-_LARGER_THAN_ANY = 4096  # the side of a picture that every processor's own settings shrink
 
 
 def declare_vision(
@@ -40,7 +38,7 @@ def declare_vision(
         with no_init_weights():
             tower = TOWERS[config.model_type](config)
         names = _stored_names(tower, weights, options.load_format == "dummy")
-        largest, count = _largest(folder, layout.token, settings, runner.cache.config.max_length)
+        largest, count = _largest(folder, layout, settings, runner.cache.config.max_length)
     except Exception as error:  # transformers raises many kinds, and text needs none of this
         logger.warning(f"Images are refused, and only text is served: {error!s:.300}")
         return None
@@ -56,7 +54,7 @@ def _stored_names(tower: Tower, weights: Weights, is_dummy: bool) -> dict[str, s
     names = {}
     for prefix, module in tower.modules.items():
         for name in module.state_dict():
-            spellings = _spellings(prefix, name)
+            spellings = _spellings(tower, prefix, name)
             if not (found := spellings if is_dummy else [*filter(weights.has, spellings)]):
                 raise ValueError(f"the checkpoint lacks the tensor {spellings[0]}")
             names[spellings[0]] = found[0]
@@ -73,25 +71,27 @@ def _declare(tower: Tower, weights: Weights, names: dict[str, str]) -> None:
         module.to(weights.device).eval()
 
 
-def _spellings(prefix: str, name: str) -> list[str]:
-    """Transformers has moved these in and out of wrappers."""
+def _spellings(tower: Tower, prefix: str, name: str) -> list[str]:
+    """Transformers has moved these in and out of wrappers, and renamed some."""
     inners = ("", "vision_model.")
-    return [f"{outer}{prefix}.{inner}{name}" for outer in ("", "model.") for inner in inners]
+    names = [f"{outer}{prefix}.{inner}{name}" for outer in ("", "model.") for inner in inners]
+    old = tower.published_names
+    return names + [".".join(old.get(part, part) for part in each.split(".")) for each in names]
 
 
 def _largest(
-    folder: str, token: str, settings: dict[str, Any], max_length: int
+    folder: str, layout: Layout, settings: dict[str, Any], max_length: int
 ) -> tuple[Image, int]:
     """A blank picture of the most tokens that the settings and the context allow, and how many."""
     import PIL.Image
 
     from octavo.frontend.images.processing import Processor
 
-    processor, side = Processor(folder), _LARGER_THAN_ANY
-    image, text = processor(PIL.Image.new("RGB", (side, side)), settings)
+    processor, token = Processor(folder), layout.token
+    image, text = processor(PIL.Image.new("RGB", layout.costliest), settings)
     if (count := text.count(token)) > max_length:
-        side = int(side * (max_length / count) ** 0.5) + 1
-        smaller, text = processor(PIL.Image.new("RGB", (side, side)), settings)
+        width, height = (int(side * (max_length / count) ** 0.5) + 1 for side in layout.costliest)
+        smaller, text = processor(PIL.Image.new("RGB", (width, height)), settings)
         if text.count(token) >= 0.9 * max_length:
             return smaller, text.count(token)
     return image, count

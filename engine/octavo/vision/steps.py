@@ -19,14 +19,15 @@ class Vision:
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, self._tower = encoder, encoder.tower
+        self._shifts = bool(self._tower.mrope and self._tower.mrope.shifts)
 
     def final_shift(self, spec: EngineRequest) -> int:
         """That of all tokens after the last image."""
-        return sum(map(_shift_after, spec.images or ())) if self._tower.mrope else 0
+        return sum(map(_shift_after, spec.images or ())) if self._shifts else 0
 
     def shifts(self, requests: list[ScheduledRequest]) -> Iterator[tuple[int, np.ndarray]]:
         """For each chunk that may have other shifts: its first token in the step, and those."""
-        for first_token, each in _chunks(requests) if self._tower.mrope else ():
+        for first_token, each in _chunks(requests) if self._shifts else ():
             places = np.arange(each.start, each.start + each.num_tokens)
             shifts = np.zeros_like(places)
             for image in each.spec.images or ():
@@ -36,10 +37,10 @@ class Vision:
 
     def images(self, requests: list[ScheduledRequest], num_tokens: int) -> StepImages | None:
         """Runs the tower on those that the step's chunks overlap."""
-        tokens, features, spans, offsets = [], [], [], None
+        tokens, features, spans, offsets, mrope = [], [], [], [], self._tower.mrope
         for first_token, each in _chunks(requests):
             end = each.start + each.num_tokens
-            for image in each.spec.images or ():
+            for number, image in enumerate(each.spec.images or ()):
                 if image.end <= each.start or end <= image.start:
                     continue
                 places = np.concatenate([np.arange(*run) for run in image.runs])
@@ -50,19 +51,21 @@ class Vision:
                 features.append(
                     self.encoder.features(image, each.spec.cache_salt)[low:high].clone()
                 )
-                offsets = np.zeros((num_tokens, 3), np.int64) if offsets is None else offsets
-                if self._tower.mrope:
-                    offsets[own, 1], offsets[own, 2] = np.divmod(range(low, high), image.grid[1])
+                if mrope:
+                    offsets.append(mrope.offsets(image.grid, image.start, number)[low:high])
                 if self._tower.both_ways:
                     spans.append(Span(int(own[0]), each.req_index, int(places[low]), image.end))
-        if offsets is None:
+        if not tokens:
             return None
-        device = self.encoder.device
+        device, of_images = self.encoder.device, np.concatenate(tokens)
+        by_token = np.zeros((num_tokens, len(mrope.sections) if mrope else 0), np.int64)
+        if mrope:
+            by_token[of_images] = np.concatenate(offsets)
         return StepImages(
-            torch.from_numpy(np.concatenate(tokens)).to(device),
+            torch.from_numpy(of_images).to(device),
             torch.cat(features),
-            self._tower.mrope,
-            torch.from_numpy(offsets).to(device),
+            mrope,
+            torch.from_numpy(by_token).to(device),
             self._tower.both_ways,
             spans,
             self._tower.filler_id,

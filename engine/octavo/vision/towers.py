@@ -1,12 +1,14 @@
 """Transformers' own vision towers and projectors, behind one call."""
 
+from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from octavo.layers.images import Mrope
+from octavo.layers.images import Mrope, XdRope
 
 Grid = tuple[int, int]
 
@@ -18,6 +20,7 @@ class Tower:
     both_ways: str | None = None  # the layers where an image sees itself: "all" or "windowed"
     filler_id: int | None = None  # the token that the model looks up in an image's places
     modules: dict[str, nn.Module]  # by their names in the checkpoint
+    published_names: ClassVar[dict[str, str]] = {}  # for parts of names that transformers changed
 
     def __init__(self, config: Any) -> None:
         self.config, self.vision = config, config.vision_config
@@ -31,26 +34,86 @@ class Tower:
         module = import_module(f"transformers.models.{model_type}.modeling_{model_type}")
         return getattr(module, name)
 
+    def _sections(self, *usual: int) -> tuple[int, ...]:
+        return tuple(self.config.text_config.rope_parameters.get("mrope_section") or usual)
+
+    def _patches(self, grid: Grid) -> Tensor:
+        """[1, 3] on the host: an image's frames, rows and columns of patches."""
+        return torch.tensor([[1, *(side * self.vision.spatial_merge_size for side in grid)]])
+
+    def _run_packed(self, tower: nn.Module, pixels: Tensor, patches: Tensor) -> Any:
+        # Every layer reads these on the host, which would otherwise wait for the device.
+        bounds = torch.tensor([0, int(patches.prod())], dtype=torch.int32)
+        return tower(pixels, patches.to(pixels.device), cu_seqlens=bounds)
+
 
 class Qwen(Tower):
-    def __init__(self, config: Any, name: str) -> None:
+    """GLM's towers take the same call."""
+
+    def __init__(self, config: Any, name: str, usual: Mrope) -> None:
         super().__init__(config)
         self.modules = {"visual": self._class(name)(self.vision)}
-        usual = {"qwen2_5_vl": (16, 24, 24), "qwen3_5": (11, 11, 10), "qwen3_5_moe": (11, 11, 10)}
-        sections = config.text_config.rope_parameters.get("mrope_section")
-        sections = sections or usual.get(config.model_type, (24, 20, 20))
-        self.mrope = Mrope(tuple(sections), interleaved=config.model_type != "qwen2_5_vl")
+        self.mrope = Mrope(self._sections(*usual.sections), usual.interleaved)
 
     def __call__(self, pixels: Tensor, grid: Grid) -> list[Tensor]:
         frames = pixels[:, :, None].expand(-1, -1, self.vision.temporal_patch_size, -1)
-        patches = [[1, *(side * self.vision.spatial_merge_size for side in grid)]]
-        made = self.modules["visual"](
-            frames.flatten(1),
-            torch.tensor(patches, device=pixels.device),
-            # Every layer reads these on the host, which would otherwise wait for the device.
-            cu_seqlens=torch.tensor([0, len(pixels)], dtype=torch.int32),
-        )
+        made = self._run_packed(self.modules["visual"], frames.flatten(1), self._patches(grid))
         return [made.pooler_output, *made.get("deepstack_features", ())]
+
+
+class PaddleOcr(Tower):
+    published_names: ClassVar = {"projector": "mlp_AR"}
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.modules = {
+            "visual": self._class("PaddleOCRVisionModel")(self.vision),
+            "projector": self._class("PaddleOCRProjector")(config),
+        }
+        self.mrope = Mrope(self._sections(16, 24, 24))
+
+    def __call__(self, pixels: Tensor, grid: Grid) -> list[Tensor]:
+        (tower, projector), patches = self.modules.values(), self._patches(grid)
+        squares = pixels.unflatten(2, (self.vision.patch_size, -1))
+        made = self._run_packed(tower, squares[None], patches)
+        return [projector(made.last_hidden_state, patches)]
+
+
+class Hunyuan(Tower):
+    published_names: ClassVar = {
+        "vision_tower": "vit",
+        "layer_norm1": "input_layernorm",
+        "layer_norm2": "post_attention_layernorm",
+        "fc1": "dense_h_to_4h",
+        "fc2": "dense_4h_to_h",
+        "patch_merger": "perceive",
+        "proj_conv": "proj.0",
+        "proj_out": "proj.2",
+    }
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        tower = self._class("HunYuanVLVisionTransformer")(self.vision)
+        self._embeddings, tower.embeddings.interpolate_pos_encoding = tower.embeddings, self._places
+        self.modules = {"vision_tower": tower}
+        if len(sections := self._sections()) < 3:
+            raise ValueError("xdrope_section in config.json must have three numbers or more")
+        self.mrope = XdRope(sections)
+
+    def __call__(self, pixels: Tensor, grid: Grid) -> list[Tensor]:
+        made = self.modules["vision_tower"](pixels.flatten(1), self._patches(grid))
+        return [made.pooler_output[0]]
+
+    def _places(self, patches: Tensor, rows: int, columns: int) -> Tensor:
+        """Tencent's code stretches the position table a tenth of a patch further than the image.
+
+        transformers leaves that tenth out, which moves the far patches' embeddings.
+        """
+        edge = self._embeddings.position_edge
+        table = self._embeddings.position_embedding.weight[1:].T.reshape(1, -1, edge, edge)
+        factors = [(int(count) + 0.1) / edge for count in (rows, columns)]
+        stretched = F.interpolate(table.float(), None, factors, self.vision.interpolate_mode)
+        return stretched.flatten(2).mT.to(patches.dtype)
 
 
 class Gemma3(Tower):
@@ -119,14 +182,59 @@ class Idefics3(Tower):
         return [connector(tower(pixels).last_hidden_state).flatten(0, 1)]
 
 
-TOWERS: dict[str, Any] = {
+class Phi3V(Tower):
+    """CLIP sees each tile, and the whole picture shrunk to one. Four patches make a token."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        merged, hidden = 4 * self.vision.hidden_size, config.hidden_size
+        self._clip = self._class("CLIPVisionModel", "clip")(self.vision)
+        self._projection = nn.Sequential(
+            nn.Linear(merged, hidden), nn.GELU(), nn.Linear(hidden, hidden)
+        )
+        self._separators = nn.ParameterDict(
+            {"sub_GN": torch.empty(1, 1, 1, merged), "glb_GN": torch.empty(1, 1, merged)}
+        )
+        self.modules = {
+            "vision_embed_tokens.img_processor": self._clip,
+            "vision_embed_tokens.img_projection": self._projection,
+            "vision_embed_tokens": self._separators,
+        }
+
+    def __call__(self, pixels: Tensor, grid: Grid) -> list[Tensor]:
+        side = self.vision.image_size
+        whole = F.interpolate(pixels.float(), (side, side), mode="bicubic").to(pixels.dtype)
+        tiles = pixels.view(3, grid[0], side, grid[1], side).permute(1, 3, 0, 2, 4).flatten(0, 1)
+        patches = self._clip(torch.cat([tiles, whole])).last_hidden_state[:, 1:]
+        between = self._separators["glb_GN"][0]
+        parts = self._in_rows(patches[:-1], grid), between, self._in_rows(patches[-1:], (1, 1))
+        return [self._projection(torch.cat(parts))]
+
+    def _in_rows(self, patches: Tensor, grid: Grid) -> Tensor:
+        """The tokens row by row across all tiles, with a separator after each row."""
+        side = self.vision.image_size // self.vision.patch_size // 2
+        squares = patches.reshape(*grid, side, 2, side, 2, -1).permute(0, 2, 1, 4, 3, 5, 6)
+        rows = squares.reshape(grid[0] * side, grid[1] * side, -1)
+        ends = self._separators["sub_GN"][0].expand(len(rows), 1, -1)
+        return torch.cat([rows, ends], 1).flatten(0, 1)
+
+
+def _like_qwen(name: str, *sections: int, interleaved: bool = False) -> Callable[[Any], Tower]:
+    return lambda config: Qwen(config, name, Mrope(sections, interleaved))
+
+
+TOWERS: dict[str, Callable[[Any], Tower]] = {
     "gemma3": Gemma3,
     "gemma4": Gemma4,
+    "glm_ocr": _like_qwen("GlmOcrVisionModel", 8, 12, 12),
+    "hunyuan_vl": Hunyuan,
     "idefics3": lambda config: Idefics3(config, "Idefics3"),
     "mistral3": Mistral3,
-    "qwen2_5_vl": lambda config: Qwen(config, "Qwen2_5_VisionTransformerPretrainedModel"),
-    "qwen3_5": lambda config: Qwen(config, "Qwen3_5VisionModel"),
-    "qwen3_5_moe": lambda config: Qwen(config, "Qwen3_5MoeVisionModel"),
-    "qwen3_vl": lambda config: Qwen(config, "Qwen3VLVisionModel"),
+    "paddleocr_vl": PaddleOcr,
+    "phi3_v": Phi3V,
+    "qwen2_5_vl": _like_qwen("Qwen2_5_VisionTransformerPretrainedModel", 16, 24, 24),
+    "qwen3_5": _like_qwen("Qwen3_5VisionModel", 11, 11, 10, interleaved=True),
+    "qwen3_5_moe": _like_qwen("Qwen3_5MoeVisionModel", 11, 11, 10, interleaved=True),
+    "qwen3_vl": _like_qwen("Qwen3VLVisionModel", 24, 20, 20, interleaved=True),
     "smolvlm": lambda config: Idefics3(config, "SmolVLM"),
 }

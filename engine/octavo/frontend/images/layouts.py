@@ -1,11 +1,14 @@
 """How each kind of model cuts up a picture, and what stands for it in the prompt."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from octavo.loading.checkpoint import IMAGE_SETTINGS_FILES, Checkpoint
 
 _MOST_PIXELS, _LONGEST_EDGE = 2**25, 8192
+MOST_CROPS = 64
+_HUNYUAN_TOKEN = "<｜hy_place▁holder▁no▁102｜>"
 
 
 class Cut(NamedTuple):
@@ -15,29 +18,50 @@ class Cut(NamedTuple):
 
 
 class Layout(NamedTuple):
-    processor: str  # its class in transformers
+    processor: str | None  # its class in transformers, which has none for Phi-3.5-vision
     placeholder: str  # one for each picture in a prompt
     token: str  # of those in `Cut.text`, the one that takes the tower's features
     cut: Callable[[Callable[..., Any], Any], Cut]  # given the processor's call and the config
     fixed: Callable[[Any], dict[str, Any]]  # the settings that the config decides, for the tower
     limits: Mapping[str, int]  # the `mm_processor_kwargs` that it takes, with their largest numbers
     frame: str = "{}"  # what the chat template writes around the placeholder
+    costliest: tuple[int, int] = (4096, 4096)  # width and height of a picture with the most tokens
+    numbered: str | None = None  # a pattern for placeholders that carry their picture's number
+    leads: bool = False  # The template knows no pictures, and they go before a message's text.
+    opening: str = ""  # what a conversation with pictures begins with, before the template's text
 
 
-def _qwen(process: Callable[..., Any], config: Any) -> Cut:
+def _patches(token: str, process: Callable[..., Any], config: Any) -> Cut:
+    """Qwen's way: a list of patches, of which each small square becomes a token."""
     made, vision = process(), config.vision_config
     rows, columns = (int(n) // vision.spatial_merge_size for n in made["image_grid_thw"][0][1:])
-    frames = made["pixel_values"].reshape(-1, 3, vision.temporal_patch_size, vision.patch_size**2)
-    return Cut(frames[:, :, 0], (rows, columns), "<|image_pad|>" * (rows * columns))
+    frames = made["pixel_values"].reshape(len(made["pixel_values"]), 3, -1, vision.patch_size**2)
+    return Cut(frames[:, :, 0], (rows, columns), token * (rows * columns))
 
 
-def _qwen_fixed(config: Any) -> dict[str, Any]:
+def _still_fixed(config: Any) -> dict[str, Any]:
     vision = config.vision_config
-    return {
-        "patch_size": vision.patch_size,
-        "merge_size": vision.spatial_merge_size,
-        "temporal_patch_size": vision.temporal_patch_size,
-    }
+    sizes = {"patch_size": vision.patch_size, "merge_size": vision.spatial_merge_size}
+    return sizes | {"temporal_patch_size": 1}
+
+
+def _frames_fixed(config: Any) -> dict[str, Any]:
+    return _still_fixed(config) | {"temporal_patch_size": config.vision_config.temporal_patch_size}
+
+
+def _hunyuan(process: Callable[..., Any], config: Any) -> Cut:
+    """The tower adds a token to each row, and one at each end."""
+    pixels, (rows, columns), text = _patches(_HUNYUAN_TOKEN, process, config)
+    return Cut(pixels, (rows, columns), text + _HUNYUAN_TOKEN * (rows + 2))
+
+
+def _phi3_v(process: Callable[..., Any], config: Any) -> Cut:
+    pixels, vision = process()["pixel_values"], config.vision_config
+    rows, columns = (length // vision.image_size for length in pixels.shape[2:])
+    side = vision.image_size // vision.patch_size // 2
+    count = rows * side * (columns * side + 1) + 1 + side * (side + 1)
+    # Microsoft's processor tokenizes the text after a picture as a new text, with its own BOS.
+    return Cut(pixels, (rows, columns), "<|image|>" * count + "<s>")
 
 
 def _gemma3(process: Callable[..., Any], config: Any) -> Cut:
@@ -91,14 +115,18 @@ def _idefics3_fixed(config: Any) -> dict[str, Any]:
     return {"max_image_size": {"longest_edge": config.vision_config.image_size}}
 
 
-_QWEN = Layout(
-    "Qwen2VLImageProcessorPil",
-    "<|image_pad|>",
-    "<|image_pad|>",
-    _qwen,
-    _qwen_fixed,
-    dict.fromkeys(("min_pixels", "max_pixels", "size"), _MOST_PIXELS),
-    "<|vision_start|>{}<|vision_end|>",
+def _like_qwen(
+    processor: str, token: str, frame: str, fixed: Callable[[Any], dict[str, Any]]
+) -> Layout:
+    limits = dict.fromkeys(("min_pixels", "max_pixels", "size"), _MOST_PIXELS)
+    return Layout(processor, token, token, partial(_patches, token), fixed, limits, frame)
+
+
+_QWEN = _like_qwen(
+    "Qwen2VLImageProcessorPil", "<|image_pad|>", "<|vision_start|>{}<|vision_end|>", _frames_fixed
+)
+_GLM = _like_qwen(
+    "Glm46VImageProcessorPil", "<|image|>", "<|begin_of_image|>{}<|end_of_image|>", _frames_fixed
 )
 _IDEFICS3 = Layout(
     "Idefics3ImageProcessorPil",
@@ -125,6 +153,13 @@ LAYOUTS = {
         _gemma4_fixed,
         {"max_soft_tokens": 1120},
     ),
+    "glm_ocr": _GLM,
+    "hunyuan_vl": _like_qwen(
+        "HunYuanVLImageProcessorPil",
+        _HUNYUAN_TOKEN,
+        "<｜hy_place▁holder▁no▁100｜>{}<｜hy_place▁holder▁no▁101｜>",
+        _still_fixed,
+    )._replace(cut=_hunyuan),
     "idefics3": _IDEFICS3,
     "mistral3": Layout(
         "PixtralImageProcessorPil",
@@ -133,6 +168,25 @@ LAYOUTS = {
         _mistral3,
         _mistral3_fixed,
         {"size": _LONGEST_EDGE},
+    ),
+    "paddleocr_vl": _like_qwen(
+        "PaddleOCRVLImageProcessorPil",
+        "<|IMAGE_PLACEHOLDER|>",
+        "<|IMAGE_START|>{}<|IMAGE_END|>",
+        _still_fixed,
+    ),
+    "phi3_v": Layout(
+        None,
+        "<|image|>",
+        "<|image|>",
+        _phi3_v,
+        lambda config: {"tile_size": config.vision_config.image_size},
+        {"num_crops": MOST_CROPS},
+        "{}\n",
+        costliest=(64, 64 * MOST_CROPS),
+        numbered=r"<\|image_([0-9]+)\|>",
+        leads=True,
+        opening="<s>",
     ),
     "qwen2_5_vl": _QWEN,
     "qwen3_5": _QWEN,
@@ -145,7 +199,7 @@ LAYOUTS = {
 def layout_of(checkpoint: Checkpoint) -> Layout | None:
     """None unless the model has a tower, and settings for preparing its pictures."""
     config = checkpoint.read_json("config.json")
-    if not config.get("vision_config"):
+    if not (config.get("vision_config") or config.get("img_processor")):
         return None
     own_file, shared_file = map(checkpoint.read_json, IMAGE_SETTINGS_FILES)
     if own_file or "image_processor" in shared_file:

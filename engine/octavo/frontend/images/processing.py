@@ -8,6 +8,7 @@ import numpy as np
 import transformers
 
 from octavo.frontend.images.layouts import LAYOUTS
+from octavo.frontend.images.phi3_v import Phi3VImageProcessor
 from octavo.frontend.images.settings import read_config, read_processor_settings
 from octavo.messages import Image
 
@@ -17,7 +18,9 @@ class Processor:
         self._config = read_config(folder)
         self._layout = LAYOUTS[self._config.model_type]
         settings = read_processor_settings(folder) | self._layout.fixed(self._config)
-        self._processor = getattr(transformers, self._layout.processor).from_dict(settings)
+        name = self._layout.processor
+        kind: Any = getattr(transformers, name) if name else Phi3VImageProcessor
+        self._processor = kind.from_dict(settings)
 
     def __call__(self, picture: Any, settings: Mapping[str, Any]) -> tuple[Image, str]:
         """An upright RGB picture as the engine takes it, and the text that stands for it."""

@@ -1,5 +1,6 @@
 """Puts a prompt's pictures in the places of its placeholders."""
 
+import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby, islice
@@ -85,7 +86,7 @@ class ImageIntake:
             )
         placeholder, token_id = self.layout.placeholder, self._id_of(self.layout.token)
         mark: Any = placeholder if isinstance(prompt, str) else self._id_of(placeholder)
-        whole: Any = prompt if isinstance(prompt, str) else list(prompt)
+        whole: Any = self._unnumbered(prompt) if isinstance(prompt, str) else list(prompt)
         if (found := whole.count(mark)) != len(pictures):
             raise InvalidRequest(
                 f"The prompt has {found} placeholders for {len(pictures)} images: "
@@ -99,6 +100,18 @@ class ImageIntake:
             return first + "".join(next(rest) + piece for piece in pieces), found_images
         spans = (self._encode(next(rest)) if token == mark else [token] for token in whole)
         return [token for span in spans for token in span], found_images
+
+    def _unnumbered(self, prompt: str) -> str:
+        """A conversation has plain placeholders, so a numbered one in its text stays text."""
+        pattern, placeholder = self.layout.numbered, self.layout.placeholder
+        if pattern is None or placeholder in prompt:
+            return prompt
+        numbers = re.findall(pattern, prompt)
+        if numbers != [str(index + 1) for index in range(len(numbers))]:
+            raise InvalidRequest(
+                "The prompt's image placeholders must be numbered from 1, in order.", "prompt"
+            )
+        return re.sub(pattern, placeholder, prompt)
 
     def _process(
         self, pictures: Sequence[Picture], asked: Mapping[str, Any], salt: str | None

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 import msgspec
 from transformers import CONFIG_MAPPING
 
+from octavo.frontend.images.layouts import MOST_CROPS
+from octavo.frontend.images.phi3_v import phi3_v_config
 from octavo.loading.checkpoint import IMAGE_SETTINGS_FILES
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -26,11 +28,14 @@ class _Numbers(msgspec.Struct):
     min_pixels: _Count | None = None
     max_pixels: _Count | None = None
     max_soft_tokens: _Count | None = None
+    num_crops: Annotated[int, msgspec.Meta(ge=1, le=MOST_CROPS)] | None = None
 
 
 def read_config(folder: str) -> Any:
     """config.json as transformers' class for it."""
     stated = _read(Path(folder, "config.json"))
+    if stated["model_type"] == "phi3_v":
+        return phi3_v_config(stated)
     return CONFIG_MAPPING[stated["model_type"]].from_dict(stated, attn_implementation="sdpa")
 
 
