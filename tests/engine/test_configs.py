@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from octavo.errors import StartupError
 from octavo.loading.checkpoint import Checkpoint
 from octavo.models import FAMILIES, read_family
+from tiny_vision import ONLY_WITH_TOWER
 
 SIZES = {
     "vocab_size": 64,
@@ -25,6 +26,7 @@ ALTERNATING = [*["full_attention", "sliding_attention"] * 3, "full_attention"]
 USUAL = [
     name for name in FAMILIES if not name.startswith(("deepseek", "kimi", "qwen3_5", "lfm2_moe"))
 ]
+USUAL = [name for name in USUAL if name.removesuffix("_text") not in ONLY_WITH_TOWER]
 ONE_ROPE = [
     name for name in USUAL if not name.startswith(("gemma3", "gemma4", "gpt2", "bloom", "nemotron"))
 ]

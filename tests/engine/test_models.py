@@ -5,7 +5,12 @@ from functools import cache, lru_cache
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from driving import run, start_engine
 from guessing import guessing, num_accepted
@@ -13,6 +18,7 @@ from octavo.messages import EngineRequest, Sampling
 from octavo.models import FAMILIES
 from ranks_in_threads import check_alike, start_ranks
 from tiny_models import logprobs_of, save_tiny_model
+from tiny_vision import ONLY_WITH_TOWER, save_tiny_vision_model
 
 NEW_TOKENS = 12
 # Kimi K2 is DeepSeek-V3 under a name that transformers lacks. test_families.py has its files.
@@ -65,6 +71,10 @@ def model(request, tmp_path_factory):
     if request.param in TRAINED:
         return request.param
     model_type, changes = VARIANTS[request.param]
+    if (wrapper := model_type.removesuffix("_text")) in ONLY_WITH_TOWER:
+        folder = save_tiny_vision_model(wrapper, tmp_path_factory.mktemp("model"))
+        (folder / "preprocessor_config.json").unlink()  # Ranks in threads cannot build towers.
+        return str(folder)
     return str(save_tiny_model(model_type, tmp_path_factory.mktemp("model"), **changes))
 
 
@@ -72,9 +82,9 @@ def model(request, tmp_path_factory):
 def oracle(model):
     dtype = torch.float64 if "pythia" in model else torch.float32
     implementation = "sdpa" if "pythia" in model else "eager"
-    return AutoModelForCausalLM.from_pretrained(
-        model, dtype=dtype, attn_implementation=implementation
-    ).eval()
+    has_tower = AutoConfig.from_pretrained(model).model_type in ONLY_WITH_TOWER
+    auto_class = AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+    return auto_class.from_pretrained(model, dtype=dtype, attn_implementation=implementation).eval()
 
 
 @lru_cache(4)
