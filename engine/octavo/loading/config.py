@@ -24,6 +24,8 @@ WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "glm4v": "glm4v_text",
+    "glm4v_moe": "glm4v_moe_text",
     "glm_ocr": "glm_ocr_text",
     "hunyuan_vl": "hunyuan_vl_text",
     "idefics3": "llama",
