@@ -1,5 +1,7 @@
 """Tiny random models that take images, and what transformers makes of the same pictures."""
 
+# ruff: noqa: RUF001  (Hunyuan's tokens have wide bars)
+
 import copy
 import json
 from functools import partial
@@ -44,13 +46,14 @@ _TILE_TOKENS = {"image_token_id": "<image>"} | dict(enumerate([
 ]))
 
 
-def _mrope(*sections):
+def _mrope(*sections, share=1.0):
     return {"rope_parameters": {
         "rope_type": "default", "rope_theta": 100.0, "mrope_section": list(sections),
+        "partial_rotary_factor": share,
     }}
 
 
-_HYBRID = {"rope_parameters": _mrope(3, 3, 2)["rope_parameters"] | {"partial_rotary_factor": 0.25}}
+_HYBRID = _mrope(3, 3, 2, share=0.25)
 _GEMMA_4 = (
     _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 128,
               "standardize": True},
@@ -62,6 +65,7 @@ _GLM_TOKENS = {
     "image_end_token_id": "<|end_of_image|>",
 }
 _GLM = _GLM_TOKENS, "Glm46V", {"patch_size": 4, "size": _QWEN_SIZE | {"longest_edge": 5120}}
+_GLM_TOWER, _NO_QK_NORM = _QWEN_TOWER | {"image_size": 20}, {"use_qk_norm": False}
 _PADDLE_TOKENS = {
     "image_token_id": "<|IMAGE_PLACEHOLDER|>", "vision_start_token_id": "<|IMAGE_START|>",
     "vision_end_token_id": "<|IMAGE_END|>",
@@ -91,6 +95,8 @@ FAMILIES = {
         _PADDLE_TOKENS, "PaddleOCRVL", _QWEN[2],
     ),
     "glm_ocr": ("llama", _mrope(4, 6, 6), _QWEN_TOWER, *_GLM),
+    "glm4v": ("glm4", {"head_dim": 16} | _mrope(1, 2, 1, share=0.5), _GLM_TOWER, *_GLM),
+    "glm4v_moe": ("glm4_moe", _NO_QK_NORM | _mrope(2, 3, 3, share=0.5), _GLM_TOWER, *_GLM),
     "hunyuan_vl": (
         "llama", _XDROPE | {"tie_word_embeddings": True}, _TOWER | {"max_image_size": 44},
         _HUNYUAN_TOKENS, "HunYuanVL", _QWEN[2],
@@ -115,7 +121,15 @@ FAMILIES = {
 }
 # fmt: on
 # Transformers has no text generator for these, so the nearest one only lends them its sizes.
-ONLY_WITH_TOWER = ("paddleocr_vl", "glm_ocr", "hunyuan_vl", "qwen3_vl", "qwen2_5_vl")
+ONLY_WITH_TOWER = (
+    "paddleocr_vl",
+    "glm_ocr",
+    "glm4v",
+    "glm4v_moe",
+    "hunyuan_vl",
+    "qwen3_vl",
+    "qwen2_5_vl",
+)  # fmt: skip
 
 
 def has_mrope(family):

@@ -27,7 +27,7 @@ OPTIONS = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 4, "block_s
 ALL_FAMILIES = [*FAMILIES, "phi3_v"]
 REAL_SECTIONS = {
     "qwen3_5": [11, 11, 10], "qwen3_5_moe": [11, 11, 10], "qwen3_vl": [24, 20, 20],
-    "hunyuan_vl": [16] * 4,
+    "glm4v": [8, 12, 12], "glm4v_moe": [8, 12, 12], "hunyuan_vl": [16] * 4,
 }  # fmt: skip
 
 
@@ -212,8 +212,8 @@ def test_as_first_published(family, tmp_path):
     [("paddleocr_vl", "mlp_AR.linear_1.bias"), ("hunyuan_vl", "vit.perceive.proj.2.bias")],
 )
 def test_under_the_names_of_transformers_modules(family, published, tmp_path):
-    case = Case(family, tmp_path)
-    assert published in load_file(file := tmp_path / "model.safetensors")
+    case, file = Case(family, tmp_path), tmp_path / "model.safetensors"
+    assert published in load_file(file)
     tensors = {name: each.clone() for name, each in case.oracle.model.state_dict().items()}
     file.unlink()
     save_file(tensors, file)

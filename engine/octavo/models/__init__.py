@@ -10,8 +10,8 @@ from octavo.models.gemma import Gemma2, Gemma3
 from octavo.models.gemma4 import Gemma4, Gemma4Unified
 from octavo.models.glm4 import Glm4
 from octavo.models.glm4_moe import Glm4Moe, Glm4MoeLite
+from octavo.models.glm4v import Glm4V, Glm4VMoe, GlmOcr
 from octavo.models.glm_moe_dsa import GlmMoeDsa
-from octavo.models.glm_ocr import GlmOcr
 from octavo.models.gpt2 import Gpt2
 from octavo.models.gpt_neox import GptNeoX
 from octavo.models.gpt_oss import GptOss
@@ -40,6 +40,8 @@ FAMILIES: dict[str, type[Family]] = {
     "glm4": Glm4,
     "glm4_moe": Glm4Moe,
     "glm4_moe_lite": Glm4MoeLite,
+    "glm4v_moe_text": Glm4VMoe,
+    "glm4v_text": Glm4V,
     "glm_moe_dsa": GlmMoeDsa,
     "glm_ocr_text": GlmOcr,
     "gpt2": Gpt2,

@@ -61,6 +61,15 @@ class Qwen(Tower):
         return [made.pooler_output, *made.get("deepstack_features", ())]
 
 
+class Glm4V(Qwen):
+    def __init__(self, config: Any, name: str) -> None:
+        super().__init__(config, name, Mrope((8, 12, 12)))
+        # The position embedding takes the image's length on the device, or as a list.
+        self.modules["visual"].get_submodule("embeddings").register_forward_pre_hook(
+            lambda _, given: (given[0], given[1].tolist(), *given[2:])
+        )
+
+
 class PaddleOcr(Tower):
     published_names: ClassVar = {"projector": "mlp_AR"}
 
@@ -226,6 +235,8 @@ def _like_qwen(name: str, *sections: int, interleaved: bool = False) -> Callable
 TOWERS: dict[str, Callable[[Any], Tower]] = {
     "gemma3": Gemma3,
     "gemma4": Gemma4,
+    "glm4v": lambda config: Glm4V(config, "Glm4vVisionModel"),
+    "glm4v_moe": lambda config: Glm4V(config, "Glm4vMoeVisionModel"),
     "glm_ocr": _like_qwen("GlmOcrVisionModel", 8, 12, 12),
     "hunyuan_vl": Hunyuan,
     "idefics3": lambda config: Idefics3(config, "Idefics3"),

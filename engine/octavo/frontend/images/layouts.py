@@ -1,5 +1,7 @@
 """How each kind of model cuts up a picture, and what stands for it in the prompt."""
 
+# ruff: noqa: RUF001  (Hunyuan's tokens have wide bars)
+
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -153,6 +155,8 @@ LAYOUTS = {
         _gemma4_fixed,
         {"max_soft_tokens": 1120},
     ),
+    "glm4v": _GLM,
+    "glm4v_moe": _GLM,
     "glm_ocr": _GLM,
     "hunyuan_vl": _like_qwen(
         "HunYuanVLImageProcessorPil",
