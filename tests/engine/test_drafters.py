@@ -19,7 +19,7 @@ from ranks_in_threads import check_alike, start_ranks
 from tiny_models import VOCAB_SIZE, save_tiny_model
 
 HEADS = ["qwen3_5_text", "qwen3_5_moe_text", "deepseek_v3", "deepseek_v32", "deepseek_v4"]
-HEADS += ["qwen3_next", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"]
+HEADS += ["qwen3_next", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm_ocr"]
 DRAFTERS = [
     *(f"mtp-{name}" for name in HEADS),
     *(f"eagle3-{name}" for name in tiny_drafters.EAGLES),
@@ -33,6 +33,11 @@ def save_pair(name, folder):
     """The target's folder, the speculative configuration, and the oracle."""
     method, kind = name.split("-")
     target, drafter = folder / "target", folder / "drafter"
+    if name == "mtp-glm_ocr":  # Its layers are GLM-4's, for which transformers has a causal class.
+        oracle = tiny_drafters.add_mtp_head("glm4", save_tiny_model("glm4", target))
+        text = json.loads((file := target / "config.json").read_text()) | {"model_type": kind}
+        file.write_text(json.dumps({"model_type": kind, "text_config": text}))
+        return target, {}, oracle
     if method == "mtp":
         return target, {}, tiny_drafters.add_mtp_head(kind, save_tiny_model(kind, target))
     if method == "assistant":

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from octavo.kv_cache.storage import CacheRegistry
 from octavo.layers.batch import Batch
-from octavo.layers.decoder_layer import DecoderLayer
+from octavo.layers.decoder_layer import DecoderLayer, SandwichLayer
 from octavo.layers.linear import Linear
 from octavo.layers.norms import rms_norm
 from octavo.layers.rotary import build_cos_sin_cache
@@ -24,6 +24,7 @@ from octavo.models.base import CausalModel, Family
 from octavo.models.deepseek_v3 import DeepSeekV3
 from octavo.models.deepseek_v4 import DeepSeekV4, DeepSeekV4Layer
 from octavo.models.glm4_moe import Glm4Moe
+from octavo.models.glm4v import GlmOcr
 from octavo.models.qwen3_5 import GatedAttention, Qwen35
 from octavo.speculation.drafters.base import Drafter
 from octavo_kernels import Norm, gather_streams, normalize
@@ -123,31 +124,32 @@ def _of_deepseek(family: DeepSeekV3, weights: Weights, cache: CacheRegistry) -> 
     return _after_last_layer(family, weights, layer, layer.attention)
 
 
-def _of_glm(family: Glm4Moe, weights: Weights, cache: CacheRegistry) -> Head:
+def _of_glm(family: Glm4Moe | GlmOcr, weights: Weights, cache: CacheRegistry) -> Head:
     index = family.num_hidden_layers
     name, rotary = f"model.layers.{index}", family.rotaries(cache)[0]
     attention = family.attention(weights, f"{name}.self_attn", cache, index, rotary)
     mlp = family.feed_forward(weights, f"{name}.mlp", index)
     layer = family.decoder_layer(weights, name, attention, mlp)
-    assert isinstance(layer, DecoderLayer)
+    assert isinstance(layer, DecoderLayer | SandwichLayer)
     return _after_last_layer(family, weights, layer, attention.store)
 
 
 def _after_last_layer(
-    family: DeepSeekV3 | Glm4Moe,
+    family: DeepSeekV3 | Glm4Moe | GlmOcr,
     weights: Weights,
-    layer: DecoderLayer,
+    layer: DecoderLayer | SandwichLayer,
     store: Callable[..., object],
 ) -> Head:
     """A head that is stored as one more layer. `store` is what fills that layer's cache."""
     name = f"model.layers.{family.num_hidden_layers}"
     width, eps = family.hidden_size, family.rms_norm_eps
+    norm = layer.attention_norm if isinstance(layer, DecoderLayer) else layer.attention_norms[0]
     return _OneStream(
         rms_norm(weights, f"{name}.enorm", width, eps),
         rms_norm(weights, f"{name}.hnorm", width, eps),
         Linear.named(weights, f"{name}.eh_proj", 2 * width, width, bias=False),
         layer,
-        partial(store, norm=layer.attention_norm),
+        partial(store, norm=norm),
         rms_norm(weights, f"{name}.shared_head.norm", width, eps),
     )
 
@@ -160,7 +162,7 @@ def head_of(family: Family) -> tuple[str, Callable[[Weights, CacheRegistry], Hea
             return "mtp.norm.weight", partial(_of_qwen, family)
         case DeepSeekV3():
             return after_last, partial(_of_deepseek, family)
-        case Glm4Moe():
+        case Glm4Moe() | GlmOcr():
             return after_last, partial(_of_glm, family)
         case DeepSeekV4():
             return "mtp.0.enorm.weight", partial(_SeveralStreams, family)
