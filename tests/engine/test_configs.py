@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from octavo.errors import StartupError
 from octavo.loading.checkpoint import Checkpoint
 from octavo.models import FAMILIES, read_family
+from tiny_vision import ONLY_WITH_TOWER
 
 SIZES = {
     "vocab_size": 64,
@@ -27,6 +28,7 @@ USUAL = [
     for name in FAMILIES
     if not name.startswith(("deepseek", "k2", "kimi", "mllama", "qwen3_5", "lfm2_moe"))
 ]
+USUAL = [name for name in USUAL if name.removesuffix("_text") not in ONLY_WITH_TOWER]
 ONE_ROPE = [
     name for name in USUAL if not name.startswith(("gemma3", "gemma4", "gpt2", "bloom", "nemotron"))
 ]

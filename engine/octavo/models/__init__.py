@@ -10,10 +10,12 @@ from octavo.models.gemma import Gemma2, Gemma3
 from octavo.models.gemma4 import Gemma4, Gemma4Unified
 from octavo.models.glm4 import Glm4
 from octavo.models.glm4_moe import Glm4Moe, Glm4MoeLite
+from octavo.models.glm4v import Glm4V, Glm4VMoe, GlmOcr
 from octavo.models.glm_moe_dsa import GlmMoeDsa
 from octavo.models.gpt2 import Gpt2
 from octavo.models.gpt_neox import GptNeoX
 from octavo.models.gpt_oss import GptOss
+from octavo.models.hunyuan_vl import HunyuanVl
 from octavo.models.k2_horizon import K2Horizon
 from octavo.models.lfm2 import Lfm2, Lfm2Moe
 from octavo.models.llama import Llama, Mistral, Qwen2, Qwen3
@@ -22,6 +24,7 @@ from octavo.models.ministral3 import Ministral3
 from octavo.models.mixtral import Mixtral
 from octavo.models.mllama import Mllama
 from octavo.models.nemotron_h import NemotronH
+from octavo.models.paddleocr_vl import PaddleOcr
 from octavo.models.phi3 import Phi3
 from octavo.models.qwen3_5 import Qwen35, Qwen35Moe
 from octavo.models.qwen3_moe import Qwen3Moe
@@ -39,10 +42,14 @@ FAMILIES: dict[str, type[Family]] = {
     "glm4": Glm4,
     "glm4_moe": Glm4Moe,
     "glm4_moe_lite": Glm4MoeLite,
+    "glm4v_moe_text": Glm4VMoe,
+    "glm4v_text": Glm4V,
     "glm_moe_dsa": GlmMoeDsa,
+    "glm_ocr_text": GlmOcr,
     "gpt2": Gpt2,
     "gpt_neox": GptNeoX,
     "gpt_oss": GptOss,
+    "hunyuan_vl_text": HunyuanVl,
     "k2_horizon": K2Horizon,
     "kimi_k2": DeepSeekV3,
     "lfm2": Lfm2,
@@ -54,6 +61,7 @@ FAMILIES: dict[str, type[Family]] = {
     "mixtral": Mixtral,
     "mllama_text_model": Mllama,
     "nemotron_h": NemotronH,
+    "paddleocr_vl_text": PaddleOcr,
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
