@@ -44,7 +44,7 @@ class Device:
         assert len({each.req_index for each in requests}) == len(requests)
         self.arrived_bytes = min(self.arrived_bytes + 2 * UNIT_BYTES, self.loaded_bytes)
         if scheduled.copies:
-            self.copy(*scheduled.copies)
+            self.copy(*scheduled.copies[:2])
         self.adapters |= {slot: adapter.digest for slot, adapter in scheduled.adapter_loads}
         for new in scheduled.new_requests:
             self.lora_slots[new.req_index] = new.lora_slot
@@ -111,6 +111,8 @@ class Device:
                 tokens = [] if token is None else [*context[first:end], token]
                 self.spoil_lookahead(each, end)
                 sampled.append((each.spec.id, tokens, each.num_drafts))
+        if self.scheduled.copies:
+            self.copy(self.scheduled.copies.stores_after, [])
         return lambda: ModelRunnerOutput(sampled, {}, scored)
 
     def spoil_lookahead(self, each, first):
@@ -170,7 +172,7 @@ def start(
     if host_blocks and caching:
         sizes = host_blocks, num_states and max(host_blocks // 4, 1)
         host = HostTier(sizes, [UNIT_BYTES] * 2, lambda: device.arrived_bytes)
-        cache = TieredManager(layout, num_blocks, num_states, host)
+        cache = TieredManager(layout, num_blocks, num_states, host, min(max_model_len, 64))
     else:
         cache = KVCacheManager(layout, BlockPool(num_blocks), BlockPool(num_states), caching)
     device = Device(cache, runs_ahead, max_model_len)

@@ -103,7 +103,7 @@ CASES = {
     ), routes=True),
     "minimax_m2": Case("minimax_m2", heads(
         12, 2, 128, rotary_dim=64, intermediate_size=1536, num_local_experts=32,
-        num_experts_per_tok=8,
+        num_experts_per_tok=8, partial_rotary_factor=0.5,  # transformers 5.17 ignores rotary_dim
     ), routes=True),
     "ministral3": Case("ministral3", heads(16, 4, 128, rope_parameters={
         "rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "mscale": 1.0,

@@ -68,8 +68,6 @@ def test_conversations_take_turns_in_a_small_pool(rounds, **limits):
         for index, answer in run(engine, specs).items():
             histories[index] = histories[index] + answer.tokens + [index] * 3
     for history in histories:
-        cached_count(engine, [6])  # A step reports what was stored ahead after the one before it.
-        device.cache.tables.events.report()
         expected, found = router.num_cached(history), cached_count(engine, history)
         assert found == expected if is_plain else found <= expected or limits["windows"] == (20,)
     stats, host = engine.stats(), device.cache.host
@@ -87,7 +85,7 @@ def test_an_evicted_history_comes_back(limits):
 
 def test_the_two_tiers_hold_more_than_either():
     engine, _ = start(num_blocks=41, host_blocks=40, max_num_tokens=16)
-    prompts = [[own] * 65 for own in range(18)]  # four blocks each
+    prompts = [[own] * 65 for own in range(16)]  # four blocks each
     for prompt in prompts:
         cached_count(engine, prompt)
     assert cached_count(engine, prompts[0]) == 64
@@ -100,19 +98,18 @@ def test_nothing_is_copied_while_the_pool_has_room():
     assert engine.stats().host.stored_bytes == 0
 
 
-def test_blocks_are_stored_a_step_before_they_are_taken():
+def test_no_step_has_to_wait_for_a_store():
     engine, device = start(num_blocks=20, host_blocks=100, max_num_tokens=32)
     forward = device.forward
 
     def checked(scheduled):
-        taken = {block for write in scheduled.table_writes for block in write.blocks}
-        stored = {each.on_device for each in (scheduled.copies or [()])[0]}
-        assert not taken & stored
+        assert not (scheduled.copies and scheduled.copies.stores)
         forward(scheduled)
 
     device.forward = checked
     for own in range(12):
         cached_count(engine, [own] * 65)
+    assert cached_count(engine, [0] * 65) == 64
     assert engine.stats().host.stored_bytes > 20 * UNIT_BYTES
 
 

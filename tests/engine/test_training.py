@@ -24,7 +24,7 @@ from octavo.messages import EngineRequest, Sampling
 from octavo.models import FAMILIES
 from ranks_in_threads import logprobs_in, start_ranks
 from tiny_drafters import add_mtp_head
-from tiny_models import logprobs_of, save_tiny_model
+from tiny_models import TINY_CONFIGS, logprobs_of, save_tiny_model
 from wide_models import CASES, save_wide_model
 
 PROMPT = [(7 * index) % 200 + 3 for index in range(150)]
@@ -68,7 +68,7 @@ def check_output(model, output):
     check_follows(model, list(choice.token_ids), logprobs)
 
 
-@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"kimi_k2"}))
+@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() & TINY_CONFIGS.keys()))
 def test_every_family_takes_the_tensors_of_transformers(model_type, tmp_path):
     engine = start_engine(folder := save_tiny_model(model_type, tmp_path))
     run(engine, [SPEC])

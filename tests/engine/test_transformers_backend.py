@@ -234,6 +234,13 @@ def test_a_model_with_a_vision_tower_serves_text_alone(tmp_path):
     assert worst_error(engine, plain) < TOLERANCE
 
 
+def test_the_warm_up_of_a_gpu_stays_inside_its_small_pool(olmo):
+    runner = start(olmo[0])._executor
+    runner.cache.allocate(2, 2)
+    WarmUp(runner, None).call_each_kernel()
+    assert runner.tables.blocks.max() < 2
+
+
 def test_longrope_ends_the_context_at_its_trained_length(olmo):
     factors = {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 64, **factors}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import islice
 
 from octavo.kv_cache.block_pool import BlockPool
-from octavo.kv_cache.layout import BLOCKS, Copies, Copy
+from octavo.kv_cache.layout import BLOCKS, Copy
 
 # A step waits for up to this many bytes to arrive, which takes 2 ms at 50 GB/s. With more to come,
 # the request stays in the queue while the others run.
@@ -25,7 +25,8 @@ class HostTier:
         """
         self.pools = [BlockPool(size) for size in sizes]
         self._unit_bytes, self._arrived = unit_bytes, arrived
-        self._copies = Copies([], [])
+        self._stores: list[Copy] = []
+        self._loads: list[Copy] = []
         self.stored_bytes = self.loaded_bytes = 0
 
     @property
@@ -39,7 +40,7 @@ class HostTier:
             pool.share(place)
         elif pool.num_free:
             pool.publish(place := pool.allocate(), block_hash)
-            self._copies.stores.append(Copy(kind, block, place))
+            self._stores.append(Copy(kind, block, place))
             self.stored_bytes += self._unit_bytes[kind]
         else:
             return
@@ -47,24 +48,27 @@ class HostTier:
 
     def load(self, kind: int, block: int, place: int) -> int:
         """Takes over a reference to `place`. Returns a mark for `is_far_off`."""
-        self._copies.loads.append(Copy(kind, block, place))
+        self._loads.append(Copy(kind, block, place))
         self.loaded_bytes += self._unit_bytes[kind]
         return self.loaded_bytes
 
     def is_far_off(self, mark: int) -> bool:
         return mark > _WAITED_BYTES and mark - self._arrived() > _WAITED_BYTES
 
-    def take_copies(self) -> Copies | None:
-        """What is loaded was held until now, so that the step's stores could all go first."""
-        copies, self._copies = self._copies, Copies([], [])
-        for kind, _, place in copies.loads:
+    def take_stores(self) -> list[Copy]:
+        stores, self._stores = self._stores, []
+        return stores
+
+    def take_loads(self) -> list[Copy]:
+        """Their places were held until now, so that the step's stores could all go first."""
+        loads, self._loads = self._loads, []
+        for kind, _, place in loads:
             self.pools[kind].release([place])
-        return copies if any(copies) else None
+        return loads
 
     def clear(self) -> None:
-        if dropped := self.take_copies():
-            self.stored_bytes -= sum(self._unit_bytes[each.kind] for each in dropped.stores)
-            self.loaded_bytes -= sum(self._unit_bytes[each.kind] for each in dropped.loads)
+        self.stored_bytes -= sum(self._unit_bytes[each.kind] for each in self.take_stores())
+        self.loaded_bytes -= sum(self._unit_bytes[each.kind] for each in self.take_loads())
         for pool in self.pools:
             pool.clear()
 
@@ -76,8 +80,9 @@ class TieredPool(BlockPool):
         """The next `num_ahead` blocks to be evicted are stored early, so that no step waits."""
         super().__init__(num_blocks)
         self._tier, self._kind, self._host = tier, kind, tier.pools[kind]
-        self._num_ahead = min(num_ahead, self._host.num_blocks // 2)
-        self._has_allocated = False
+        # Both tiers hold these, so they are kept to a part of the host's.
+        self._num_ahead = min(num_ahead, -(-self._host.num_blocks // 4))
+        self._num_taken = 0  # since blocks were last stored ahead
         self._marks = [0] * num_blocks  # of each block's load
         self._unread: set[int] = set()  # loaded, and not yet counted as a request's hit
 
@@ -86,7 +91,7 @@ class TieredPool(BlockPool):
 
     def allocate(self) -> int:
         block = super().allocate()
-        self._has_allocated, self._marks[block] = True, 0
+        self._num_taken, self._marks[block] = self._num_taken + 1, 0
         self._unread.discard(block)
         return block
 
@@ -95,10 +100,11 @@ class TieredPool(BlockPool):
         self._host.withdraw(block_hash)
 
     def store_ahead(self) -> None:
-        if self._has_allocated and (count := self._num_ahead - len(self._empty)) > 0:
-            for block in islice(self._evictable, count):
+        """It looks at all of them, so it waits until a good part has been taken."""
+        if self._num_taken > self._num_ahead // 16:
+            self._num_taken = 0
+            for block in islice(self._evictable, max(self._num_ahead - len(self._empty), 0)):
                 self._tier.store(self._kind, block, self._hash_of[block])
-        self._has_allocated = False
 
     def fetch(self, hashes: Sequence[Hashable]) -> int:
         """Brings to the device those that only the host has. Returns the mark of the last load.

@@ -34,8 +34,11 @@ class Copy(NamedTuple):
 
 
 class Copies(NamedTuple):
-    stores: list[Copy]  # to the host; these go first
+    """Of one step, in their order."""
+
+    stores: list[Copy]  # to the host, of what the step evicts
     loads: list[Copy]
+    stores_after: list[Copy]  # of what later steps will evict
 
 
 class CacheChanges(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from octavo.kv_cache.host_tier import HostTier, TieredPool
-from octavo.kv_cache.layout import BLOCKS, STATES, CacheChanges, CacheLayout
+from octavo.kv_cache.layout import BLOCKS, STATES, CacheChanges, CacheLayout, Copies
 from octavo.kv_cache.manager import KVCacheManager
 from octavo.reports import HostStats
 from octavo.request import Request
@@ -18,10 +18,12 @@ class TieredManager(KVCacheManager):
     """
 
     def __init__(
-        self, layout: CacheLayout, num_blocks: int, num_states: int, host: HostTier
+        self, layout: CacheLayout, num_blocks: int, num_states: int, host: HostTier, longest: int
     ) -> None:
-        two_steps = 2 * layout.blocks_for(layout.max_chunk) * len(layout.windows)
-        self._blocks = TieredPool(num_blocks, host, BLOCKS, two_steps)
+        """`longest` is the most tokens of a request."""
+        # A load is quickest if nothing must be stored to make room for it.
+        most_taken = max(layout.most_blocks(longest), 2 * layout.most_blocks(layout.max_chunk))
+        self._blocks = TieredPool(num_blocks, host, BLOCKS, most_taken + most_taken // 8)
         self._states = TieredPool(num_states, host, STATES, max(num_states // 8, 2))
         super().__init__(layout, self._blocks, self._states, prefix_caching=True)
         self.host, self._hit_tokens = host, 0
@@ -60,11 +62,14 @@ class TieredManager(KVCacheManager):
         changes = super().close_step()
         if self._step_is_empty:  # It will not be run, so the copies wait for the next.
             return changes
-        self._step_is_empty, copies = True, self.host.take_copies()
-        # These go with the next step, because a request preempted in this one may still write.
+        self._step_is_empty = True
+        stores, loads = self.host.take_stores(), self.host.take_loads()
         self._blocks.store_ahead()
         self._states.store_ahead()
-        return changes._replace(copies=copies)
+        if self.tables.events:
+            self.tables.events.report()
+        copies = Copies(stores, loads, self.host.take_stores())
+        return changes._replace(copies=copies) if any(copies) else changes
 
     def clear(self) -> None:
         self.host.clear()

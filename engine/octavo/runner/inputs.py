@@ -53,6 +53,10 @@ class RequestTables:
         self.progress = self.blocks.new_zeros(self.spare_index + 1, width)
         self.position_shifts = np.zeros(config.max_num_seqs, np.int32)
 
+    def clear(self) -> None:
+        self.host_blocks.fill(0)
+        self.blocks.zero_()
+
     def update(self, scheduled: SchedulerOutput) -> None:
         for new in scheduled.new_requests:
             self.position_shifts[new.req_index] = new.position_shift

@@ -99,14 +99,10 @@ class ModelRunner:
 
     def sample(self, masks: Masks | None) -> Callable[[], ModelRunnerOutput]:
         with self.computing():
-            if self.pooler:
-                return self.pooler(self._step[2])
-            output = self.sampler.sample(self._step[2], masks)
-            if output.requests and self.group:
-                self.group.broadcast(self.tables.progress)  # only rank 0 has settings and masks
-            if self.speculator:
-                self.speculator.propose(*self._step, output)
-        return output.wait
+            wait = self.pooler(self._step[2]) if self.pooler else self._draw(masks)
+        if self.offloader:
+            self.offloader.after_step(self._step[0])
+        return wait
 
     def capture_graphs(self, max_padded: int, draft_counts: Sequence[int]) -> None:
         """From here on the pools must stay where they are."""
@@ -149,6 +145,14 @@ class ModelRunner:
             if images:
                 batch = batch._replace(images=images, input_ids=images.filled(batch.input_ids))
             self.model.forward(batch, self.states[: shape.num_tokens])
+
+    def _draw(self, masks: Masks | None) -> Callable[[], ModelRunnerOutput]:
+        output = self.sampler.sample(self._step[2], masks)
+        if output.requests and self.group:
+            self.group.broadcast(self.tables.progress)  # only rank 0 has settings and masks
+        if self.speculator:
+            self.speculator.propose(*self._step, output)
+        return output.wait
 
     def _write_step(
         self, scheduled: SchedulerOutput, arranged: Arrangement, shape: BatchShape

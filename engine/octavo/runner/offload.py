@@ -58,8 +58,6 @@ class Offloader:
 
     def before_step(self, scheduled: SchedulerOutput) -> None:
         if copies := scheduled.copies:
-            for stream in self._streams:
-                stream.wait_stream(torch.cuda.current_stream())
             self._copy(copies.stores, to_host=True)
             self._copy(copies.loads, to_host=False)
         if not self._last:
@@ -73,7 +71,13 @@ class Offloader:
         self._wait_for((False, BLOCKS, block) for block in blocks)
         self._wait_for((False, STATES, state) for state in states)
 
+    def after_step(self, scheduled: SchedulerOutput) -> None:
+        if scheduled.copies:
+            self._copy(scheduled.copies.stores_after, to_host=True)
+
     def _copy(self, copies: list[Copy], to_host: bool) -> None:
+        if copies and self._streams:
+            self._streams[to_host].wait_stream(torch.cuda.current_stream())
         for group in self._grouped(copies):
             with self._in_order(group, to_host):
                 for kind, block, place in group:

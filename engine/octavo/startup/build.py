@@ -3,22 +3,20 @@
 import math
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from octavo.cgroups import usable_cpus
 from octavo.control.residence import Parts, Residence
 from octavo.distributed.rendezvous import Rendezvous
 from octavo.errors import StartupError
-from octavo.kv_cache.block_pool import BlockPool
 from octavo.kv_cache.layout import CacheLayout
-from octavo.kv_cache.manager import KVCacheManager
 from octavo.kv_cache.storage import CacheConfig, CacheRegistry, KVCache
-from octavo.kv_cache.tiered_manager import TieredManager
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.config import is_pooling
 from octavo.loading.quantization import read_quantization
@@ -33,6 +31,7 @@ from octavo.scheduling.drafts import DraftPolicy
 from octavo.scheduling.scheduler import Scheduler
 from octavo.startup import memory
 from octavo.startup.adapters import declare_adapters
+from octavo.startup.cache_manager import check_host_memory, start_cache_manager
 from octavo.startup.defaults import (
     choose_batch_limits,
     choose_device,
@@ -40,8 +39,6 @@ from octavo.startup.defaults import (
     choose_num_threads,
 )
 from octavo.startup.feasibility import check_feasible
-from octavo.startup.host_tier import check_host_memory, start_host_tier
-from octavo.startup.kv_events import publish_kv_events
 from octavo.startup.onednn import limit_onednn_caches
 from octavo.startup.progress import load_with_progress
 from octavo.startup.speculation import Target, plan_speculation
@@ -156,13 +153,7 @@ def _start(
     )
     num_blocks, num_states = ranks.minimum(*memory.size_pools(room, options, cache, layout))
     cache.allocate(num_blocks, num_states)
-    parts = Parts([*cache.memory[0], *cache.memory[1]], drop_graphs=runner.graphs.clear)
-    if backend:
-        parts = parts._replace(read_tensors=partial(backend.read_tensors, dtype))
-    if runner.adapters:
-        parts = parts._replace(kept=runner.adapters.tensors)
-    if vision:
-        parts = parts._replace(forget=vision.encoder.forget)
+    parts = _parts_of(runner, partial(backend.read_tensors, dtype) if backend else None)
     if device.type == "cuda" and not options.enforce_eager and (not backend or backend.can_capture):
         # The graphs hold collectives, so all ranks must pad a step alike.
         [max_padded] = ranks.minimum(most_padded(weights.num_bytes / len(model.layers)))
@@ -188,14 +179,7 @@ def _start(
     _log_plan(info, all_weights, cache, options, num_blocks, num_states)
     if speculation:
         logger.info(f"Speculation: up to {max_drafts} drafts a step, by {speculation.method}")
-    if options.kv_offloading_size:
-        host = start_host_tier(options, ranks, runner, (num_blocks, num_states))
-        manager: KVCacheManager = TieredManager(layout, num_blocks, num_states, host)
-    else:
-        pools = BlockPool(num_blocks), BlockPool(num_states)
-        manager = KVCacheManager(layout, *pools, options.enable_prefix_caching)
-    if ranks.rank == 0:
-        publish_kv_events(options, manager)
+    manager = start_cache_manager(options, ranks, runner, layout, (num_blocks, num_states))
     whole = bool(vision and vision.encoder.tower.both_ways)
     limits = max_num_seqs, info.max_model_len
     scheduler = Scheduler(manager, *limits, drafts, whole, options.max_loras)
@@ -239,6 +223,14 @@ def _load(
         weights.prepacks = all(ranks.minimum(int(memory.can_spare_a_copy(options, weights))))
         weights.derive()
     return memory.cpu_room(options, all_weights[0])
+
+
+def _parts_of(runner: ModelRunner, read_tensors: Callable[[], dict[str, Tensor]] | None) -> Parts:
+    blocks, states = runner.cache.memory
+    parts = Parts([*blocks, *states], drop_graphs=runner.graphs.clear, read_tensors=read_tensors)
+    if runner.adapters:
+        parts = parts._replace(kept=runner.adapters.tensors)
+    return parts._replace(forget=runner.vision.encoder.forget) if runner.vision else parts
 
 
 def _log_plan(

@@ -62,6 +62,7 @@ class Comparison:
             for each in step.requests:
                 states = self._runner.states[first : (first := first + each.num_tokens)]
                 parts[each.req_index].append(states.clone())
+        self._runner.tables.clear()  # The warm-up relies on that, as its pool has two blocks.
         return [torch.cat(each) for each in parts]
 
     def _steps(self) -> Iterator[SchedulerOutput]:
