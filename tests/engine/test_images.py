@@ -15,8 +15,9 @@ from octavo.errors import InvalidRequest
 from octavo.frontend.images import prompts
 from octavo.frontend.images.decoding import decode_image
 from octavo.frontend.images.processing import Processor
-from octavo.frontend.images.settings import read_processor_settings
+from octavo.frontend.images.settings import read_config, read_processor_settings
 from octavo.vision.encoder import Encoder
+from octavo.vision.towers import TOWERS
 from tiny_phi3_v import FIELDS, Phi3VOracle, save_tiny_phi3_v
 from tiny_vision import FAMILIES, Oracle, picture, placeholder_of, save_tiny_vision_model
 from wide_models import CASES
@@ -218,6 +219,13 @@ def test_under_the_names_of_transformers_modules(family, published, tmp_path):
     file.unlink()
     save_file(tensors, file)
     case.check(case.start(), ("Hi {0}", A))
+
+
+def test_sections_that_do_not_fit_the_heads_are_named(tmp_path):
+    rope = FAMILIES["glm_ocr"][1]["rope_parameters"] | {"mrope_section": [4, 4, 4]}
+    config = read_config(str(save_tiny_vision_model("glm_ocr", tmp_path, rope_parameters=rope)))
+    with pytest.raises(ValueError, match=r"mrope_section .* 16"):
+        TOWERS["glm_ocr"](config)
 
 
 def test_phi3_v_takes_numbered_placeholders_and_puts_pictures_first(tmp_path):

@@ -1,6 +1,7 @@
 """Transformers' own vision towers and projectors, behind one call."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -34,8 +35,15 @@ class Tower:
         module = import_module(f"transformers.models.{model_type}.modeling_{model_type}")
         return getattr(module, name)
 
-    def _sections(self, *usual: int) -> tuple[int, ...]:
-        return tuple(self.config.text_config.rope_parameters.get("mrope_section") or usual)
+    def _mrope(self, usual: Mrope) -> Mrope:
+        """With the config's sections, if it states any."""
+        rope = (text := self.config.text_config).rope_parameters
+        sections = tuple(rope.get("mrope_section") or usual.sections)
+        head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        count = int(head_dim * rope.get("partial_rotary_factor", 1)) // 2
+        if len(sections) < 3 or (sum(sections) != count and not usual.interleaved):
+            raise ValueError(f"mrope_section in config.json must divide {count} among the axes")
+        return replace(usual, sections=sections)
 
     def _patches(self, grid: Grid) -> Tensor:
         """[1, 3] on the host: an image's frames, rows and columns of patches."""
@@ -53,7 +61,7 @@ class Qwen(Tower):
     def __init__(self, config: Any, name: str, usual: Mrope) -> None:
         super().__init__(config)
         self.modules = {"visual": self._class(name)(self.vision)}
-        self.mrope = Mrope(self._sections(*usual.sections), usual.interleaved)
+        self.mrope = self._mrope(usual)
 
     def __call__(self, pixels: Tensor, grid: Grid) -> list[Tensor]:
         frames = pixels[:, :, None].expand(-1, -1, self.vision.temporal_patch_size, -1)
@@ -79,7 +87,7 @@ class PaddleOcr(Tower):
             "visual": self._class("PaddleOCRVisionModel")(self.vision),
             "projector": self._class("PaddleOCRProjector")(config),
         }
-        self.mrope = Mrope(self._sections(16, 24, 24))
+        self.mrope = self._mrope(Mrope((16, 24, 24)))
 
     def __call__(self, pixels: Tensor, grid: Grid) -> list[Tensor]:
         (tower, projector), patches = self.modules.values(), self._patches(grid)
@@ -103,17 +111,16 @@ class Hunyuan(Tower):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         tower = self._class("HunYuanVLVisionTransformer")(self.vision)
-        self._embeddings, tower.embeddings.interpolate_pos_encoding = tower.embeddings, self._places
+        self._embeddings = tower.embeddings
+        self._embeddings.interpolate_pos_encoding = self._position_embeddings
         self.modules = {"vision_tower": tower}
-        if len(sections := self._sections()) < 3:
-            raise ValueError("xdrope_section in config.json must have three numbers or more")
-        self.mrope = XdRope(sections)
+        self.mrope = self._mrope(XdRope(()))
 
     def __call__(self, pixels: Tensor, grid: Grid) -> list[Tensor]:
         made = self.modules["vision_tower"](pixels.flatten(1), self._patches(grid))
         return [made.pooler_output[0]]
 
-    def _places(self, patches: Tensor, rows: int, columns: int) -> Tensor:
+    def _position_embeddings(self, patches: Tensor, rows: int, columns: int) -> Tensor:
         """Tencent's code stretches the position table a tenth of a patch further than the image.
 
         transformers leaves that tenth out, which moves the far patches' embeddings.

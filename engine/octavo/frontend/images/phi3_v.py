@@ -12,7 +12,7 @@ from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 _CLIP_LAYERS, _PATCH_SIZE, _HEAD_DIM = 24, 14, 64
 # Each field's meaning if it is left out, and the one value that is implemented.
-_ONLY = {
+_ONLY: dict[str, dict[str, tuple[object, object]]] = {
     "img_processor": {
         "model_name": (None, "openai/clip-vit-large-patch14-336"),
         "type_feature": ("patch", "patch"),
