@@ -1,11 +1,13 @@
 """Whatever the limits, each graph's shape can be run, and each step finds one that holds it."""
 
 from itertools import pairwise
+from unittest.mock import MagicMock
 
 import pytest
+import torch
 
 from driving import start_engine
-from octavo.runner.graphs import graph_shapes, most_padded
+from octavo.runner.graphs import Graphs, graph_shapes, most_padded
 from octavo.scheduling.output import SchedulerOutput
 from tiny_models import save_tiny_model
 
@@ -34,3 +36,36 @@ def test_only_small_layers_are_padded_up_to_the_full_step(layer_bytes, covered):
     sizes = sorted(shape.num_tokens for shape in shapes if shape.planned)
     close = [larger for size, larger in pairwise(sizes) if larger <= max(size * 1.25, size + 32)]
     assert close == [size for size in sizes[1:] if size <= covered] and close[-1] == covered
+
+
+def test_a_capture_that_fails_is_ended_and_its_graph_is_not_kept(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", cuda := MagicMock())
+    graphs, graph, calls = Graphs(), cuda.CUDAGraph(), []
+
+    def work(argument):
+        calls.append(argument)
+        if len(calls) == 1:
+            raise torch.OutOfMemoryError
+
+    with pytest.raises(torch.OutOfMemoryError):
+        graphs.capture(work, [7])
+    graphs.run(work, 7)
+    assert [name for name, *_ in graph.method_calls] == ["capture_begin", "capture_end"]
+    assert calls == [7, 7]
+
+
+@pytest.mark.gpu
+def test_capturing_works_again_after_it_ran_out_of_memory():
+    graphs, total = Graphs(), torch.zeros(1, device="cuda")
+
+    def work(size):
+        total.add_(1)
+        torch.empty(size, dtype=torch.uint8, device="cuda")
+
+    with pytest.raises(torch.OutOfMemoryError):
+        graphs.capture(work, [1 << 42])
+    graphs.clear()
+    torch.cuda.empty_cache()
+    graphs.capture(work, [1])
+    graphs.run(work, 1)
+    assert total.item() == 1

@@ -75,10 +75,13 @@ class Graphs:
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             for argument in arguments:
-                graph = self._graphs[function.__name__, argument] = torch.cuda.CUDAGraph()
+                graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                function(argument)
-                graph.capture_end()
+                try:
+                    function(argument)
+                finally:  # While a stream captures, the device cannot even be waited for.
+                    graph.capture_end()
+                self._graphs[function.__name__, argument] = graph
 
     def run(self, function: Callable[[Any], None], argument: Hashable) -> None:
         """Replays its graph, or calls it if there is none."""
