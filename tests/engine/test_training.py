@@ -107,6 +107,15 @@ def test_an_updated_engine_equals_a_fresh_one(model_type, num_ranks, options, tm
     engine.close(), fresh.close()
 
 
+def test_new_sinks_reach_a_16_bit_model_of_transformers(tmp_path):
+    old, new = save_tiny_model("gpt_oss", tmp_path / "old"), tmp_path / "new"
+    (model := trained(old, dtype=torch.bfloat16)).save_pretrained(new)
+    options = {"model_impl": "transformers", "dtype": "bfloat16"}
+    engine, fresh = (start_engine(each, **options) for each in (old, new))
+    replace_weights(engine, model.named_parameters())
+    assert torch.equal(logprobs_in(run(engine, [SPEC])), logprobs_in(run(fresh, [SPEC])))
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """Its weights are 16-bit numbers, which a CPU holds only in a packed form."""

@@ -1,6 +1,7 @@
 """The family of every decoder that transformers implements with its attention interface."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from octavo.models.transformers_backend.interface import Halves
 from octavo.models.transformers_backend.isolation import check_isolation, check_positions
 from octavo.models.transformers_backend.loading import load_module, new_module, read_classes
 from octavo.models.transformers_backend.model import PagedLayer, TransformersModel
-from octavo.models.transformers_backend.probe import probe_layers
+from octavo.models.transformers_backend.probe import LayerSpec, probe_layers
 from octavo.models.transformers_backend.refusal import Unsupported, refusing
 from octavo.options import EngineOptions
 from octavo.speculative_config import SpeculativeConfig
@@ -61,7 +62,8 @@ class TransformersFamily(Family, kw_only=True):
             specs = probe_layers(halves, max_length)
             check_isolation(halves, max_length)
             check_positions(halves)
-        return TransformersModel(halves, [PagedLayer(cache, each) for each in specs], weights.dtype)
+        layers = [PagedLayer(cache, _with_float32_sinks(each, weights)) for each in specs]
+        return TransformersModel(halves, layers, weights.dtype)
 
     def filled_module(self, dtype: torch.dtype, device: torch.device) -> Any:
         if self.dummy_seed is None:
@@ -113,6 +115,19 @@ def _missing_feature(checkpoint: Checkpoint, options: EngineOptions) -> str | No
         "--deterministic": options.deterministic,
     }
     return next((feature for feature, is_wanted in wanted.items() if is_wanted), None)
+
+
+def _with_float32_sinks(spec: LayerSpec, weights: Weights) -> LayerSpec:
+    """Attention takes them so. The copy is made again whenever the weights change."""
+    if (sinks := spec.options.sinks) is None or sinks.dtype == torch.float32:
+        return spec
+    widened = sinks.float()
+
+    def fill() -> None:
+        widened.copy_(sinks)
+
+    weights.derived.append((widened, fill))
+    return spec._replace(options=replace(spec.options, sinks=widened))
 
 
 def _declare(module: Any, weights: Weights) -> None:

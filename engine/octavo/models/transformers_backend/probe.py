@@ -72,7 +72,7 @@ def _options(layer: str, query: Tensor, extra: dict[str, Any]) -> dict[str, Any]
     if sinks is not None:
         if not isinstance(sinks, torch.nn.Parameter) or sinks.numel() != query.size(1):
             raise Unsupported(f"the sinks of {layer} are not one weight for each head")
-        sinks = sinks.detach().flatten().float()
+        sinks = sinks.detach().flatten()
     for name, value in extra.items():
         if name not in _WITHOUT_EFFECT and (isinstance(value, Tensor) or value):
             raise Unsupported(f"{layer} takes {name}, which paged attention lacks")
