@@ -8,10 +8,10 @@ from msgspec import Meta
 from torch import Tensor
 
 from octavo.kv_cache.storage import CacheRegistry
-from octavo.layers.attention import LatentAttention
 from octavo.layers.batch import Batch
 from octavo.layers.decoder_layer import DecoderLayer
 from octavo.layers.indexer import Indexer, IndexerSize, IndexerSizes
+from octavo.layers.latent_attention import LatentAttention
 from octavo.layers.linear import Linear
 from octavo.layers.mlp import MLP, FeedForward
 from octavo.layers.norms import layer_norm, rms_norm
