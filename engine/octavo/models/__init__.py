@@ -18,14 +18,16 @@ from octavo.models.gpt_oss import GptOss
 from octavo.models.hunyuan_vl import HunyuanVl
 from octavo.models.k2_horizon import K2Horizon
 from octavo.models.lfm2 import Lfm2, Lfm2Moe
-from octavo.models.llama import Llama, Mistral, Qwen2, Qwen3
+from octavo.models.llama import Llama
 from octavo.models.minimax_m2 import MiniMaxM2
 from octavo.models.ministral3 import Ministral3
+from octavo.models.mistral import Mistral
 from octavo.models.mixtral import Mixtral
 from octavo.models.mllama import Mllama
 from octavo.models.nemotron_h import NemotronH
 from octavo.models.paddleocr_vl import PaddleOcr
 from octavo.models.phi3 import Phi3
+from octavo.models.qwen import Qwen2, Qwen3
 from octavo.models.qwen3_5 import Qwen35, Qwen35Moe
 from octavo.models.qwen3_moe import Qwen3Moe
 from octavo.models.qwen3_next import Qwen3Next

@@ -19,7 +19,7 @@ from octavo.layers.rotary import Rotary, build_cos_sin_cache
 from octavo.loading.config import Fields, Positive, Rope, Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
-from octavo.models.llama import Windowed
+from octavo.models.windowed import Windowed
 from octavo_kernels import Norm
 
 

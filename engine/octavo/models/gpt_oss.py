@@ -12,7 +12,7 @@ from octavo.layers.mlp import FeedForward
 from octavo.layers.moe import MoE
 from octavo.loading.config import Fields, Positive, Size
 from octavo.loading.weights import Weights
-from octavo.models.llama import Windowed
+from octavo.models.windowed import Windowed
 from octavo_kernels import Routing
 
 

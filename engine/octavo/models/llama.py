@@ -1,4 +1,4 @@
-"""Llama, and the families that differ from it in a detail: Mistral, Qwen2 and Qwen3.
+"""Llama, which most other families subclass.
 
 This file builds the model from the parts in `layers/`. Together they compute:
 
@@ -17,7 +17,7 @@ fuse them. Each part is built by a method, and another family overrides only tho
 """
 
 from collections.abc import Callable
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from msgspec.structs import astuple
 
@@ -140,66 +140,3 @@ class Llama(Family, kw_only=True):
             whole = rope.partial_rotary_factor == 1 or rope.rope_type == "proportional"
             if not whole and not self.has_partial_rotary:
                 raise ValueError(f"{self.model_type} has no partial_rotary_factor")
-
-
-class Windowed(Llama, kw_only=True):
-    """A Llama in which some layers see only the latest tokens."""
-
-    reads_layer_types: ClassVar[bool] = True  # In transformers, some families ignore them.
-
-    sliding_window: Size | None = 4096
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-
-    def usually_slides(self, layer: int) -> bool:
-        """The family's pattern, for a configuration without `layer_types`."""
-        return True
-
-    def slides(self, layer: int) -> bool:
-        if self.layer_types is None or not self.reads_layer_types:
-            return self.usually_slides(layer)
-        return self.layer_types[layer] == "sliding_attention"
-
-    def window(self, layer: int) -> int:
-        return (self.sliding_window or 0) if self.slides(layer) else 0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.layer_types is not None and len(self.layer_types) < self.num_hidden_layers:
-            raise ValueError("layer_types is shorter than num_hidden_layers")
-
-
-class Mistral(Windowed, kw_only=True):
-    vocab_size: Size = 32000
-    hidden_size: Size = 4096
-    intermediate_size: Size = 14336
-    num_hidden_layers: Size = 32
-    num_attention_heads: Size = 32
-    num_key_value_heads: Size | None = 8
-    max_position_embeddings: Size = 131072
-
-
-class Qwen(Windowed, kw_only=True):
-    max_position_embeddings: Size = 32768
-    use_sliding_window: bool = False
-    max_window_layers: int = 28  # The layers before this one have no window.
-
-    def usually_slides(self, layer: int) -> bool:
-        return layer >= self.max_window_layers
-
-    def window(self, layer: int) -> int:
-        return super().window(layer) if self.use_sliding_window else 0
-
-
-class Qwen2(Qwen, kw_only=True):
-    num_key_value_heads: Size | None = 32
-
-    @property
-    def biases(self) -> tuple[bool, bool]:
-        return True, False
-
-
-class Qwen3(Qwen, kw_only=True):
-    has_qk_norm: ClassVar = True
-
-    num_key_value_heads: Size | None = 32
-    head_dim: Size | None = 128

@@ -11,7 +11,7 @@ from octavo.layers.decoder_layer import AdjustedAttention, DecoderLayer, SelfAtt
 from octavo.loading.config import Fields, Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
-from octavo.models.llama import Mistral
+from octavo.models.mistral import Mistral
 
 _USUAL_ROPE = {
     "rope_type": "yarn",

@@ -10,7 +10,7 @@ from octavo.layers.moe import MoE
 from octavo.loading.config import Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
-from octavo.models.llama import Mistral
+from octavo.models.mistral import Mistral
 from octavo_kernels import Routing
 
 

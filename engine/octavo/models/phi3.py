@@ -6,7 +6,7 @@ from octavo.layers.linear import Linear
 from octavo.layers.mlp import MLP, FeedForward
 from octavo.loading.config import Fields, Size
 from octavo.loading.weights import Weights
-from octavo.models.llama import Windowed
+from octavo.models.windowed import Windowed
 
 
 class Phi3(Windowed, kw_only=True):

@@ -8,7 +8,7 @@ from octavo.layers.mlp import FeedForward
 from octavo.layers.moe import MoE
 from octavo.loading.config import Count, Size
 from octavo.loading.weights import Weights
-from octavo.models.llama import Qwen3
+from octavo.models.qwen import Qwen3
 from octavo_kernels import Routing
 
 

@@ -14,7 +14,7 @@ from octavo.layers.lm_head import LMHead, split_vocabulary
 from octavo.loading.config import Fields, Size, config_from
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
-from octavo.models.llama import Windowed
+from octavo.models.windowed import Windowed
 from octavo_kernels import Norm
 
 
