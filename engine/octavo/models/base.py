@@ -120,6 +120,10 @@ class Family(Config, kw_only=True):
         self.build(weights, registry := CacheRegistry(config))
         return weights, registry.place()
 
+    def check_covers_layers(self, name: str, by_layer: Sequence[object] | None) -> None:
+        if by_layer is not None and len(by_layer) < self.num_hidden_layers:
+            raise ValueError(f"{name} is shorter than num_hidden_layers")
+
     def skip_mtp_layers(self, weights: Weights, count: int) -> None:
         """Let the layers after the last go unused. They are for multi-token prediction (MTP)."""
         first = self.num_hidden_layers

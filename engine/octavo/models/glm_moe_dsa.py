@@ -68,8 +68,7 @@ class GlmMoeDsa(DeepSeekV32, kw_only=True):
         return model
 
     def __post_init__(self) -> None:
-        if self.indexer_types is not None and len(self.indexer_types) < self.num_hidden_layers:
-            raise ValueError("indexer_types is shorter than num_hidden_layers")
+        self.check_covers_layers("indexer_types", self.indexer_types)
         if not self.has_indexer(0):
             raise ValueError("indexer_types gives the first layer no indexer")
 

@@ -82,8 +82,8 @@ class Qwen35(Llama, kw_only=True):
         return offset_rms_norm(weights, name, width or self.hidden_size, self.rms_norm_eps)
 
     def __post_init__(self) -> None:
-        if self.layer_types is not None and len(self.layer_types) < self.num_hidden_layers:
-            raise ValueError("layer_types is shorter than num_hidden_layers")
+        super().__post_init__()
+        self.check_covers_layers("layer_types", self.layer_types)
 
 
 class Qwen35Moe(Qwen35, kw_only=True):

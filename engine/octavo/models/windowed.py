@@ -28,5 +28,4 @@ class Windowed(Llama, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.layer_types is not None and len(self.layer_types) < self.num_hidden_layers:
-            raise ValueError("layer_types is shorter than num_hidden_layers")
+        self.check_covers_layers("layer_types", self.layer_types)
