@@ -39,8 +39,8 @@ from octavo.startup.defaults import (
     choose_num_threads,
 )
 from octavo.startup.feasibility import check_feasible
+from octavo.startup.loading import fill_weights
 from octavo.startup.onednn import limit_onednn_caches
-from octavo.startup.progress import load_with_progress
 from octavo.startup.speculation import Target, plan_speculation
 from octavo.startup.vision import declare_vision
 from octavo.startup.warmup import WarmUp
@@ -197,19 +197,16 @@ def _load(
 ) -> memory.Room:
     """Fills the weights while the kernels compile, and returns what is left for the pool."""
 
-    def fill_weights() -> None:
+    def fill_all() -> None:
         runner.vision = declare_vision(checkpoint, all_weights[0], runner, options)
         for weights in all_weights:
-            if options.load_format == "dummy":
-                weights.fill_randomly(options.seed or 0)
-            else:
-                load_with_progress(weights)
+            fill_weights(weights, options)
 
     if (device := runner.cache.config.device).type == "cuda":
         warm_up = WarmUp(runner, drafts)
         with compile_only(usable_cpus()):
             warm_up.call_each_kernel()
-            fill_weights()
+            fill_all()
             for weights in all_weights:
                 weights.derive()
         room = memory.gpu_room(options, device, warm_up.measure_worst_step())
@@ -217,7 +214,7 @@ def _load(
             room = room._replace(get_more=f"{room.get_more}, or pass --language-model-only")
         return room
     limit_onednn_caches()
-    fill_weights()
+    fill_all()
     for weights in all_weights:
         # Prepacked weights round differently, so either all ranks prepack or none does.
         weights.prepacks = all(ranks.minimum(int(memory.can_spare_a_copy(options, weights))))

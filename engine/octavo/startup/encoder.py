@@ -10,7 +10,6 @@ from octavo.errors import StartupError
 from octavo.loading.checkpoint import Checkpoint
 from octavo.loading.config import config_from
 from octavo.loading.quantization import read_quantization
-from octavo.loading.weights import Weights
 from octavo.logs import logger
 from octavo.messages import EngineRequest
 from octavo.options import EngineOptions
@@ -24,9 +23,9 @@ from octavo.reports import EngineInfo
 from octavo.startup import memory
 from octavo.startup.build import starting
 from octavo.startup.defaults import choose_device, choose_dtype, choose_num_threads
+from octavo.startup.loading import fill_weights
 from octavo.startup.onednn import limit_onednn_caches
 from octavo.startup.pooling import check_pooling_options, report_pooling
-from octavo.startup.progress import load_with_progress
 from octavo_kernels import FUSED_ROW_COUNTS, compile_only
 
 # Sequences and tokens in a step. A GPU's must take longer to compute than to launch.
@@ -68,12 +67,12 @@ def start_encoder(checkpoint: Checkpoint, options: EngineOptions) -> EncoderEngi
         with compile_only(usable_cpus()):
             for step in steps:
                 runner.run(step)
-            _fill(weights, options)
+            fill_weights(weights, options)
         for step in steps:  # The allocator keeps the largest one's memory, and cuBLAS its plans.
             runner.run(step).wait()
     else:
         limit_onednn_caches()
-        _fill(weights, options)
+        fill_weights(weights, options)
         weights.prepacks = memory.can_spare_a_copy(options, weights)
         weights.derive()
 
@@ -115,13 +114,6 @@ def _step_limits(options: EngineOptions, device: torch.device, longest: int) -> 
             f"or lower --max-model-len to {num_tokens}."
         )
     return min(num_seqs, num_tokens), min(num_tokens, num_seqs * longest)
-
-
-def _fill(weights: Weights, options: EngineOptions) -> None:
-    if options.load_format == "dummy":
-        weights.fill_randomly(options.seed or 0)
-    else:
-        load_with_progress(weights)
 
 
 def _made_up_step(num_tokens: int, longest: int) -> list[EngineRequest]:

@@ -1,4 +1,4 @@
-"""Shows how far the weights have loaded."""
+"""Fills the weights, and shows how far that has come."""
 
 from functools import partial
 
@@ -6,9 +6,13 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress
 
 from octavo.loading.weights import Weights
+from octavo.options import EngineOptions
 
 
-def load_with_progress(weights: Weights) -> None:
+def fill_weights(weights: Weights, options: EngineOptions) -> None:
+    if options.load_format == "dummy":
+        weights.fill_randomly(options.seed or 0)
+        return
     columns = "Loading weights", BarColumn(), DownloadColumn(binary_units=True)
     console = Console(stderr=True, quiet=weights.shard.rank > 0)
     # By default rich would take over the streams, which an `LLM` shares with its caller.
