@@ -111,7 +111,7 @@ class EngineOptions:
         ):
             if (value := getattr(self, name)) not in choices:
                 listed = ", ".join(map(str, filter(None, choices)))
-                raise StartupError(f"{_flag(name)} cannot be {value!r}: choose from {listed}.")
+                raise StartupError(f"{flag_of(name)} cannot be {value!r}: choose from {listed}.")
         for name in (
             "tensor_parallel_size",
             "data_parallel_size",
@@ -125,7 +125,7 @@ class EngineOptions:
             "max_cpu_loras",
         ):
             if (value := getattr(self, name)) is not None and value < 1:
-                raise StartupError(f"{_flag(name)} must be at least 1, not {value}.")
+                raise StartupError(f"{flag_of(name)} must be at least 1, not {value}.")
         if self.tensor_parallel_size > MAX_RANKS:
             raise StartupError(
                 f"--tensor-parallel-size must be at most {MAX_RANKS}, not "
@@ -138,7 +138,9 @@ class EngineOptions:
             )
         for name in ("max_loras", "max_lora_rank"):
             if (value := getattr(self, name)) > _MOST_FOR_LORA:
-                raise StartupError(f"{_flag(name)} must be at most {_MOST_FOR_LORA}, not {value}.")
+                raise StartupError(
+                    f"{flag_of(name)} must be at most {_MOST_FOR_LORA}, not {value}."
+                )
         if self.deterministic and self.tensor_parallel_size > 1:
             raise StartupError(
                 "--deterministic needs --tensor-parallel-size 1: the order in which several "
@@ -176,6 +178,12 @@ class EngineOptions:
     def sampling_seed(self) -> int | None:
         """Each engine has its own, or all would draw the same answers to a repeated prompt."""
         return None if self.seed is None else self.seed + (self.data_parallel_rank << 64)
+
+    @property
+    def asks_for_speculation(self) -> bool:
+        """Without being asked, an engine may still use its checkpoint's MTP head."""
+        asked = self.speculative_config
+        return bool(asked and SpeculativeConfig.read(asked).num_speculative_tokens != 0)
 
     @property
     def has_fp8_cache(self) -> bool:
@@ -253,12 +261,12 @@ def _plain(field: Field[Any], value: Any) -> Any:
     try:
         return msgspec.convert(value, field.type, strict=False)
     except msgspec.ValidationError as error:
-        raise StartupError(f"{_flag(field.name)} cannot be {value!r}: {error}.") from None
+        raise StartupError(f"{flag_of(field.name)} cannot be {value!r}: {error}.") from None
 
 
 def _plain_value(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")

@@ -47,6 +47,14 @@ _NO_HANDOVER = "caches do not move between servers, so run whole replicas with o
 _WEIGHTS_STAY = "weights stay on the device, so use --quantization fp8 or --tensor-parallel-size"
 _OWN_KERNELS = "Octavo brings its own kernels and graphs"
 _OWN_SCHEDULER = "Octavo's scheduler has no such setting"
+_ALWAYS_ON = "this is always on"
+_OWN_LOADER = "Octavo reads safetensors with its own loader"
+_OWN_CACHES = "Octavo lays out its caches itself"
+_OWN_IMAGES = "Octavo plans the memory and the caching of images itself"
+_OWN_PROCESSES = "Octavo starts and connects its processes itself, on one machine"
+_ONE_SPLIT = "a model is split by --tensor-parallel-size alone"
+_ONE_LOG = "Octavo's log has one level and one format"
+_NO_PARSER_PLUGINS = "Octavo loads no plugins, so remove it and name a built-in parser, or none"
 _NO_REQUEST_LOG = "Octavo logs no line for a request unless --enable-log-requests is given"
 _RECOMPUTED = "a preempted request is recomputed, and --kv-offloading-size keeps its blocks"
 
@@ -56,11 +64,11 @@ ENGINE_OPTIONS = {
         "Octavo never runs a model's own code", switches="trust_remote_code", values="code_revision"
     ),
     **_ignored(
-        "this is always on",
+        _ALWAYS_ON,
         switches="aggregate_engine_logging async_scheduling enable_chunked_prefill",
     ),
     **_ignored(
-        "Octavo reads safetensors with its own loader",
+        _OWN_LOADER,
         switches="allow_deprecated_quantization release_weight_page_cache "
         "shuffle_safetensors_files use_tqdm_on_load",
         values="max_parallel_loading_workers model_loader_extra_config pt_load_map_location "
@@ -85,7 +93,7 @@ ENGINE_OPTIONS = {
         values="mamba_cache_dtype mamba_cache_philox_rounds mamba_config mamba_ssm_cache_dtype",
     ),
     **_ignored(
-        "Octavo lays out its caches itself",
+        _OWN_CACHES,
         switches="disable_hybrid_kv_cache_manager enable_extensible_kv_cache "
         "enable_mamba_shared_prefix_checkpoint swa_bounded_replay",
         values="mamba_block_size prefix_cache_retention_interval prefix_match_unit",
@@ -108,7 +116,7 @@ ENGINE_OPTIONS = {
     **_ignored("each token is sent as it comes", values="stream_interval"),
     **_ignored("the queue is bounded by --max-num-queued-reqs", values="max_num_queued_tokens"),
     **_ignored(
-        "a model is split by --tensor-parallel-size alone",
+        _ONE_SPLIT,
         switches="dcp_q_replicate enable_batch_sharded_sampling enable_dbo enable_ep_weight_filter "
         "enable_eplb enable_expert_parallel enable_hc_sp",
         values="all2all_backend all2all_timeout_seconds cp_kv_cache_interleave_size "
@@ -117,7 +125,7 @@ ENGINE_OPTIONS = {
         "expert_placement_strategy ubatch_size",
     ),
     **_ignored(
-        "Octavo starts and connects its processes itself, on one machine",
+        _OWN_PROCESSES,
         switches="disable_nccl_for_dp_synchronization enable_shm_tensor_arena numa_bind",
         values="cpu_distributed_timeout_seconds data_parallel_address data_parallel_backend "
         "data_parallel_coordinator_startup_timeout_seconds data_parallel_rpc_port "
@@ -131,7 +139,7 @@ ENGINE_OPTIONS = {
         values="fault_tolerance_config watchdog_config",
     ),
     **_ignored(
-        "Octavo plans the memory and the caching of images itself",
+        _OWN_IMAGES,
         switches="disable_chunked_mm_input enable_mm_processor_stats mm_device_do_normalize "
         "skip_mm_profiling",
         values="ec_manager_config encoder_cache_size mm_encoder_attn_backend mm_encoder_tp_mode "
@@ -165,7 +173,7 @@ ENGINE_OPTIONS = {
         lists="collect_detailed_traces",
     ),
     **_ignored(
-        "Octavo's log has one level and one format",
+        _ONE_LOG,
         switches="enable_logging_iteration_details jit_monitor_verbose",
         values="jit_monitor_mode log_level logging_config",
     ),
@@ -226,7 +234,7 @@ ENGINE_OPTIONS = {
         lists="logits_processors",
     ),
     **_refused(
-        "Octavo loads no plugins, so remove it and name a built-in parser, or none",
+        _NO_PARSER_PLUGINS,
         values="reasoning_parser_plugin",
     ),
     **_refused(
@@ -281,7 +289,7 @@ ENGINE_OPTIONS = {
 # Those of `vllm serve` alone.
 SERVER_OPTIONS = {
     **_ignored(
-        "this is always on", switches="enable_auto_tool_choice enable_prompt_tokens_details"
+        _ALWAYS_ON, switches="enable_auto_tool_choice enable_prompt_tokens_details"
     ),
     **_ignored("content reaches the template as text", values="chat_template_content_format"),
     **_ignored(
@@ -318,7 +326,7 @@ SERVER_OPTIONS = {
     **_refused("restart the server when its certificate changes", switches="enable_ssl_refresh"),
     **_refused("Octavo loads no plugins, so do its work in a proxy", lists="middleware"),
     **_refused(
-        "Octavo loads no plugins, so remove it and name a built-in parser, or none",
+        _NO_PARSER_PLUGINS,
         values="tool_parser_plugin",
     ),
     **_refused("Octavo runs no tools, so run them in the client", values="tool_server"),
@@ -364,7 +372,7 @@ SERVER_OPTIONS = {
 
 # Those that vLLM has dropped, and that published command lines still carry.
 RETIRED_OPTIONS = {
-    **_ignored("this is always on", switches="enable_reasoning use_v2_block_manager"),
+    **_ignored(_ALWAYS_ON, switches="enable_reasoning use_v2_block_manager"),
     **_ignored(
         _OWN_KERNELS,
         switches="disable_cascade_attn",
@@ -378,18 +386,18 @@ RETIRED_OPTIONS = {
         "num_scheduler_steps scheduler_delay_factor",
     ),
     **_ignored(_RECOMPUTED, values="preemption_mode swap_space"),
-    **_ignored("Octavo lays out its caches itself", values="mamba_cache_mode"),
+    **_ignored(_OWN_CACHES, values="mamba_cache_mode"),
     **_ignored(
-        "Octavo plans the memory and the caching of images itself",
+        _OWN_IMAGES,
         switches="disable_mm_preprocessor_cache enable_multimodal_encoder_data_parallel",
     ),
     **_ignored(
-        "Octavo starts and connects its processes itself, on one machine",
+        _OWN_PROCESSES,
         switches="disable_frontend_multiprocessing engine_use_ray worker_use_ray",
         values="tokenizer_pool_extra_config tokenizer_pool_size tokenizer_pool_type",
     ),
     **_ignored(
-        "a model is split by --tensor-parallel-size alone",
+        _ONE_SPLIT,
         switches="eplb_log_balancedness",
         values="eplb_step_interval eplb_window_size num_redundant_experts",
     ),
@@ -398,7 +406,7 @@ RETIRED_OPTIONS = {
         switches="guided_decoding_disable_fallback",
         values="guided_decoding_backend",
     ),
-    **_ignored("Octavo's log has one level and one format", values="log_config_file"),
+    **_ignored(_ONE_LOG, values="log_config_file"),
     **_ignored("Octavo loads no plugins", values="logits_processor_pattern"),
     **_ignored(
         "an adapter with more tokens or biases is refused as it is read",
@@ -446,7 +454,7 @@ EQUIVALENT_VALUES = {
     "tokenizer_mode": {"mistral": _MISTRAL},
     "load_format": {
         "mistral": _MISTRAL,
-        **dict.fromkeys(_LOADERS, "Octavo reads safetensors with its own loader"),
+        **dict.fromkeys(_LOADERS, _OWN_LOADER),
     },
 }
 

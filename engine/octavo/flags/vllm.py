@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
+from octavo.options import flag_of
 from octavo.vllm_options import SHORT_FLAGS, VLLM_OPTIONS, VllmOption
 from octavo.vllm_review import is_shown, review_options
 
@@ -21,7 +22,7 @@ def add_vllm_flags(
 ) -> None:
     add = parser.add_argument_group().add_argument  # A group's is several times faster.
     for name, option in table.items():
-        flags = [_flag(name), SHORT_FLAGS[name]] if name in SHORT_FLAGS else [_flag(name)]
+        flags = [flag_of(name), SHORT_FLAGS[name]] if name in SHORT_FLAGS else [flag_of(name)]
         form = {"type": int} if name in _NUMBERS else _FORMS[option.form]
         add(*flags, help=argparse.SUPPRESS, **form)
 
@@ -33,10 +34,8 @@ def review_vllm_flags(args: argparse.Namespace) -> None:
 
 def _as_typed(name: str, value: Any) -> str:
     if isinstance(value, bool):
-        return _flag(name if value else f"no_{name}")
+        return flag_of(name if value else f"no_{name}")
     words = value if isinstance(value, list) else [value]
-    return " ".join([_flag(name), *(" ".join(map(str, words)).split() if is_shown(value) else ())])
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return " ".join(
+        [flag_of(name), *(" ".join(map(str, words)).split() if is_shown(value) else ())]
+    )

@@ -21,7 +21,6 @@ from octavo.pooling.pooler import Pooler
 from octavo.pooling.spec import PoolingSpec, read_spec
 from octavo.runner.output import ModelRunnerOutput
 from octavo.runner.sampler import Hidden
-from octavo.speculative_config import SpeculativeConfig
 
 
 class PooledDecoder:
@@ -90,8 +89,7 @@ class PooledDecoder:
 
 
 def check_pooling_options(options: EngineOptions) -> None:
-    speculation = options.speculative_config
-    if speculation and SpeculativeConfig.read(speculation).num_speculative_tokens != 0:
+    if options.asks_for_speculation:
         raise StartupError("--speculative-config is for generating, and this model pools.")
     if options.deterministic:
         raise StartupError("--deterministic is for generating, and this model pools.")

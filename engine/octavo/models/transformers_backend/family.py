@@ -24,7 +24,6 @@ from octavo.models.transformers_backend.model import PagedLayer, TransformersMod
 from octavo.models.transformers_backend.probe import LayerSpec, probe_layers
 from octavo.models.transformers_backend.refusal import Unsupported, refusing
 from octavo.options import EngineOptions
-from octavo.speculative_config import SpeculativeConfig
 
 _META = torch.device("meta")
 
@@ -104,14 +103,12 @@ def _missing_feature(checkpoint: Checkpoint, options: EngineOptions) -> str | No
         is_quantized = read_quantization(checkpoint, options.quantization, _META) is not None
     except StartupError:  # Its advice is to choose another scheme, which would not help.
         is_quantized = True
-    asked = options.speculative_config
-    speculates = asked and SpeculativeConfig.read(asked).num_speculative_tokens != 0
     wanted = {
         "--tensor-parallel-size above 1": options.tensor_parallel_size > 1,
         "quantized weights": is_quantized,
         "--kv-cache-dtype fp8": options.has_fp8_cache,
         "LoRA adapters": options.enable_lora or checkpoint.adapter,
-        "speculative decoding": speculates,
+        "speculative decoding": options.asks_for_speculation,
         "--deterministic": options.deterministic,
     }
     return next((feature for feature, is_wanted in wanted.items() if is_wanted), None)
