@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -36,6 +36,14 @@ class Speculator(Protocol):
     def capture_graphs(self, shapes: list[BatchShape], draft_counts: Sequence[int]) -> None: ...
 
 
+class _Step(NamedTuple):
+    """What `forward` leaves for `sample`."""
+
+    scheduled: SchedulerOutput
+    shape: BatchShape
+    hidden: Hidden
+
+
 class ModelRunner:
     """The engine's executor on one device. Each step is a `forward` and then a `sample`."""
 
@@ -66,7 +74,7 @@ class ModelRunner:
         # For embeddings and scores, this takes the sampler's place. See `octavo.pooling`.
         self.pooler: Callable[[Hidden], Callable[[], ModelRunnerOutput]] | None = None
         self._padding: Padding | None = None
-        self._step: tuple[SchedulerOutput, BatchShape, Hidden]  # between its two calls
+        self._step: _Step
 
     def forward(self, scheduled: SchedulerOutput) -> None:
         if self.offloader:
@@ -88,7 +96,8 @@ class ModelRunner:
                 self.graphs.run(run, shape)
         for new in scheduled.new_requests:
             self.sampler.admit(new)
-        self._step = scheduled, shape, Hidden(self.states, self.inputs.tokens(shape), arranged)
+        hidden = Hidden(self.states, self.inputs.tokens(shape), arranged)
+        self._step = _Step(scheduled, shape, hidden)
 
     def blank_masks(self, req_indexes: list[int]) -> Masks:
         return self.sampler.blank_masks(req_indexes)
@@ -99,9 +108,9 @@ class ModelRunner:
 
     def sample(self, masks: Masks | None) -> Callable[[], ModelRunnerOutput]:
         with self.computing():
-            wait = self.pooler(self._step[2]) if self.pooler else self._draw(masks)
+            wait = self.pooler(self._step.hidden) if self.pooler else self._draw(masks)
         if self.offloader:
-            self.offloader.after_step(self._step[0])
+            self.offloader.after_step(self._step.scheduled)
         return wait
 
     def capture_graphs(self, max_padded: int, draft_counts: Sequence[int]) -> None:
@@ -147,7 +156,7 @@ class ModelRunner:
             self.model.forward(batch, self.states[: shape.num_tokens])
 
     def _draw(self, masks: Masks | None) -> Callable[[], ModelRunnerOutput]:
-        output = self.sampler.sample(self._step[2], masks)
+        output = self.sampler.sample(self._step.hidden, masks)
         if output.requests and self.group:
             self.group.broadcast(self.tables.progress)  # only rank 0 has settings and masks
         if self.speculator:
