@@ -9,7 +9,7 @@ from octavo.options import EngineOptions, FrontendOptions
 from octavo.vllm_options import SERVER_ONLY, VLLM_OPTIONS
 from octavo.vllm_review import is_shown, merge_speculation, review_options
 
-# Older scripts pass `disable_log_requests`.
+# Scripts for older versions of vLLM pass `disable_log_requests`.
 LACKING = VLLM_OPTIONS | SERVER_ONLY | {"disable_log_requests": SERVER_ONLY["enable_log_requests"]}
 _REMEDIES = {
     "lora_request": "adapters work only on models that generate, so merge this one",

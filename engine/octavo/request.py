@@ -67,7 +67,7 @@ class Request:
 
     @property
     def num_due(self) -> int:
-        """The tokens that it could compute now, drafts apart. None if it may already have ended."""
+        """The tokens that it could compute now, drafts apart. 0 if it may already have ended."""
         if self.is_decoding:
             return int(self.num_computed + self.num_unsettled < self.compute_limit)
         return self.num_tokens - self.num_computed

@@ -62,7 +62,7 @@ class Attention:
         out = attend(q := self.store(qkv, batch), pages, batch, options)
         if batch.images:
             table, scale = batch.block_tables[pages.table], options.scale or self._head_dim**-0.5
-            batch.images.attend_both_ways(q, out, pages, table, scale, options.kv_scales)
+            batch.images.attend_bidirectionally(q, out, pages, table, scale, options.kv_scales)
         return out.flatten(1)
 
     def store(self, qkv: Tensor, batch: Batch) -> Tensor:

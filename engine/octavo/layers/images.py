@@ -18,7 +18,7 @@ class Mrope:
 
     shifts: ClassVar[bool] = True  # An image takes only as many positions as its longer side.
 
-    sections: tuple[int, ...]  # how many follow each
+    sections: tuple[int, ...]  # the number of frequencies for each of those axes
     interleaved: bool = False
 
     def axes(self, num_frequencies: int) -> list[int]:
@@ -61,7 +61,7 @@ class StepImages(NamedTuple):
     features: Tensor  # [those, 1 + deeper layers, hidden size]
     mrope: Mrope | None
     offsets: Tensor  # [all tokens, axes]: what each axis adds to a token's position
-    both_ways: str | None  # This and the filler are the tower's.
+    bidirectional: str | None  # see `Tower`, as for `filler_id`
     spans: list[Span]
     filler_id: int | None
     rotations: dict[int, tuple[Tensor, Tensor]]  # starts empty; layers share what `rotation` makes
@@ -93,7 +93,7 @@ class StepImages(NamedTuple):
             rows.zero_()
         return self.rotations[id(cos_sin_cache)]
 
-    def attend_both_ways(
+    def attend_bidirectionally(
         self,
         q: Tensor,
         out: Tensor,
@@ -103,7 +103,7 @@ class StepImages(NamedTuple):
         kv_scales: Tensor | None,
     ) -> None:
         """Replaces the causal results of images' tokens. A window still bounds what lies behind."""
-        if self.both_ways == "all" or (self.both_ways and pages.window):
+        if self.bidirectional == "all" or (self.bidirectional and pages.window):
             k_scale, v_scale = (1.0, 1.0) if kv_scales is None else kv_scales
             for span in self.spans:
                 rows = slice(span.first_token, span.first_token + span.end - span.start)

@@ -41,16 +41,16 @@ class HeadLayer:
 
 
 class Spans(NamedTuple):
-    """The sequences or chunks of a step, in the order of their rows. All but one are positions."""
+    """The sequences or chunks of a step, in the order of their rows."""
 
-    starts: np.ndarray
+    starts: np.ndarray  # These three are positions in the prompt.
     ends: np.ndarray
     first_pooled: np.ndarray
     is_last: np.ndarray  # whether it ends its prompt
 
     @property
     def row_shifts(self) -> np.ndarray:
-        """What makes a position a row."""
+        """For each span, a token's row in the step less its position."""
         return (self.ends - self.starts).cumsum() - self.ends
 
     def pooled_range(self, mode: Mode) -> tuple[np.ndarray, np.ndarray]:

@@ -16,7 +16,7 @@ def longest_image(request: Request) -> int:
 
 
 def around_images(request: Request, num_tokens: int, room: int) -> int:
-    """For images whose tokens see each other both ways, which no chunk may cut.
+    """For images with bidirectional attention, which no chunk may cut.
 
     A chunk ends before such an image. If it starts there, it takes all of it or nothing.
     """

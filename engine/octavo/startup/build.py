@@ -180,7 +180,7 @@ def _start(
     if speculation:
         logger.info(f"Speculation: up to {max_drafts} drafts a step, by {speculation.method}")
     manager = start_cache_manager(options, ranks, runner, layout, (num_blocks, num_states))
-    whole = bool(vision and vision.encoder.tower.both_ways)
+    whole = bool(vision and vision.encoder.tower.bidirectional)
     limits = max_num_seqs, info.max_model_len
     scheduler = Scheduler(manager, *limits, drafts, whole, options.max_loras)
     residence = Residence(all_weights, own_names, find_files, parts, ranks)

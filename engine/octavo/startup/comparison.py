@@ -18,7 +18,7 @@ _WIDEST_WINDOW = 256  # Crossing a wider one costs too much. The probe has read 
 _PAST_WINDOW = 32
 _NUM_DECODES = 5
 _NUM_COMPARED = 20  # of each sequence's last tokens, which have the most behind them
-# Of the logits' spread. They lie well above what rounding does to trained models.
+# Errors relative to the logits' spread, set well above what rounding does to trained models.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 
@@ -62,7 +62,7 @@ class Comparison:
             for each in step.requests:
                 states = self._runner.states[first : (first := first + each.num_tokens)]
                 parts[each.req_index].append(states.clone())
-        self._runner.tables.clear()  # The warm-up relies on that, as its pool has two blocks.
+        self._runner.tables.clear()  # The warm-up's pool is smaller than these tables need.
         return [torch.cat(each) for each in parts]
 
     def _steps(self) -> Iterator[SchedulerOutput]:

@@ -28,7 +28,7 @@ from octavo.startup.onednn import limit_onednn_caches
 from octavo.startup.pooling import check_pooling_options, report_pooling
 from octavo_kernels import FUSED_ROW_COUNTS, compile_only
 
-# Sequences and tokens in a step. A GPU's must take longer to compute than to launch.
+# The sequences and tokens in a step. On a GPU it must take longer to compute than to launch.
 _LIMITS = {"cuda": (4096, 32768), "cpu": (256, 1024)}
 
 

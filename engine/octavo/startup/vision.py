@@ -10,7 +10,7 @@ from octavo.logs import logger
 from octavo.messages import Image
 from octavo.options import EngineOptions
 from octavo.runner.model_runner import ModelRunner
-from octavo.vision.encoder import OTHER_SHAPES, Encoder
+from octavo.vision.encoder import ASPECT_MARGIN, Encoder
 from octavo.vision.steps import Vision
 from octavo.vision.towers import TOWERS, Tower
 
@@ -43,8 +43,8 @@ def declare_vision(
         logger.warning(f"Images are refused, and only text is served: {error!s:.300}")
         return None
     _declare(tower, weights, names)
-    max_tokens = int(count * OTHER_SHAPES)
-    if tower.both_ways:  # Such an image must fit one step.
+    max_tokens = int(count * ASPECT_MARGIN)
+    if tower.bidirectional:  # Such an image must fit one step.
         max_tokens = min(max_tokens, runner.max_num_tokens)
     logger.info(f"Images: up to {max_tokens:,} tokens each")
     return Vision(Encoder(tower, weights.dtype, weights.device, max_tokens, largest))

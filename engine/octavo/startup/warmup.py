@@ -10,7 +10,7 @@ from octavo.runner.model_runner import ModelRunner
 from octavo.scheduling.drafts import DraftPolicy
 from octavo.scheduling.output import NewRequest, ScheduledRequest, SchedulerOutput
 from octavo.startup.memory import StepBytes
-from octavo.vision.encoder import OTHER_SHAPES
+from octavo.vision.encoder import ASPECT_MARGIN
 from octavo.vision.steps import Vision
 from octavo_kernels import FEW_TOKENS, FUSED_ROW_COUNTS
 
@@ -49,17 +49,17 @@ class WarmUp:
             step = self._step(count, count)._replace(num_proposed=self._drafts.choices[-1])
             drafting = _measured(lambda: self._run(step))
         vision = self._runner.vision
-        seeing = self._measure_images(vision) if vision else StepBytes()
-        peaks = zip(forward, sample, drafting, seeing, strict=True)
+        images = self._measure_images(vision) if vision else StepBytes()
+        peaks = zip(forward, sample, drafting, images, strict=True)
         return StepBytes(*(max(a, c) + max(a, b, c) + d for a, b, c, d in peaks))
 
     def _measure_images(self, vision: Vision) -> StepBytes:
         held: list[int] = []
         most = self._runner.max_num_tokens
         with torch.inference_mode():
-            tower = _measured(lambda: held.append(vision.encoder.rehearse(most)))
+            tower = _measured(lambda: held.append(vision.encoder.run_worst_case(most)))
         # Some towers have a mask, which grows with the square.
-        return StepBytes(*(int(each * OTHER_SHAPES**2) + held[0] for each in tower))
+        return StepBytes(*(int(each * ASPECT_MARGIN**2) + held[0] for each in tower))
 
     def _steps_with_drafts(self) -> Iterator[SchedulerOutput]:
         """Attention has kernels for each number of drafts, and a drafter for each batch size."""

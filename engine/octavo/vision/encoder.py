@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from octavo.messages import Image
 from octavo.vision.towers import Tower
 
-OTHER_SHAPES = 1.25  # A picture that is not square may round to this many times the tokens.
+ASPECT_MARGIN = 1.25  # A picture that is not square may round to this many times the tokens.
 # Not cuDNN's, which builds a plan for each new size of picture while all streams wait.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -42,8 +42,8 @@ class Encoder:
     def forget(self) -> None:
         self._kept.clear()
 
-    def rehearse(self, max_num_tokens: int) -> int:
-        """Runs the tower's worst case. Returns the bytes of the features that may lie beside it."""
+    def run_worst_case(self, max_num_tokens: int) -> int:
+        """Encodes the largest image. Returns the bytes of the features that may lie beside it."""
         return 2 * (self.max_tokens + max_num_tokens) * self.encode(self._largest)[0].nbytes
 
     def encode(self, image: Image) -> Tensor:

@@ -53,7 +53,7 @@ class Vision:
                 )
                 if mrope:
                     offsets.append(mrope.offsets(image.grid, image.start, number)[low:high])
-                if self._tower.both_ways:
+                if self._tower.bidirectional:
                     spans.append(Span(int(own[0]), each.req_index, int(places[low]), image.end))
         if not tokens:
             return None
@@ -66,7 +66,7 @@ class Vision:
             torch.cat(features),
             mrope,
             torch.from_numpy(by_token).to(device),
-            self._tower.both_ways,
+            self._tower.bidirectional,
             spans,
             self._tower.filler_id,
             {},

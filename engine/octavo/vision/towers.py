@@ -18,7 +18,8 @@ class Tower:
     """Made from the model's config in transformers. Every rank holds all of it."""
 
     mrope: Mrope | None = None
-    both_ways: str | None = None  # the layers where an image sees itself: "all" or "windowed"
+    # The layers in which an image's tokens also see its later ones: "all" or "windowed".
+    bidirectional: str | None = None
     filler_id: int | None = None  # the token that the model looks up in an image's places
     modules: dict[str, nn.Module]  # by their names in the checkpoint
     published_names: ClassVar[dict[str, str]] = {}  # for parts of names that transformers changed
@@ -133,7 +134,7 @@ class Hunyuan(Tower):
 
 
 class Gemma3(Tower):
-    both_ways = "all"
+    bidirectional = "all"
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -156,7 +157,7 @@ class Gemma4(Tower):
             "vision_tower": self._class("Gemma4VisionModel")(self.vision),
             "embed_vision": self._class("Gemma4MultimodalEmbedder")(self.vision, text),
         }
-        self.both_ways = "windowed" if text.use_bidirectional_attention == "vision" else None
+        self.bidirectional = "windowed" if text.use_bidirectional_attention == "vision" else None
         self.filler_id = text.pad_token_id
 
     def __call__(self, pixels: Tensor, grid: Grid) -> list[Tensor]:

@@ -91,12 +91,12 @@ class DFlash:
         whole = causal.view(-1, self.block_size).amax(1).repeat_interleave(self.block_size)
         # Attention reads lengths early, so another op must run between it and their making.
         whole *= causal > 0
-        both_ways = batch._replace(
+        bidirectional = batch._replace(
             paged={key: replace(each, lengths=whole) for key, each in batch.paged.items()}
         )
         hidden = self.vocabulary.embed(batch.input_ids)
         for layer in self.layers:
-            layer(hidden, batch if layer.is_causal else both_ways)
+            layer(hidden, batch if layer.is_causal else bidirectional)
         outputs = hidden.unflatten(0, (-1, self.block_size))[:, self._first_output :]
         by_draft = outputs[:, :num_drafts].transpose(0, 1).flatten(0, 1).contiguous()
         return self.vocabulary.logits(by_draft, self.final_norm).unflatten(0, (num_drafts, -1))
