@@ -10,7 +10,7 @@ from octavo_kernels.attention.paged import PagedAttention, PagedBatch
 from octavo_kernels.attention.plan import Chunk, SharedPrefix
 from octavo_kernels.attention.qkv import rotate_and_store
 from octavo_kernels.attention.split import split_qkv
-from octavo_kernels.compiling.ahead import compile_only
+from octavo_kernels.compiling.ahead import compile_helpers, compile_only
 from octavo_kernels.compressed.attention import compressed_attention, sparse_latent_attention
 from octavo_kernels.compressed.compressor import Pending, compress
 from octavo_kernels.compressed.grouped import grouped_linear, grouped_projection, quantize_q8_0
@@ -112,6 +112,7 @@ __all__ = [
     "batch_invariant",
     "biased_convolution",
     "choose_rows",
+    "compile_helpers",
     "compile_only",
     "compress",
     "compressed_attention",

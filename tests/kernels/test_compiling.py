@@ -8,7 +8,14 @@ import pytest
 import torch
 
 from compiling import HOPPER, pretend
-from octavo_kernels import Norm, Quantized, compile_only, linear, overlapped_launches
+from octavo_kernels import (
+    Norm,
+    Quantized,
+    compile_helpers,
+    compile_only,
+    linear,
+    overlapped_launches,
+)
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(
@@ -28,7 +35,7 @@ def compile_ops(monkeypatch, tmp_path):
         monkeypatch.setattr(triton.compiler.CompiledKernel, "run", None)
     x, weight = (torch.ones(rows, 1056, dtype=torch.bfloat16, device=DEVICE) for rows in (4, 96))
 
-    def run():
+    def run(helpers=None):
         found, kernels = [], set()
 
         def listen(*, src, cache_hit, **_):
@@ -36,7 +43,7 @@ def compile_ops(monkeypatch, tmp_path):
             kernels.add(src.fn)
 
         monkeypatch.setattr(triton.knobs.compilation, "listener", listen)
-        with compile_only(2), overlapped_launches():
+        with compile_only(2, helpers), overlapped_launches():
             for _ in range(2):
                 linear(x, Quantized.nearest(weight), norm=Norm(x[0], 1e-6))
                 linear(x[:1, 1:], weight[:, 1:].contiguous())  # at an address that is not aligned
@@ -49,7 +56,9 @@ def compile_ops(monkeypatch, tmp_path):
 
 def test_helpers_compile_what_is_new_and_then_end(compile_ops, monkeypatch):
     before = psutil.Process().children(recursive=True)
-    found = compile_ops()
+    with compile_helpers(2) as helpers:
+        assert set(psutil.Process().children()) - set(before)
+        found = compile_ops(helpers)
     assert len(found) >= 2 and all(found)
     assert set(psutil.Process().children(recursive=True)) <= set(before)
     monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("nothing is new"))

@@ -44,7 +44,8 @@ from octavo.startup.progress import load_with_progress
 from octavo.startup.speculation import Target, plan_speculation
 from octavo.startup.vision import declare_vision
 from octavo.startup.warmup import WarmUp
-from octavo_kernels import compile_only
+from octavo_kernels import compile_helpers, compile_only
+from octavo_kernels.compiling.helpers import Helpers
 
 
 class Started(NamedTuple):
@@ -82,7 +83,7 @@ def _start(
     checkpoint: Checkpoint, options: EngineOptions, ranks: Rendezvous, stack: ExitStack
 ) -> Started:
     device = choose_device(options, ranks.rank)
-    pooling = backend = None
+    pooling = backend = helpers = None
     if is_pooling(checkpoint, options):
         if options.model_impl == "transformers":
             raise StartupError("--model-impl transformers only generates text: leave it out.")
@@ -98,6 +99,8 @@ def _start(
     if is_native(family):
         if ranks.rank == 0:
             logger.info(f"Model code: Octavo's own, for {family.model_type}")
+        if device.type == "cuda":
+            helpers = stack.enter_context(compile_helpers(usable_cpus()))
         spare_bytes = check_feasible(family, dtype, quantization, device, options)
     else:
         from octavo.startup.transformers_backend import TransformersStart
@@ -145,7 +148,7 @@ def _start(
     if backend:
         room = backend.prepare(runner, weights)
     else:
-        room = _load(checkpoint, runner, all_weights, drafts, options, ranks)
+        room = _load(checkpoint, runner, all_weights, drafts, options, ranks, helpers)
     vision = runner.vision
     threshold = family.longrope_threshold(longest)
     layout = CacheLayout(
@@ -194,6 +197,7 @@ def _load(
     drafts: DraftPolicy | None,
     options: EngineOptions,
     ranks: Rendezvous,
+    helpers: Helpers | None,
 ) -> memory.Room:
     """Fills the weights while the kernels compile, and returns what is left for the pool."""
 
@@ -207,7 +211,7 @@ def _load(
 
     if (device := runner.cache.config.device).type == "cuda":
         warm_up = WarmUp(runner, drafts)
-        with compile_only(usable_cpus()):
+        with compile_only(usable_cpus(), helpers):
             warm_up.call_each_kernel()
             fill_weights()
             for weights in all_weights:

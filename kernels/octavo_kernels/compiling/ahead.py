@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,15 +23,25 @@ _COMPILED = "octavo.compiled"  # a file in Triton's cache, under the key of a ke
 
 
 @contextmanager
-def compile_only(num_threads: int | None = None) -> Iterator[None]:
+def compile_helpers(num_threads: int) -> Iterator[Helpers]:
+    """For a later `compile_only`. They take seconds to start, which an empty cache begins now."""
+    is_cold = not any(Path(triton.knobs.cache.dir).glob(f"*/{_COMPILED}"))
+    target = triton.runtime.driver.active.get_current_target()
+    with closing(Helpers(min(num_threads, _MOST_HELPERS), target)) as helpers:
+        if is_cold:
+            helpers.start()
+        yield helpers
+
+
+@contextmanager
+def compile_only(num_threads: int | None = None, helpers: Helpers | None = None) -> Iterator[None]:
     """Ops called inside compile their kernels in the background, and compute nothing.
 
     On leaving, every kernel is loaded and ready to launch. By default all CPUs are used.
     """
     count, device = num_threads or os.cpu_count() or 1, torch.cuda.current_device()
-    target = triton.runtime.driver.active.get_current_target()
     with (
-        closing(Helpers(min(count, _MOST_HELPERS), target)) as helpers,
+        closing(helpers) if helpers else compile_helpers(count) as helpers,
         ThreadPoolExecutor(count, "compile", torch.cuda.set_device, (device,)) as pool,
         Compilation(pool, helpers) as compilation,
         compilation.parsing,

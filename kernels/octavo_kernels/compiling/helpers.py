@@ -22,10 +22,13 @@ class Helpers:
         self._process: subprocess.Popen[bytes] | None = None
         self._starting = threading.Lock()
 
+    def start(self) -> None:
+        with self._starting, suppress(OSError):
+            self._process = self._process or self._spawn()
+
     def compile(self, call: bytes) -> bool:
         """Waits, and says whether a helper answered. The first call starts the processes."""
-        with self._starting, suppress(OSError):
-            self._process = self._process or self._start()
+        self.start()
         if self._process is None:
             return False
         connection = self._idle.get()
@@ -45,7 +48,7 @@ class Helpers:
         if self._process:
             self._process.wait()
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _spawn(self) -> subprocess.Popen[bytes]:
         pipes = [Pipe() for _ in range(self._count)]
         descriptors = [theirs.fileno() for _, theirs in pipes]
         process = subprocess.Popen(
