@@ -11,6 +11,7 @@ from octavo_kernels.attention.plan import Chunk, SharedPrefix
 from octavo_kernels.attention.qkv import rotate_and_store
 from octavo_kernels.attention.split import split_qkv
 from octavo_kernels.compiling.ahead import compile_helpers, compile_only
+from octavo_kernels.compiling.helpers import Helpers as Helpers
 from octavo_kernels.compressed.attention import compressed_attention, sparse_latent_attention
 from octavo_kernels.compressed.compressor import Pending, compress
 from octavo_kernels.compressed.grouped import grouped_linear, grouped_projection, quantize_q8_0

@@ -44,8 +44,7 @@ from octavo.startup.onednn import limit_onednn_caches
 from octavo.startup.speculation import Target, plan_speculation
 from octavo.startup.vision import declare_vision
 from octavo.startup.warmup import WarmUp
-from octavo_kernels import compile_helpers, compile_only
-from octavo_kernels.compiling.helpers import Helpers
+from octavo_kernels import Helpers, compile_helpers, compile_only
 
 
 class Started(NamedTuple):
