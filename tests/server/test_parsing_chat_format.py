@@ -12,6 +12,7 @@ from grammar_walks import ADDED, SPECIAL, Walker, make_tokenizer
 from octavo.constraints import lark
 from octavo.errors import InvalidRequest, StartupError
 from octavo.frontend.parsing import Arguments, CallStart, ChatFormat, Content, Reasoning, Tool
+from octavo.frontend.parsing.recognition import TOOL_PARSERS
 from octavo.messages import TokenRules
 from server import markup
 
@@ -238,6 +239,32 @@ def test_a_forced_call_may_leave_out_only_what_is_optional(name):
     assert not accepts("weather", days=[1])
     assert not accepts("weather", city="Oslo")
     assert not accepts("weather", city="Oslo", days=[8])
+
+
+def wide_tool(width, parameter):
+    properties = {f"p{index}": parameter for index in range(width)}
+    definitions = {"level": {"type": "integer", "maximum": 3, "description": "x" * 100 * width}}
+    return Tool("f" * width, {"properties": properties, "$defs": definitions})
+
+
+@pytest.mark.parametrize("parameter", [{"type": "integer"}, {"$ref": "#/$defs/level"}])
+@pytest.mark.parametrize("name", markup.WRITERS)
+def test_a_forced_call_takes_work_in_proportion_to_its_tool(name, parameter, monkeypatch):
+    tool, written, dumps = wide_tool(300, parameter), [], json.dumps
+    size = len(dumps(tool.parameters))
+    monkeypatch.setattr(
+        json, "dumps", lambda *a, **k: written.append(dumps(*a, **k)) or written[-1]
+    )
+    TOOL_PARSERS[name]({}).grammar([tool], parallel=True)
+    assert 0 < sum(map(len, written)) < 10 * size
+
+
+def test_a_tool_with_many_references_is_forced_as_json():
+    tool, walker = wide_tool(120, {"$ref": "#/$defs/level"}), Walker(TOKENIZER)
+    grammar = ChatFormat.recognize(None, TOKENIZER, "qwen3_xml").tool_grammar([tool])
+    for level in (3, 4):
+        call = json.dumps({"name": tool.name, "arguments": {"p7": level}})
+        assert walker.accepts(grammar, f"<tool_call>\n{call}\n</tool_call>") == (level == 3)
 
 
 @pytest.mark.parametrize("name", sorted(markup.WRITERS.keys() - {"phi4_mini_json"}))

@@ -64,12 +64,12 @@ def value_expression(tool: Tool, name: str, schema: Any, closing: str, ending: s
 
     None if the schema could not tell the value's type when it is read back.
     """
-    types = tool.types_of(name)
     if is_any_string(schema):
         return "bare_string"
     if words := string_choices(schema, closing):
         return f"{words} {ending}"
-    if types and types <= _NOT_STRINGS and (alone := tool.standalone(name, schema)):
+    alone = tool.standalone(name, schema)
+    if alone and (types := tool.types_of(name)) and types <= _NOT_STRINGS:
         return f"{json_or_python(alone, schema)} {ending}"
     return None
 

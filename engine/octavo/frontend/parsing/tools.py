@@ -3,7 +3,10 @@
 import json
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+
+from octavo.constraints.lark import MAX_GRAMMAR_CHARS
 
 # Keywords that describe a value without limiting it.
 ANNOTATIONS = frozenset({"title", "description", "default", "examples", "$schema", "$comment"})
@@ -28,7 +31,7 @@ class Tool:
     name: str
     parameters: dict[str, Any] | None = None
 
-    @property
+    @cached_property
     def listed_parameters(self) -> dict[str, Any] | None:
         """Each parameter's schema, if the tool's schema is no more than a list of them."""
         schema = self.parameters or {"properties": {}}
@@ -56,15 +59,14 @@ class Tool:
 
     def requires(self, parameter: str) -> bool:
         """Only for one of `listed_parameters`."""
-        return parameter in (self.parameters or {}).get("required", [])
+        return parameter in self._required
 
     def standalone(self, parameter: str, schema: Any) -> dict[str, Any] | None:
-        """A parameter's `schema` with what it refers to; None if a reference would be lost."""
-        whole = self.arguments_schema
-        if not isinstance(schema, dict) or _OUTSIDE_REFERENCE.search(json.dumps(whole)):
+        """A parameter's `schema` with what it refers to; None if it cannot stand alone."""
+        if not isinstance(schema, dict) or self._definitions is None:
             return None
-        definitions = {key: whole[key] for key in _DEFINITIONS if key in whole}
-        return schema | definitions | {"x-tool": self.name, "x-property": parameter}
+        definitions = self._definitions if _has_reference(schema) else {}
+        return schema | definitions | {"x-tool": self.name[:100], "x-property": parameter}
 
     def types_of(self, parameter: str) -> set[str]:
         """The JSON types that a parameter may have; empty if the schema does not say."""
@@ -89,6 +91,24 @@ class Tool:
                     pending.append(self._resolve(reference))
         return types
 
+    @cached_property
+    def _required(self) -> frozenset[str]:
+        return frozenset((self.parameters or {}).get("required", []))
+
+    @cached_property
+    def _definitions(self) -> dict[str, Any] | None:
+        """Each parameter with a reference needs a copy of these.
+
+        None if a reference points elsewhere, or if the copies would not fit in a grammar.
+        """
+        whole = self.parameters or {}
+        if _OUTSIDE_REFERENCE.search(json.dumps(whole)):
+            return None
+        definitions = {key: whole[key] for key in _DEFINITIONS if key in whole}
+        num_copies = sum(map(_has_reference, (self.listed_parameters or {}).values()))
+        num_chars = num_copies * len(json.dumps(definitions, ensure_ascii=False))
+        return definitions if num_chars <= MAX_GRAMMAR_CHARS else None
+
     def _resolve(self, reference: str) -> Any:
         target: Any = self.parameters
         for key in reference.split("/")[1:]:
@@ -98,3 +118,7 @@ class Tool:
 
 def json_type(value: object) -> str:
     return _JSON_TYPES[type(value)]
+
+
+def _has_reference(schema: Any) -> bool:
+    return '"$ref"' in json.dumps(schema)
