@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +11,8 @@ from octavo.frontend.parsing.scanner import Reading, Scanner, Sink
 from octavo.frontend.parsing.tools import ANNOTATIONS, Tool, json_type
 
 _NOT_STRINGS = {"integer", "number", "boolean", "null", "array", "object"}
+_AS_PYTHON_PRINTS = re.compile(r"True|False|None|[\[{(].*[\]})]", re.DOTALL)
+_UNREADABLE = ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError
 
 
 def dump(value: object) -> str:
@@ -40,12 +43,16 @@ def typed(text: str, types: set[str]) -> str:
     """`text` as JSON. It stays a string if it can be read as nothing else that fits."""
     # Some templates print values as Python does, and their models answer in kind.
     for load in (json.loads, ast.literal_eval):
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        with suppress(*_UNREADABLE):
             source = json.dumps(load(text.strip()), ensure_ascii=False, allow_nan=False)
             source.encode()  # an unpaired surrogate could not be sent to the client
             kind = json_type(json.loads(source))
             fits = kind in types or (kind == "integer" and "number" in types)
-            if kind != "string" and (fits or "string" not in types):
+            if load is json.loads or _AS_PYTHON_PRINTS.fullmatch(text.strip()):
+                is_meant = fits or "string" not in types
+            else:  # Text such as 0x10 or 1,000 may be Python only by chance.
+                is_meant = fits and "string" not in types
+            if is_meant and kind != "string":
                 return source
     return dump(text)
 
@@ -55,7 +62,7 @@ def mended(text: str) -> str:
     try:
         json.loads(text, parse_constant=int)  # which fails on NaN and Infinity
     except (ValueError, RecursionError):
-        return typed(text, set())
+        return typed(text, _NOT_STRINGS)
     return text.strip()
 
 
