@@ -1,5 +1,6 @@
 """Every family with images gives what transformers gives, however its steps are cut."""
 
+import io
 import json
 from functools import lru_cache
 
@@ -332,6 +333,16 @@ def test_chat_and_token_ids_give_the_same_prompt(qwen):
         [{"role": "user", "content": parts}], params, mm_processor_kwargs={"max_pixels": 256}
     )
     assert list(small.prompt_token_ids).count(token) <= 2 * 256 // 8**2
+
+
+def test_a_pillow_image_reaches_the_worker_as_it_looks(qwen):
+    workers, size = prompts.Workers(str(qwen.folder)), (32, 32)
+    clear = PIL.Image.new("RGBA", size).quantize()  # Its palette holds the transparency.
+    white = PIL.Image.new("RGB", size, "white")
+    assert workers.process(clear, {}, "a", None) == workers.process(white, {}, "a", None)
+    A.save(file := io.BytesIO(), "PNG")
+    with pytest.raises(InvalidRequest, match="cut off or damaged"):
+        workers.process(PIL.Image.open(io.BytesIO(file.getvalue()[:200])), {}, "a", None)
 
 
 def test_refusals(qwen):

@@ -61,6 +61,10 @@ class Workers:
         self, source: Any, settings: Mapping[str, Any], param: str, salt: str | None
     ) -> tuple[Image, str]:
         """`source` is a file's bytes or a Pillow image. Each `salt` has its own entries."""
+        if not isinstance(source, bytes):
+            from octavo.frontend.images.decoding import decode_image  # A server needs no Pillow.
+
+            source = decode_image(source, param)  # Pickling would lose a palette's transparency.
         key = sha256(pickle.dumps((source, settings, salt))).digest()
         with self._lock:
             if key in self._cache:
