@@ -1,10 +1,16 @@
 """Who may call the server and under which path, and what clients can learn of each other."""
 
+import asyncio
+import json
 import random
 import string
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from octavo.dispatch.threads import Threads
+from octavo_server.api.app import build_app
+from octavo_server.settings import Settings
 from server.serving import SMALL, Server
 
 COMPLETIONS = "/v1/completions"
@@ -127,3 +133,23 @@ def test_the_root_path_may_be_stripped_or_not(shared, prefix):
 
 def test_the_bare_root_path_leads_to_the_playground(shared):
     assert shared.send("/v1", headers={}).getresponse().getheader("location") == "/v1/"
+
+
+def test_counting_tokens_shares_decoded_images_only_within_a_key_and_a_salt():
+    """The cache shows only in timing, so this looks at the salt that the front end is given."""
+    service = Mock(**{"llm.threads": Threads(), "frontend.info.max_model_len": 8})
+    service.frontend.render.return_value = service.frontend.expand_images.return_value = "", []
+    service.frontend.builder.need_tokenizer().encode.return_value = [5]
+    app = build_app(service, Settings(api_key=["a", "b"]))
+
+    def salt(path, key, **fields):
+        body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], **fields}).encode()
+        scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
+        receive, send = AsyncMock(return_value={"type": "http.request", "body": body}), AsyncMock()
+        asyncio.run(app(scope | {"headers": [(b"x-api-key", key)]}, receive, send))
+        assert send.call_args_list[0].args[0]["status"] == 200
+        return service.frontend.expand_images.call_args.args[-1]
+
+    count = "/v1/messages/count_tokens"
+    assert salt(count, b"a") == salt("/tokenize", b"a")
+    assert len({salt(count, b"a"), salt(count, b"b"), salt(count, b"a", cache_salt="own")}) == 3

@@ -54,13 +54,17 @@ class RequireApiKey:
 
 
 def with_private_cache(job: _Job, scope: Scope) -> _Job:
-    """The job, with a salt that no client with another key can arrive at."""
+    salt = private_salt(job.cache_salt, scope)
+    return job if salt == job.cache_salt else dataclasses.replace(job, cache_salt=salt)
+
+
+def private_salt(cache_salt: str | None, scope: Scope) -> str | None:
+    """A salt that no client with another key can arrive at."""
     if (tenant := scope.get(TENANT)) is None:
-        return job
-    if job.cache_salt is not None:
-        check_strings("cache_salt", [job.cache_salt], 1)  # its digest would pass at any length
-    salt = _digest(tenant + (job.cache_salt or "").encode())
-    return dataclasses.replace(job, cache_salt=salt.hex())
+        return cache_salt
+    if cache_salt is not None:
+        check_strings("cache_salt", [cache_salt], 1)  # its digest would pass at any length
+    return _digest(tenant + (cache_salt or "").encode()).hex()
 
 
 def _digest(key: bytes) -> bytes:

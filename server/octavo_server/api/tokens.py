@@ -7,6 +7,7 @@ from octavo.errors import InvalidRequest
 from octavo.frontend.chat import Conversation
 from octavo.frontend.frontend import Frontend
 from octavo.frontend.inputs.validation import checked_tokens
+from octavo_server.api.auth import private_salt
 from octavo_server.api.bodies import BodyRoute, in_thread, planning_lane
 from octavo_server.api.description import failing
 from octavo_server.api.openai.answers import ErrorResponse
@@ -100,22 +101,27 @@ async def tokenizer_info(request: Request) -> TokenizerInfo:
 
 
 async def chat_tokens(
-    request: Request, conversation: Conversation, add_special: bool, param: str
+    request: Request,
+    conversation: Conversation,
+    add_special: bool,
+    param: str,
+    cache_salt: str | None = None,
 ) -> list[int]:
     """The prompt that the model would be given, with the tokens of any images."""
     service = service_of(request)
     service.check_trusted(conversation)
-    arguments = service.frontend, conversation, add_special, param
+    salt = private_salt(cache_salt, request.scope)  # Decoded images are cached too.
+    arguments = service.frontend, conversation, add_special, param, salt
     lane = planning_lane(request, conversation)
     return await service.llm.threads.run(lane, _encode_chat, *arguments)
 
 
 def _encode_chat(
-    frontend: Frontend, conversation: Conversation, add_special: bool, param: str
+    frontend: Frontend, conversation: Conversation, add_special: bool, param: str, salt: str | None
 ) -> list[int]:
     text, pictures = frontend.render(conversation)
     _check_chars(text, param)
-    text, _ = frontend.expand_images(text, pictures, conversation.mm_processor_kwargs, None)
+    text, _ = frontend.expand_images(text, pictures, conversation.mm_processor_kwargs, salt)
     return _encode(frontend, text, add_special, param)
 
 

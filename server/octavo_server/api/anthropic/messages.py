@@ -32,5 +32,6 @@ async def count_tokens(request: Request, body: MessagesRequest) -> Response:
     """The length of the prompt that the same request would give the model."""
     service_of(request).models.resolve(body.model)
     conversation = await in_thread(request, to_conversation, body)
-    tokens = await chat_tokens(request, conversation, bool(body.add_special_tokens), "messages")
+    add_special = bool(body.add_special_tokens)
+    tokens = await chat_tokens(request, conversation, add_special, "messages", body.cache_salt)
     return json_response(TokenCount(input_tokens=len(tokens)))
