@@ -269,6 +269,8 @@ def chain_of_references(length):
         ({"grammar": "start: missing"}, "missing"),
         ({"structural_tag": {"type": "structural_tag", "format": {}}}, "format"),
         ({"structural_tag": {"structures": [{}], "triggers": ["<"]}}, "begin"),
+        ({"structural_tag": {"structures": [{}] * 2001, "triggers": ["<"]}}, "at most 2,000"),
+        ({"structural_tag": {"structures": [{}], "triggers": ["<"] * 2001}}, "at most 2,000"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused(fields, reason):

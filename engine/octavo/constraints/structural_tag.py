@@ -5,6 +5,8 @@ from typing import Any
 
 from octavo.constraints import lark
 
+MAX_STRUCTURES = 2_000  # and as many triggers, since each structure is compared with them all
+
 
 def structural_tag_grammar(spec: dict[str, Any], added_tokens: Mapping[str, int]) -> str:
     """Raises `ValueError` unless `spec` is a list of `structures` with their `triggers`."""
@@ -18,6 +20,10 @@ def structural_tag_grammar(spec: dict[str, Any], added_tokens: Mapping[str, int]
                 raise ValueError("each trigger must be a string that is not empty.")
         case _:
             raise ValueError("a structural tag needs one or more `structures` and `triggers`.")
+    if max(len(structures), len(triggers)) > MAX_STRUCTURES:
+        raise ValueError(
+            f"a structural tag takes at most {MAX_STRUCTURES:,} structures, and as many triggers."
+        )
 
     tags = [f"tag_{index}" for index in range(len(structures))]
     rules = [f"start: ({' | '.join(tags)})* TEXT", "TEXT: /(?s:.*)/"]
