@@ -35,6 +35,10 @@ class StructuredOutputsParams:
                 "structured_outputs",
             )
 
+    @property
+    def is_json(self) -> bool:
+        return self.json is not None or bool(self.json_object)
+
 
 def build_grammar(
     params: StructuredOutputsParams,

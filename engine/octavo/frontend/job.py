@@ -42,7 +42,7 @@ class Job:
     @property
     def wants_json(self) -> bool:
         wanted = self.sampling.get("structured_outputs")
-        return bool(wanted and (wanted.json is not None or wanted.json_object))
+        return bool(wanted and wanted.is_json)
 
     @property
     def has_text(self) -> bool:

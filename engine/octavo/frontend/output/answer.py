@@ -36,7 +36,7 @@ class Answer:
     @property
     def _wants_json(self) -> bool:
         wanted = self._params.structured_outputs
-        return bool(wanted and (wanted.json is not None or wanted.json_object))
+        return bool(wanted and wanted.is_json)
 
     def push(self, update: Update) -> str:
         """The text that this update adds to the answer."""
