@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from octavo.frontend.parsing.answer import Answer
 from octavo.frontend.parsing.json_reading import read_string, read_value, skip_value
-from octavo.frontend.parsing.scanner import Reading, Scanner
+from octavo.frontend.parsing.scanner import SPACE, Reading, Scanner
 from octavo.frontend.parsing.tools import Tool
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -29,6 +29,13 @@ class CallReader:
             yield from self.scanner.accept_any(markers)
             yield from read_calls(self)
             self.give_back()
+
+    def read_unmarked_calls(self, read_calls: Callable[..., Reading[None]]) -> Reading[None]:
+        """For calls that may open an answer with no marker. `read_calls` takes `is_marked`."""
+        yield from self.scanner.stream(SPACE, self.answer.content_between_calls)
+        self.scanner.start_recording()
+        yield from read_calls(self, is_marked=False)
+        self.give_back()
 
     def start_call(self, name: str) -> None:
         self.scanner.stop_recording()

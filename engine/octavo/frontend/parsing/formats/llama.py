@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from octavo.frontend.parsing.call_reader import CallReader
 from octavo.frontend.parsing.formats.base import ToolFormat, json_call
-from octavo.frontend.parsing.scanner import SPACE, Reading
+from octavo.frontend.parsing.scanner import Reading
 from octavo.frontend.parsing.tools import Tool
 
 _TAG = "<|python_tag|>"
@@ -14,10 +14,7 @@ class LlamaJson(ToolFormat):
     markers = (_TAG,)
 
     def read(self, reader: CallReader) -> Reading[None]:
-        yield from reader.scanner.stream(SPACE, reader.answer.content_between_calls)
-        reader.scanner.start_recording()
-        yield from _read_calls(reader, is_marked=False)
-        reader.give_back()
+        yield from reader.read_unmarked_calls(_read_calls)
         yield from reader.read_content_and_calls(_TAG, _read_calls)
 
     def grammar(self, tools: Sequence[Tool], parallel: bool) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from octavo.frontend.parsing.call_reader import CallReader
 from octavo.frontend.parsing.formats.base import ToolFormat, json_call
-from octavo.frontend.parsing.scanner import SPACE, Reading
+from octavo.frontend.parsing.scanner import Reading
 from octavo.frontend.parsing.tools import Tool
 
 _START, _END, _WORD = "<|tool_call|>", "<|/tool_call|>", "functools"
@@ -17,10 +17,7 @@ class Phi4Mini(ToolFormat):
     markers = (_START, _END)
 
     def read(self, reader: CallReader) -> Reading[None]:
-        yield from reader.scanner.stream(SPACE, reader.answer.content_between_calls)
-        reader.scanner.start_recording()
-        yield from _read_list(reader, is_marked=False)
-        reader.give_back()
+        yield from reader.read_unmarked_calls(_read_list)
         yield from reader.read_content_and_calls((_START, _WORD), _read_list)
 
     def grammar(self, tools: Sequence[Tool], parallel: bool) -> str:

@@ -31,10 +31,7 @@ class Pythonic(ToolFormat):
 
     def read(self, reader: CallReader) -> Reading[None]:
         if not self._needs_markers:
-            yield from reader.scanner.stream(SPACE, reader.answer.content_between_calls)
-            reader.scanner.start_recording()
-            yield from self._read_calls(reader, is_marked=False)
-            reader.give_back()
+            yield from reader.read_unmarked_calls(self._read_calls)
         starts = (self._start, *self._other_starts)
         yield from reader.read_content_and_calls(starts, self._read_calls)
 
