@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from octavo.constraints import lark
+from octavo.frontend.chat.call_formats import to_json
 from octavo.frontend.parsing.scanner import Reading, Scanner, Sink
 from octavo.frontend.parsing.tools import ANNOTATIONS, Tool, json_type
 
@@ -15,14 +16,10 @@ _AS_PYTHON_PRINTS = re.compile(r"True|False|None|[\[{(].*[\]})]", re.DOTALL)
 _UNREADABLE = ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError
 
 
-def dump(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 def read_bare_string(scanner: Scanner, closing: str, sink: Sink) -> Reading[bool]:
     """Streams the text up to `closing` as a JSON string. False if it is not closed."""
     sink('"')
-    yield from scanner.until(closing, lambda text: sink(dump(text)[1:-1]))
+    yield from scanner.until(closing, lambda text: sink(to_json(text)[1:-1]))
     if is_whole := (yield from scanner.accept(closing)):
         sink('"')
     return is_whole
@@ -54,10 +51,10 @@ def typed(text: str, types: set[str]) -> str:
                 is_meant = fits and "string" not in types
             if is_meant and kind != "string":
                 return source
-    return dump(text)
+    return to_json(text)
 
 
-def mended(text: str) -> str:
+def nearest_json(text: str) -> str:
     """`text` if it is JSON, as it was meant to be; otherwise the nearest JSON."""
     try:
         json.loads(text, parse_constant=int)  # which fails on NaN and Infinity

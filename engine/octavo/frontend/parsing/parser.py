@@ -6,7 +6,7 @@ from octavo.frontend.parsing.answer import Answer
 from octavo.frontend.parsing.call_reader import CallReader
 from octavo.frontend.parsing.events import Content, Event
 from octavo.frontend.parsing.scanner import Reading, Scanner
-from octavo.frontend.parsing.sieve import Sieve
+from octavo.frontend.parsing.special_tokens import SpecialTokenFilter
 from octavo.frontend.parsing.think_tags import ThinkTags
 from octavo.frontend.parsing.tools import Tool
 
@@ -27,7 +27,7 @@ class AnswerParser:
         special_markers: Mapping[str, int],
     ) -> None:
         self.special_token_ids = frozenset(special_markers.values())  # to keep when detokenizing
-        self._sieve = Sieve(tuple(special_markers)) if special_markers else None
+        self._filter = SpecialTokenFilter(tuple(special_markers)) if special_markers else None
         self._is_past_markup = False
         self._scanner = Scanner()
         self._answer = Answer(parallel)
@@ -51,12 +51,12 @@ class AnswerParser:
             self._scanner.feed(text)
             next(self._reading, None)
             events = self._answer.take_events()
-        return self._sieve.sift(events) if self._sieve else events
+        return self._filter.feed(events) if self._filter else events
 
     def finish(self) -> list[Event]:
         """Gives up whatever was held back in case it became markup."""
         self._scanner.end()
-        return self.feed("") + (self._sieve.flush() if self._sieve else [])
+        return self.feed("") + (self._filter.flush() if self._filter else [])
 
     def _read(
         self,

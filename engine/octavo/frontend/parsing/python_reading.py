@@ -6,7 +6,8 @@ import sys
 import unicodedata
 from contextlib import suppress
 
-from octavo.frontend.parsing.bare_values import dump, mended
+from octavo.frontend.chat.call_formats import to_json
+from octavo.frontend.parsing.bare_values import nearest_json
 from octavo.frontend.parsing.nested_reading import read_nested
 from octavo.frontend.parsing.scanner import Reading, Scanner, Sink
 
@@ -27,13 +28,13 @@ def _read_scalar(scanner: Scanner, sink: Sink, is_key: bool) -> Reading[bool]:
         if (yield from scanner.accept(quote)):
             return (yield from _read_string(scanner, quote, sink))
     if text := (yield from scanner.span(_SCALAR)):
-        sink(dump(text) if is_key else mended(text))
+        sink(to_json(text) if is_key else nearest_json(text))
     return bool(text)
 
 
 def _read_string(scanner: Scanner, quote: str, sink: Sink) -> Reading[bool]:
     sink('"')
-    while (yield from scanner.until((quote, "\\"), lambda text: sink(dump(text)[1:-1]))):
+    while (yield from scanner.until((quote, "\\"), lambda text: sink(to_json(text)[1:-1]))):
         if not (yield from scanner.accept(quote)):
             scanner.take(1)
             meaning = yield from _read_escape(scanner)
@@ -43,7 +44,7 @@ def _read_string(scanner: Scanner, quote: str, sink: Sink) -> Reading[bool]:
         else:
             meaning = quote  # some templates escape no quotes, and their models answer in kind
         # Half a surrogate pair stays escaped: as a character, it could not be sent to the client.
-        sink(dump(meaning)[1:-1].encode(errors="backslashreplace").decode())
+        sink(to_json(meaning)[1:-1].encode(errors="backslashreplace").decode())
     return False
 
 

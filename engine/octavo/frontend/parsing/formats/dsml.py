@@ -29,7 +29,7 @@ class DeepSeekV4(InvokeFormat):
         pieces: list[str] = []
         yield from scanner.until(self._parameter_end, pieces.append)
         if is_whole := (yield from scanner.accept(self._parameter_end)):
-            sink(bare_values.mended("".join(pieces)))
+            sink(bare_values.nearest_json("".join(pieces)))
         return is_whole
 
     def _value_expression(self, tool: Tool, name: str, schema: Any) -> str | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from octavo.constraints import lark
+from octavo.frontend.chat.call_formats import to_json
 from octavo.frontend.parsing import bare_values
 from octavo.frontend.parsing.call_reader import CallReader
 from octavo.frontend.parsing.formats.base import MAX_MEMBERS, ToolFormat, bare_name, member_rules
@@ -90,5 +91,5 @@ def _read_scalar(scanner: Scanner, sink: Sink, is_key: bool) -> Reading[bool]:
     if (yield from scanner.sees('"')):
         return (yield from read_value(scanner, sink))
     if text := (yield from scanner.span(_BARE_KEY if is_key else _BARE_VALUE)).strip():
-        sink(bare_values.dump(text) if is_key else bare_values.mended(text))
+        sink(to_json(text) if is_key else bare_values.nearest_json(text))
     return bool(text)

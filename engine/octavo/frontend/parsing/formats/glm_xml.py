@@ -6,6 +6,7 @@ Strings stand bare, so only the tool's schema can tell the number 1 from the str
 import re
 from collections.abc import Sequence
 
+from octavo.frontend.chat.call_formats import to_json
 from octavo.frontend.parsing import bare_values
 from octavo.frontend.parsing.call_reader import CallReader
 from octavo.frontend.parsing.formats.base import ToolFormat, bare_name, json_call
@@ -83,7 +84,7 @@ class GlmXml(ToolFormat):
             types = yield from self._read_types(scanner, tool.types_of(key))
             if not (yield from scanner.accept_after_space(self._value)):
                 return False
-            sink(f"{separator}{bare_values.dump(key)}: ")
+            sink(f"{separator}{to_json(key)}: ")
             separator = ", "
             if not (yield from bare_values.read_typed(scanner, self._value_end, types, sink)):
                 return False

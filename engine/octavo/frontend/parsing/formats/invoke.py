@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from octavo.constraints import lark
-from octavo.frontend.parsing.bare_values import dump
+from octavo.frontend.chat.call_formats import to_json
 from octavo.frontend.parsing.call_reader import CallReader
 from octavo.frontend.parsing.formats.base import ToolFormat, bare_name
 from octavo.frontend.parsing.scanner import Reading, Scanner, Sink, discard
@@ -69,7 +69,7 @@ class InvokeFormat(ToolFormat):
         separator = ""
         while (yield from scanner.accept_after_space(self._parameter)):
             name = yield from scanner.span(_NAME)
-            sink(f"{separator}{dump(name)}: ")
+            sink(f"{separator}{to_json(name)}: ")
             separator = ", "
             if not (yield from self._read_value(scanner, tool.types_of(name), sink)):
                 return False

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from octavo.constraints import lark
+from octavo.frontend.chat.call_formats import to_json
 from octavo.frontend.parsing import bare_values
 from octavo.frontend.parsing.call_reader import CallReader
 from octavo.frontend.parsing.formats.base import MAX_MEMBERS, ToolFormat, bare_name, member_rules
@@ -110,7 +111,7 @@ def _read_arguments(scanner: Scanner, tool: Tool, key: str | None, sink: Sink) -
     sink("{")
     separator = ""
     while key:
-        sink(f"{separator}{bare_values.dump(key)}: ")
+        sink(f"{separator}{to_json(key)}: ")
         separator = ", "
         if not (yield from _read_value(scanner, tool.types_of(key), sink)):
             return False

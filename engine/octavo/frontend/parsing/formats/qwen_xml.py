@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 
 from octavo.constraints import lark
-from octavo.frontend.parsing.bare_values import dump, typed, value_expression
+from octavo.frontend.chat.call_formats import to_json
+from octavo.frontend.parsing.bare_values import typed, value_expression
 from octavo.frontend.parsing.call_reader import CallReader
 from octavo.frontend.parsing.formats.hermes import Hermes
 from octavo.frontend.parsing.scanner import Reading, Scanner, Sink
@@ -64,7 +65,7 @@ def _read_parameters(scanner: Scanner, tool: Tool, end: str, sink: Sink) -> Read
         name = yield from scanner.span(_NAME)
         if not (yield from scanner.accept(">")):
             return False
-        sink(f"{separator}{dump(name)}: ")
+        sink(f"{separator}{to_json(name)}: ")
         separator = ", "
         if not (yield from _read_value(scanner, tool.types_of(name), sink)):
             return False
@@ -78,7 +79,7 @@ def _read_value(scanner: Scanner, types: set[str], sink: Sink) -> Reading[bool]:
     """A string streams as it comes. Anything else is converted once it is whole."""
     if types == {"string"}:
         sink('"')
-        is_whole = yield from _read_bare(scanner, lambda text: sink(dump(text)[1:-1]))
+        is_whole = yield from _read_bare(scanner, lambda text: sink(to_json(text)[1:-1]))
         sink('"' if is_whole else "")
     else:
         pieces: list[str] = []
