@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from octavo.constraints.mask_filler import MaskFiller
 
 _MAX_CHECKS_S = 0.5  # for all the answers of one request that end in one step
+_TOO_SLOW = "The grammar is too slow to follow: make it unambiguous, or ask for fewer choices."
 
 _TokenLists = tuple[frozenset[int], list[int] | None, list[list[int]] | None]
 
@@ -135,11 +136,7 @@ class ConstraintManager:
         for matcher, row in work:
             by_request[_owner(constraints[row])].append((matcher, row))
         for row in self._filler.fill(list(by_request.values()), masks) if work else ():
-            constraints[
-                row
-            ].error = (
-                "The grammar is too slow to follow: make it unambiguous, or ask for fewer choices."
-            )
+            constraints[row].error = _TOO_SLOW
             masks[row] = -1
         if is_wider:
             bits[:] = masks[:, : bits.shape[1]]

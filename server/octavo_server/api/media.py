@@ -24,7 +24,7 @@ def image_piece(url: object, param: str, is_asked_about: bool = False) -> Piece:
 
 
 def media_piece(kind: str, param: str, is_asked_about: bool) -> str:
-    """For what no model is shown. At these words Claude Code stops resending it."""
+    """For what no model is shown. Claude Code drops a part after "Could not process <kind>"."""
     if is_asked_about:
         reason = _REASONS.get(kind, "only text and images can be read")
         raise InvalidRequest(

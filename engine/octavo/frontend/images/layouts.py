@@ -24,7 +24,7 @@ class Layout(NamedTuple):
     placeholder: str  # one for each picture in a prompt
     token: str  # of those in `Cut.text`, the one that takes the tower's features
     cut: Callable[[Callable[..., Any], Any], Cut]  # given the processor's call and the config
-    fixed: Callable[[Any], dict[str, Any]]  # the settings that the config decides, for the tower
+    fixed: Callable[[Any], dict[str, Any]]  # processor settings that the tower's config dictates
     limits: Mapping[str, int]  # the `mm_processor_kwargs` that it takes, with their largest numbers
     frame: str = "{}"  # what the chat template writes around the placeholder
     costliest: tuple[int, int] = (4096, 4096)  # width and height of a picture with the most tokens

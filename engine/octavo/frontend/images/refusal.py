@@ -4,5 +4,5 @@ from octavo.errors import InvalidRequest
 
 
 def image_refusal(param: str, reason: str) -> InvalidRequest:
-    """At the first four words, Claude Code stops sending the image again with every turn."""
+    """Claude Code looks for "Could not process image", and then stops resending the image."""
     return InvalidRequest(f"Could not process image at {param}: {reason}.", param)

@@ -80,20 +80,20 @@ class Workers:
         return result
 
     def _ask(self, source: Any, settings: Mapping[str, Any], param: str) -> tuple[Image, str]:
-        worker, is_sound = self._idle.get(), False
+        worker, is_usable = self._idle.get(), False
         try:
-            if worker is None or worker.connection.poll():  # An idle one speaks only by dying.
+            if worker is None or worker.connection.poll():  # readable while idle: it has died
                 worker = _Worker(self._folder)
             worker.connection.send((source, dict(settings), param))
             if not worker.connection.poll(_TIMEOUT_S):
                 raise image_refusal(param, "it took too long to decode")
-            answer, is_sound = worker.connection.recv(), True
+            answer, is_usable = worker.connection.recv(), True
         except (EOFError, ConnectionError):
             raise RuntimeError(f"The process that was decoding {param} died") from None
         finally:
-            if worker and not is_sound:
+            if worker and not is_usable:
                 worker.end()
-            self._idle.put(worker if is_sound else None)
+            self._idle.put(worker if is_usable else None)
         if isinstance(answer, str):
             raise InvalidRequest(answer, param)
         return answer

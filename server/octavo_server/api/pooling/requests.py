@@ -82,7 +82,7 @@ class PairFields(PoolingFields):
 
 
 class ScoreRequest(PairFields):
-    """One of the first three, and one of the other four."""
+    """vLLM has three names for the queries and four for the documents. Send one of each."""
 
     queries: Texts | None = None
     text_1: Texts | None = None
