@@ -61,6 +61,10 @@ class Workers:
         self, source: Any, settings: Mapping[str, Any], param: str, salt: str | None
     ) -> tuple[Image, str]:
         """`source` is a file's bytes or a Pillow image. Each `salt` has its own entries."""
+        if not isinstance(source, bytes):
+            from octavo.frontend.images.decoding import decode_image  # A server needs no Pillow.
+
+            source = decode_image(source, param)  # Pickling would lose a palette's transparency.
         key = sha256(pickle.dumps((source, settings, salt))).digest()
         with self._lock:
             if key in self._cache:
@@ -76,20 +80,20 @@ class Workers:
         return result
 
     def _ask(self, source: Any, settings: Mapping[str, Any], param: str) -> tuple[Image, str]:
-        worker, is_sound = self._idle.get(), False
+        worker, is_usable = self._idle.get(), False
         try:
-            if worker is None or worker.connection.poll():  # An idle one speaks only by dying.
+            if worker is None or worker.connection.poll():  # readable while idle: it has died
                 worker = _Worker(self._folder)
             worker.connection.send((source, dict(settings), param))
             if not worker.connection.poll(_TIMEOUT_S):
                 raise image_refusal(param, "it took too long to decode")
-            answer, is_sound = worker.connection.recv(), True
+            answer, is_usable = worker.connection.recv(), True
         except (EOFError, ConnectionError):
             raise RuntimeError(f"The process that was decoding {param} died") from None
         finally:
-            if worker and not is_sound:
+            if worker and not is_usable:
                 worker.end()
-            self._idle.put(worker if is_sound else None)
+            self._idle.put(worker if is_usable else None)
         if isinstance(answer, str):
             raise InvalidRequest(answer, param)
         return answer

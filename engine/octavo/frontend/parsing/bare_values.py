@@ -2,24 +2,24 @@
 
 import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
 from octavo.constraints import lark
+from octavo.frontend.chat.call_formats import to_json
 from octavo.frontend.parsing.scanner import Reading, Scanner, Sink
 from octavo.frontend.parsing.tools import ANNOTATIONS, Tool, json_type
 
 _NOT_STRINGS = {"integer", "number", "boolean", "null", "array", "object"}
-
-
-def dump(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+_AS_PYTHON_PRINTS = re.compile(r"True|False|None|[\[{(].*[\]})]", re.DOTALL)
+_UNREADABLE = ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError
 
 
 def read_bare_string(scanner: Scanner, closing: str, sink: Sink) -> Reading[bool]:
     """Streams the text up to `closing` as a JSON string. False if it is not closed."""
     sink('"')
-    yield from scanner.until(closing, lambda text: sink(dump(text)[1:-1]))
+    yield from scanner.until(closing, lambda text: sink(to_json(text)[1:-1]))
     if is_whole := (yield from scanner.accept(closing)):
         sink('"')
     return is_whole
@@ -40,22 +40,26 @@ def typed(text: str, types: set[str]) -> str:
     """`text` as JSON. It stays a string if it can be read as nothing else that fits."""
     # Some templates print values as Python does, and their models answer in kind.
     for load in (json.loads, ast.literal_eval):
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        with suppress(*_UNREADABLE):
             source = json.dumps(load(text.strip()), ensure_ascii=False, allow_nan=False)
             source.encode()  # an unpaired surrogate could not be sent to the client
             kind = json_type(json.loads(source))
             fits = kind in types or (kind == "integer" and "number" in types)
-            if kind != "string" and (fits or "string" not in types):
+            if load is json.loads or _AS_PYTHON_PRINTS.fullmatch(text.strip()):
+                is_meant = fits or "string" not in types
+            else:  # Text such as 0x10 or 1,000 may be Python only by chance.
+                is_meant = fits and "string" not in types
+            if is_meant and kind != "string":
                 return source
-    return dump(text)
+    return to_json(text)
 
 
-def mended(text: str) -> str:
+def nearest_json(text: str) -> str:
     """`text` if it is JSON, as it was meant to be; otherwise the nearest JSON."""
     try:
         json.loads(text, parse_constant=int)  # which fails on NaN and Infinity
     except (ValueError, RecursionError):
-        return typed(text, set())
+        return typed(text, _NOT_STRINGS)
     return text.strip()
 
 
@@ -64,12 +68,12 @@ def value_expression(tool: Tool, name: str, schema: Any, closing: str, ending: s
 
     None if the schema could not tell the value's type when it is read back.
     """
-    types = tool.types_of(name)
     if is_any_string(schema):
         return "bare_string"
     if words := string_choices(schema, closing):
         return f"{words} {ending}"
-    if types and types <= _NOT_STRINGS and (alone := tool.standalone(name, schema)):
+    alone = tool.standalone(name, schema)
+    if alone and (types := tool.types_of(name)) and types <= _NOT_STRINGS:
         return f"{json_or_python(alone, schema)} {ending}"
     return None
 

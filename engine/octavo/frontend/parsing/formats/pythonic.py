@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from octavo.constraints import lark
+from octavo.frontend.chat.call_formats import to_json
 from octavo.frontend.parsing import bare_values
 from octavo.frontend.parsing.call_reader import CallReader
 from octavo.frontend.parsing.formats.base import MAX_MEMBERS, ToolFormat, bare_name, member_rules
@@ -31,10 +32,7 @@ class Pythonic(ToolFormat):
 
     def read(self, reader: CallReader) -> Reading[None]:
         if not self._needs_markers:
-            yield from reader.scanner.stream(SPACE, reader.answer.content_between_calls)
-            reader.scanner.start_recording()
-            yield from self._read_calls(reader, is_marked=False)
-            reader.give_back()
+            yield from reader.read_unmarked_calls(self._read_calls)
         starts = (self._start, *self._other_starts)
         yield from reader.read_content_and_calls(starts, self._read_calls)
 
@@ -113,7 +111,7 @@ def _read_arguments(scanner: Scanner, tool: Tool, key: str | None, sink: Sink) -
     sink("{")
     separator = ""
     while key:
-        sink(f"{separator}{bare_values.dump(key)}: ")
+        sink(f"{separator}{to_json(key)}: ")
         separator = ", "
         if not (yield from _read_value(scanner, tool.types_of(key), sink)):
             return False
