@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -15,21 +17,13 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
+    gc.set_threshold(50_000)  # as in the server: most objects die young and form no cycles
     # cuDNN would build a plan for each length that transformers attends over.
     torch.backends.cuda.enable_cudnn_sdp(False)
     if INTERPRETED:
-        from triton.runtime.interpreter import InterpretedFunction
+        from interpreting import speed_up_interpreter
 
-        # Each call of a subroutine patches Triton's language anew, which is most of the time taken.
-        call, patched = InterpretedFunction.__call__, set()
-
-        def call_patching_once(self, *args, **kwargs):
-            if self.fn.__module__ in patched:
-                return self.rewrite()(*args, **kwargs)
-            patched.add(self.fn.__module__)
-            return call(self, *args, **kwargs)
-
-        InterpretedFunction.__call__ = call_patching_once
+        speed_up_interpreter()
 
 
 def pytest_runtest_setup(item):
@@ -42,3 +36,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_imports():
+    """Each `LLM` runs full collections, which would walk all of torch and transformers."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports frozen objects as leaks
