@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib import import_module
 
 EXIT_TIMEOUT_S = 5  # a process that is stuck inside the GPU's driver never ends
 _PR_SET_PDEATHSIG = 1
@@ -18,6 +19,14 @@ def die_with_parent(parent_id: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent_id:  # it has ended already
         os._exit(0)
+
+
+def import_torch_and_triton() -> None:
+    """With the collector off, which would take a third of the time. It is for a child alone."""
+    gc.disable()
+    import_module("octavo_kernels")
+    freeze_objects()
+    gc.enable()
 
 
 def freeze_objects() -> None:

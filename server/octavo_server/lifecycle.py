@@ -61,16 +61,11 @@ def serve(
     config.load()
     config.ssl = tls_context(settings)  # uvicorn's own would prompt for a key's password
     _allow_many_connections()
-    prepare_collector()
+    gc.freeze()  # or each full collection would walk every imported module
     failure = uvloop.run(_run(_HttpServer(config), listener, service, settings))
     wind_up(service)
     if failure:
         raise SystemExit(f"octavo: {failure}")
-
-
-def prepare_collector() -> None:
-    gc.freeze()  # or each full collection would walk every imported module
-    gc.set_threshold(20_000)  # tokens make many objects, which die young and form no cycles
 
 
 def wind_up(service: Service) -> None:

@@ -12,7 +12,7 @@ import zmq
 from msgspec.structs import replace
 
 from octavo.child_options import unpack_options
-from octavo.children import die_with_parent, freeze_objects
+from octavo.children import die_with_parent, freeze_objects, import_torch_and_triton
 from octavo.errors import StartupError
 from octavo.launch import launch_engine
 from octavo.logs import log_to_stderr, logger
@@ -50,7 +50,10 @@ def main(parent_id: str, folder: str, options_json: str) -> None:
     ignore_stderr_failures()
     log_to_stderr()
     try:
-        engine = launch_engine(unpack_options(options_json))
+        options = unpack_options(options_json)
+        if options.tensor_parallel_size == 1:  # or else the workers must be started first
+            import_torch_and_triton()
+        engine = launch_engine(options)
     except StartupError as error:
         reports.send(msgspec.msgpack.encode(Started(error=str(error))))
         lifeline.join()

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from octavo.child_options import unpack_options
-from octavo.children import die_with_parent, freeze_objects
+from octavo.children import die_with_parent, freeze_objects, import_torch_and_triton
 from octavo.distributed.rendezvous import Rendezvous
 from octavo.distributed.shard import Shard
 from octavo.errors import StartupError
@@ -67,6 +67,7 @@ def run_worker(rank: int, options: EngineOptions, channel: Connection) -> None:
 def main(parent_id: str, rank: str, options_json: str) -> None:
     die_with_parent(int(parent_id))
     options = unpack_options(options_json)
+    import_torch_and_triton()
     run_worker(int(rank), options, Connection(sys.stdin.fileno()))
     os._exit(1)  # an orderly exit would wait for collectives that never end
 

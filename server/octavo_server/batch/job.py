@@ -1,6 +1,7 @@
 """A job's life. Whatever can be wrong with its files is found before the model loads."""
 
 import asyncio
+import gc
 import signal
 import sqlite3
 from contextlib import closing
@@ -20,7 +21,7 @@ from octavo_server.batch.output import Output, check_apart, open_output
 from octavo_server.batch.progress import Tally
 from octavo_server.batch.runner import Runner
 from octavo_server.batch.source import read_lines, shown
-from octavo_server.lifecycle import prepare_collector, wind_up
+from octavo_server.lifecycle import wind_up
 from octavo_server.service import Service
 from octavo_server.settings import Settings
 
@@ -75,7 +76,7 @@ def _answer_rest(
             tally.count(error_of(request, answer))
 
         runner = Runner(service, record)
-        prepare_collector()
+        gc.freeze()  # or each full collection would walk every imported module
         tally = Tally(ledger.num_requests, output.num_kept, service.metrics)
         try:
             if number := uvloop.run(_run_until_signal(runner, ledger, tally)):

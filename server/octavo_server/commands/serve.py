@@ -1,6 +1,7 @@
 """`octavo serve`: its flags, and the order in which the server starts."""
 
 import argparse
+import gc
 import os
 import signal
 import socket
@@ -189,6 +190,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def keep_front_end_light() -> None:
+    gc.set_threshold(20_000)  # Imports and tokens make many objects, and few of them form cycles.
     # transformers imports torch if it can, which costs seconds and 240 MB that text does not need.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
