@@ -39,6 +39,7 @@ def test_an_example_runs(code, request, tmp_path):
         small = f'"{save_tiny_chat_model(tmp_path)}", device="cpu"'
         code = code.replace('"meta-llama/Llama-3.3-70B-Instruct"', small).replace("=4)", "=2)")
     code = code.replace("[:16384]", "[:256]")  # the tokens of a measurement
+    code = f"import gc; gc.set_threshold(50_000)\n{code}"  # for quicker imports
     result = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     assert bool(result.stdout.strip()) == ("print(" in code)

@@ -18,6 +18,7 @@ from tiny_models import save_tiny_model
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run for real")
 
 SUBJECTS = sorted(set(Path(__file__).parent.glob("test_*.py")) - {Path(__file__)})
+NUM_PARTS = 4  # Each costs a process's start, and with fewer one worker would wait for the other.
 MODELS = {
     "wide": ("qwen3", "bfloat16", {"head_dim": 128, "hidden_size": 1024, "num_attention_heads": 8}),
     "awkward": (
@@ -29,11 +30,19 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("subject", SUBJECTS, ids=lambda path: path.stem)
-def test_interpreted(subject):
+@pytest.mark.parametrize("part", range(NUM_PARTS))
+def test_interpreted(part):
     pytest.importorskip("triton")
     # Triton decides at import whether it interprets, hence a process of its own.
-    command = [sys.executable, "-m", "pytest", "-qx", "-m", "not compiles", subject]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qx",
+        "-m",
+        "not compiles",
+        *SUBJECTS[part::NUM_PARTS],
+    ]
     result = subprocess.run(
         command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
     )
