@@ -11,7 +11,9 @@ from safetensors.torch import load_file, save_file
 import tiny_drafters
 from driving import nothing_compiled_or_awaited, run, start_engine
 from guessing import num_accepted, pinned
+from octavo.control.calls import LoadWeights
 from octavo.errors import StartupError
+from octavo.layers.lm_head import in_int8
 from octavo.messages import EngineRequest, Sampling
 from octavo.speculation.proposer import Proposer
 from octavo.speculation.synthetic import SyntheticAcceptance
@@ -113,6 +115,27 @@ def test_graphs_draft_as_plain_calls_do(name, tmp_path, monkeypatch):
             answers = run(engine, requests([2, 41, 9, 300, 17]))
         tokens.append([answer.tokens for answer in answers.values()])
     assert tokens[0] == tokens[1]
+
+
+def test_rounding_a_head_moves_no_weight_by_over_half_a_step():
+    matrix = torch.randn(9, 64).mul_(torch.arange(9)[:, None] ** 3).bfloat16()
+    errors = (in_int8(matrix).dequantize(torch.float32).double() - matrix.double()).abs()
+    assert (errors <= matrix.double().abs().amax(1, True) / 253).all()
+
+
+@pytest.mark.gpu
+def test_a_drafters_8_bit_head_follows_the_models(tmp_path):
+    target, config, _ = save_pair("mtp-qwen3_5_text", tmp_path)
+    engine = start_engine(target, **pinned(**config), dtype="bfloat16")
+    rounded = engine._executor.speculator.proposer.drafter.lm_head
+    for weight in torch.randn(2, *rounded.projection.weight.shape, device="cuda").bfloat16():
+        assert engine.control.call(LoadWeights({"lm_head.weight": weight})).succeeded
+        engine.control.prepare()
+        for count in (1, 4, 40):
+            hidden = weight[:count].flip(1)
+            expected = hidden.double() @ weight.double().T
+            assert (rounded(hidden, None) - expected).norm() < 0.015 * expected.norm()
+    assert rounded.projection.weight.nbytes < 0.6 * weight.nbytes
 
 
 @pytest.mark.parametrize("name", [each for each in DRAFTERS if not re.search("v32|lite|dsa", each)])

@@ -198,3 +198,12 @@ def test_top_logprobs(k):
     assert all(len(set(row)) == k for row in top_tokens.tolist())
     assert ranks.tolist() == ((expected > given).sum(1) + 1).tolist()
     assert k == 0 or logprobs[2, 0] == logprobs[2, 1]
+
+
+def test_alternatives_differ_even_where_few_tokens_are_possible():
+    logits = randn(1, VOCAB, dtype=torch.float32).fill_(-torch.inf)
+    logits[0, [2, VOCAB - 1]] = 0
+    logprobs, _, top_tokens = top_logprobs(logits, ints([VOCAB - 1]), 5)
+    [tokens] = top_tokens.tolist()
+    assert len(set(tokens)) == 5 and set(tokens[:2]) == {2, VOCAB - 1} and max(tokens) < VOCAB
+    assert logprobs.exp()[0].tolist() == pytest.approx([0.5, 0.5, 0.5, 0, 0, 0])

@@ -76,13 +76,13 @@ def _logprobs_kernel(
     last_logit, last_token = tl.full((), float("inf"), tl.float32), tl.full((), -1, tl.int32)
     for place in range(k):
         best = tl.full((TILE,), float("-inf"), tl.float32)
-        winners = tl.full((TILE,), VOCAB - 1, tl.int32)
+        winners = tl.full((TILE,), VOCAB, tl.int32)  # none yet
         for start in tl.range(0, VOCAB, TILE, num_stages=3):
             tokens = start + tl.arange(0, TILE)
             logits = load_logits(row, tokens, VOCAB)
             later = (logits < last_logit) | ((logits == last_logit) & (tokens > last_token))
-            better = later & (logits > best)
+            better = later & (tokens < VOCAB) & ((logits > best) | (winners == VOCAB))
             best, winners = tl.where(better, logits, best), tl.where(better, tokens, winners)
         last_logit, last_token = best_token(best, winners)
         tl.store(logprobs + index * (k + 1) + 1 + place, last_logit - top - log_total)
-        tl.store(top_tokens + index * k + place, last_token)
+        tl.store(top_tokens + index * k + place, tl.minimum(last_token, VOCAB - 1))  # for NaN

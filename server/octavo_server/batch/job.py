@@ -1,6 +1,7 @@
 """A job's life. Whatever can be wrong with its files is found before the model loads."""
 
 import asyncio
+import gc
 import signal
 import sqlite3
 from contextlib import closing
@@ -12,7 +13,7 @@ import uvloop
 from octavo.errors import EngineDeadError, StartupError
 from octavo.logs import logger
 from octavo.options import EngineOptions
-from octavo.process.client import EngineProcess
+from octavo.process.replicas import Replicas
 from octavo_server.batch.fingerprint import fingerprint
 from octavo_server.batch.ledger import Ledger
 from octavo_server.batch.lines import Answer, Request, error_of, read_request, write_result
@@ -20,7 +21,7 @@ from octavo_server.batch.output import Output, check_apart, open_output
 from octavo_server.batch.progress import Tally
 from octavo_server.batch.runner import Runner
 from octavo_server.batch.source import read_lines, shown
-from octavo_server.lifecycle import prepare_collector, wind_up
+from octavo_server.lifecycle import wind_up
 from octavo_server.service import Service
 from octavo_server.settings import Settings
 
@@ -67,15 +68,15 @@ def _answer_rest(
     if options.seed is not None and options.load_format != "dummy":
         # Or a resumed job would draw the same seeds again, and repeat its first answers.
         options = replace(options, seed=options.seed + output.num_kept)
-    with EngineProcess(options) as engine:
-        service = Service(engine, options, settings)
+    with Replicas(options) as engines:
+        service = Service(engines, options, settings)
 
         def record(request: Request, answer: Answer) -> None:
             output.write(request.number, write_result(model, request, answer))
             tally.count(error_of(request, answer))
 
         runner = Runner(service, record)
-        prepare_collector()
+        gc.freeze()  # or each full collection would walk every imported module
         tally = Tally(ledger.num_requests, output.num_kept, service.metrics)
         try:
             if number := uvloop.run(_run_until_signal(runner, ledger, tally)):

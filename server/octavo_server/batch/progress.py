@@ -16,7 +16,7 @@ _MAX_FAILURES_LOGGED = 10
 
 
 class Tally:
-    def __init__(self, num_lines: int, num_kept: int, metrics: Metrics) -> None:
+    def __init__(self, num_lines: int, num_kept: int, metrics: list[Metrics]) -> None:
         self._num_lines, self._num_kept, self._metrics = num_lines, num_kept, metrics
         self.num_answered = self.num_failed = 0  # in this run
         self._started_at = time.monotonic()
@@ -42,7 +42,9 @@ class Tally:
                 await asyncio.sleep(_BAR_INTERVAL_S)
 
     def summary(self) -> str:
-        seconds, metrics = time.monotonic() - self._started_at, self._metrics
+        seconds = time.monotonic() - self._started_at
+        num_in = sum(each.num_prompt_tokens for each in self._metrics)
+        num_out = sum(each.num_output_tokens for each in self._metrics)
         counts = [f"{self.num_answered:,} answered", f"{self.num_failed:,} failed"]
         if self._num_kept:
             counts.append(f"{self._num_kept:,} kept from before")
@@ -50,8 +52,7 @@ class Tally:
             counts.append(f"{num_left:,} left")
         return (
             f"{', '.join(counts)}, in {seconds:.2f} s: {self.num_answered / seconds:,.1f} lines/s, "
-            f"{metrics.num_prompt_tokens / seconds:,.0f} tokens/s in, "
-            f"{metrics.num_output_tokens / seconds:,.0f} out"
+            f"{num_in / seconds:,.0f} tokens/s in, {num_out / seconds:,.0f} out"
         )
 
     @property

@@ -22,7 +22,8 @@ class Runner:
         self._service, self._record = service, record
         self._app = build_app(service, service.settings)
         # One batch runs while another waits, so the engine never waits for this process.
-        self._max_lines = max(2 * service.frontend.info.max_num_seqs, _FEWEST_LINES)
+        num_places = len(service.metrics) * service.frontend.info.max_num_seqs
+        self._max_lines = max(2 * num_places, _FEWEST_LINES)
         self._window = self._max_lines  # It shrinks when the server is overloaded.
         self._max_sequences = service.settings.max_num_queued_reqs * _SHARE_OF_QUEUE
         self._num_open = self._num_open_bytes = self._num_started = 0

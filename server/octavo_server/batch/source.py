@@ -1,6 +1,7 @@
 """Reads the input once, line by line, from a file, a pipe or a URL."""
 
 import io
+import re
 import sys
 import urllib.request
 from collections.abc import Iterator
@@ -34,10 +35,10 @@ def read_lines(place: str) -> Iterator[tuple[int, bytes | None]]:
 
 
 def shown(place: str) -> str:
-    """Without a URL's query, which may be a signature."""
+    """Without a URL's password and query, which may be a signature."""
     if place == "-":
         return "Standard input"
-    return place.partition("?")[0] if "://" in place else place
+    return re.sub(r"(?<=://)[^/]*@", "", place.partition("?")[0]) if "://" in place else place
 
 
 def _open(place: str) -> BinaryIO:
