@@ -77,8 +77,10 @@ class Graphs:
             for argument in arguments:
                 graph = self._graphs[function.__name__, argument] = torch.cuda.CUDAGraph()
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                function(argument)
-                graph.capture_end()
+                try:
+                    function(argument)
+                finally:  # A wake-up that lacks memory here may be tried again.
+                    graph.capture_end()
 
     def run(self, function: Callable[[Any], None], argument: Hashable) -> None:
         """Replays its graph, or calls it if there is none."""
