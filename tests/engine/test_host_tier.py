@@ -126,6 +126,21 @@ def test_streams_go_on_while_a_history_is_loaded():
     assert device.steps[:6] == [[(1, 1)]] * 5 + [[(1, 1), (2, 1)]]
 
 
+def test_a_reset_beside_listed_copies_lowers_no_counter():
+    engine, device = start(num_blocks=7, host_blocks=100)
+    for own in (1, 2, 3):
+        cached_count(engine, [own] * 105)
+    engine.add(EngineRequest(1, [1] * 105, 5))
+    device.cache.prefetch(engine._scheduler._waiting)  # as in a step that turns out empty
+    before = engine.stats().host
+    assert before.loaded_bytes and engine._scheduler.reset_prefix_cache(False)
+    after = engine.stats().host
+    assert (after.stored_bytes, after.loaded_bytes) == (before.stored_bytes, before.loaded_bytes)
+    engine.abort(1)
+    assert [cached_count(engine, [own] * 105) for own in (1, 2, 3, 1)] == [0, 0, 0, 96]
+    assert all(pool.num_free == pool.num_blocks for pool in device.cache.host.pools)
+
+
 def test_a_failed_request_leaves_nothing_on_the_host():
     engine, _ = start(num_blocks=4, host_blocks=100, max_num_tokens=16, windows=(17,))
     for _ in range(2):

@@ -67,8 +67,7 @@ class HostTier:
         return loads
 
     def clear(self) -> None:
-        self.stored_bytes -= sum(self._unit_bytes[each.kind] for each in self.take_stores())
-        self.loaded_bytes -= sum(self._unit_bytes[each.kind] for each in self.take_loads())
+        """Listed copies are still made. Nothing reads them, as with a block that was evicted."""
         for pool in self.pools:
             pool.clear()
 
