@@ -190,7 +190,8 @@ class AsyncLLM:
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
         """Empties it and its host tier. It fails beside running requests, unless it resets them."""
-        return await self._live_controller().call(calls.ResetPrefixCache(reset_running_requests))
+        call = calls.ResetPrefixCache(bool(reset_running_requests))
+        return await self._live_controller().call(call)
 
     async def sleep(self, level: int = 1, mode: str = "abort") -> None:
         """Frees the devices. Level 1 keeps the weights on the host, and level 2 drops them."""

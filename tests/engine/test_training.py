@@ -1,10 +1,14 @@
 """Sleep and weight updates, against transformers and against a fresh engine."""
 
 import asyncio
+import shutil
+import threading
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from driving import SMALL, nothing_compiled_or_awaited, run, start_engine
@@ -20,6 +24,7 @@ from octavo import (
     SamplingParams,
 )
 from octavo.control import calls
+from octavo.loading.parameter import Parameter
 from octavo.messages import EngineRequest, Sampling
 from octavo.models import FAMILIES
 from ranks_in_threads import logprobs_in, start_ranks
@@ -147,8 +152,32 @@ def test_a_trainers_round(folder):
     check_output(model, generate(llm))
 
 
-def test_a_partial_update_keeps_the_other_weights(folder):
-    llm = LLM(folder, **OPTIONS)
+def test_a_tensor_is_missing_until_every_rank_has_it(folder, monkeypatch):
+    engine, fill = start_ranks(folder, 2), Parameter.fill
+    before, tensors = run(engine, [SPEC]), load_file(folder / "model.safetensors")
+
+    def failing_on_the_worker(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            raise torch.OutOfMemoryError
+        fill(*arguments)
+
+    ask(engine, calls.Sleep(2), calls.wake_up_call(None))
+    with patch.object(Parameter, "fill", failing_on_the_worker):
+        outcome = engine.control.call(calls.LoadWeights(tensors))
+    assert "Another rank" in outcome.error and "lacks the tensor" in str(outcome.obstacle)
+    monkeypatch.setattr(calls, "_PIECE_BYTES", 10_001, raising=False)
+    assert len(calls.LoadWeights(tensors).packed().tensors[0]) == 10_001
+    ask(engine, calls.LoadWeights(tensors))
+    assert torch.equal(logprobs_in(run(engine, [SPEC])), logprobs_in(before))
+    engine.close()
+
+
+class Shard(torch.Tensor):
+    """Stands for a DTensor, which needs a process group."""
+
+
+def test_a_partial_update_keeps_the_other_weights(folder, tmp_path):
+    llm = LLM(folder := shutil.copytree(folder, tmp_path / "model"), **OPTIONS)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     names = [f"model.layers.{index}.self_attn.k_proj.weight" for index in range(2)]
 
@@ -163,15 +192,25 @@ def test_a_partial_update_keeps_the_other_weights(folder):
     check_output(model, generate(llm))
 
     norm = "model.norm.weight", torch.zeros(model.config.hidden_size)
+    (freed := norm[1].clone()).untyped_storage().resize_(0)  # as FSDP leaves a parameter
     for pair, words in [
         (("model.layers.9.mlp.up_proj.weight", norm[1]), "has no tensor"),
         (("base_model.model.model.norm.weight", norm[1]), "merge the adapter"),
         ((names[0], norm[1]), "of shape"),
         ((norm[0], norm[1].long()), "has floats"),
         ((names[0], [1.0]), "pairs of a name and a tensor"),
+        ((norm[0], norm[1].as_subclass(Shard)), "full_tensor"),
+        ((norm[0], norm[1].to_sparse()), "dense"),
+        ((norm[0], freed), "gather it"),
     ]:
         with pytest.raises(InvalidRequest, match=words):
             llm.load_weights([norm, pair])
+    tensors = load_file(path := folder / "model.safetensors")
+    for misfit in ({"model.layers.0.lora_A.weight": norm[1]}, {norm[0]: norm[1].long()}):
+        save_file(tensors | misfit, tmp_path / "new")
+        (tmp_path / "new").replace(path)
+        with pytest.raises(InvalidRequest, match=r"merge the adapter|floats"):
+            llm.collective_rpc("reload_weights")
     for mistake in (
         lambda: llm.sleep(3),
         lambda: llm.wake_up("kv"),
@@ -180,6 +219,14 @@ def test_a_partial_update_keeps_the_other_weights(folder):
         with pytest.raises(InvalidRequest):
             mistake()
     check_output(model, generate(llm))
+
+
+async def cancel_at_its_first_wait(coroutine):
+    task = asyncio.create_task(coroutine)
+    await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()
 
 
 def test_open_requests_of_two_engines_through_pauses_sleep_and_an_update(folder):
@@ -228,6 +275,22 @@ def test_open_requests_of_two_engines_through_pauses_sleep_and_an_update(folder)
             await started("refused", 0)
         await llm.check_health()
 
+        await llm.wake_up(np.array(["weights", "kv_cache"]).flat)
+        assert await llm.reset_prefix_cache(1)
+        with pytest.raises(InvalidRequest, match="e8m0"):
+            await llm.load_weights({"scale": torch.ones(2).to(torch.float8_e8m0fnu)})
+
+        # A call that has been sent is carried out, and what follows must reckon with that.
+        kept = await started("kept again", 0, 40)
+        await cancel_at_its_first_wait(llm.sleep(mode="keep"))
+        with pytest.raises(EngineAsleepError):
+            await started("refused", 1)
+        await llm.wake_up()
+        await cancel_at_its_first_wait(llm.sleep(mode="keep"))
+        await llm.sleep(mode="wait")
+        await llm.wake_up()
+        assert len((await kept).token_ids) == 40
+
         await llm.pause_generation()
         waiting = asyncio.create_task(started("waiting", 0))
         await llm.wake_up()
@@ -259,5 +322,8 @@ def test_a_gpu_is_freed_and_its_graphs_come_back(name, tmp_path):
     weights, cache = engine.control._residence._weights, engine._executor.cache
     assert awake_bytes[0] - asleep_bytes >= weights.num_bytes + 400 * cache.block_bytes
     assert len(set(awake_bytes)) == 1 and engine._executor.graphs._graphs
+    ask(engine, calls.Sleep(1))
+    with patch.object(type(engine._executor.model), "forward", side_effect=torch.OutOfMemoryError):
+        assert "too little memory" in engine.control.call(calls.wake_up_call(None)).error
     replace_weights(engine, model.cuda().named_parameters())
     assert torch.equal(logprobs_in(run(engine, [SPEC])), expected)

@@ -14,6 +14,12 @@ NamedTensors = Mapping[str, "Tensor"] | Iterable[tuple[str, "Tensor"]]
 
 WEIGHTS, KV_CACHE = TAGS = "weights", "kv_cache"
 _BATCH_BYTES = 256 << 20
+_PIECE_BYTES = 1 << 30  # MessagePack holds less than 4 GiB in one value, and a tensor may be larger
+# safetensors can both write and read these.
+_DTYPES = {
+    *("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
+    *("int64", "int32", "int16", "int8", "uint8", "bool"),
+}
 
 
 class Sleep(Struct, array_like=True, tag=True):
@@ -25,21 +31,23 @@ class WakeUp(Struct, array_like=True, tag=True):
 
 
 class LoadWeights(Struct, array_like=True, tag=True):
-    tensors: Any  # by name; between processes, the bytes of a safetensors file
+    tensors: Any  # by name; between processes, a safetensors file in a list of pieces
 
     def packed(self) -> "LoadWeights":
         from safetensors.torch import save
 
-        if isinstance(self.tensors, bytes):
+        if isinstance(self.tensors, list):
             return self
         # safetensors takes no two tensors that share memory, as a tied head does.
         copies = {name: x.to("cpu", copy=True).contiguous() for name, x in self.tensors.items()}
-        return LoadWeights(save(copies))
+        file = memoryview(save(copies))
+        starts = range(0, len(file), _PIECE_BYTES)
+        return LoadWeights([file[start : start + _PIECE_BYTES] for start in starts])
 
     def unpacked(self) -> "dict[str, Tensor]":
         from safetensors.torch import load
 
-        return load(self.tensors) if isinstance(self.tensors, bytes) else self.tensors
+        return load(b"".join(self.tensors)) if isinstance(self.tensors, list) else self.tensors
 
 
 class ReloadWeights(Struct, array_like=True, tag=True):
@@ -83,7 +91,7 @@ def wake_up_call(tags: Iterable[str] | None) -> WakeUp:
         raise InvalidRequest(
             f"tags can hold weights and kv_cache, not {min(unknown)!r:.50}.", "tags"
         )
-    return WakeUp(chosen)
+    return WakeUp(frozenset(tag for tag in TAGS if tag in chosen))  # of plain strings
 
 
 def rpc_call(method: object, args: object, kwargs: object) -> ReloadWeights:
@@ -105,9 +113,10 @@ def load_calls(named_tensors: NamedTensors) -> Iterator[LoadWeights]:
     for pair in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
         match pair:
             case (str(name), Tensor() as tensor) if not tensor.is_meta:
+                _check_plain(name, tensor := tensor.detach())
                 # A copy, since the caller may fill one buffer with each tensor in turn.
                 is_last = num_bytes + tensor.nbytes >= _BATCH_BYTES
-                batch[name] = tensor.detach() if is_last else tensor.detach().clone()
+                batch[name] = tensor if is_last else tensor.clone()
                 num_bytes += tensor.nbytes
             case _:
                 raise InvalidRequest(
@@ -119,3 +128,18 @@ def load_calls(named_tensors: NamedTensors) -> Iterator[LoadWeights]:
             batch, num_bytes = {}, 0
     if batch:
         yield LoadWeights(batch)
+
+
+def _check_plain(name: str, tensor: "Tensor") -> None:
+    """Any other would fail on its way to the ranks or inside them, which ends the engine."""
+    import torch
+
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
+        problem = "is not a plain, dense tensor: give a DTensor's full_tensor()"
+    elif str(tensor.dtype).removeprefix("torch.") not in _DTYPES:
+        problem = f"has the type {tensor.dtype}: give 16-bit or 32-bit numbers"
+    elif tensor.numel() and not tensor.untyped_storage().nbytes():
+        problem = "has given up its memory: gather it first"
+    else:
+        return
+    raise InvalidRequest(f"{name!r:.200} {problem}.", "named_tensors")

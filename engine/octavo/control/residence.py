@@ -183,11 +183,12 @@ class Residence:
             self._check_awake()
             pairs = match_parameters(self._weights, tensors)
         self._begin_change()
+        names = {name for name, _ in pairs}
+        self._missing |= names  # until every rank has them
         with self._together():
             for name, value in pairs:
-                self._missing.add(name)
                 self._weights.parameters[name].fill(value)
-                self._missing.remove(name)
+        self._missing -= names
 
     def _reload(self) -> None:
         if self._parts.read_tensors:

@@ -39,6 +39,11 @@ class Controller:
     def _obstacle(self) -> str | None:
         return next((each.obstacle for each in self.outcomes if each.obstacle), None)
 
+    @property
+    def _is_settled(self) -> bool:
+        """A call whose caller was cancelled is still carried out, and may change `outcomes`."""
+        return not (self._is_busy or any(self._awaited))
+
     def on_step(self, rank: int, step: Step) -> None:
         self._dispatcher.on_step(rank, step)
         if step.outcome:
@@ -59,7 +64,7 @@ class Controller:
 
     async def admit(self, is_aborted: Callable[[], bool] = bool) -> None:
         """Returns when a request may be submitted, which must follow without a wait."""
-        await self._until(lambda: not (self._is_busy or self.is_paused) or is_aborted())
+        await self._until(lambda: (self._is_settled and not self.is_paused) or is_aborted())
         if (obstacle := self._obstacle) and not is_aborted():
             raise EngineAsleepError(obstacle)
 
@@ -118,7 +123,7 @@ class Controller:
 
     @asynccontextmanager
     async def _alone(self) -> AsyncIterator[None]:
-        await self._until(lambda: not self._is_busy)
+        await self._until(lambda: self._is_settled)
         self._is_busy = True
         try:
             yield

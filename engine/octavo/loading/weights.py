@@ -232,7 +232,7 @@ class Weights:
 
     def load(self, on_loaded: Callable[[int], object] = lambda num_bytes: None) -> None:
         """Fill every parameter from the files. `on_loaded` is told the size of each in turn."""
-        self._check_unwanted([name for name in self._stored.by_name if name not in self.parameters])
+        self._check_unwanted()
         for name in self.checked_names():
             parameter = self.parameters[name]
             parameter.fill(self._read(name, parameter))
@@ -241,7 +241,7 @@ class Weights:
         self._stored.close()
 
     def reopen(self, files: Sequence[Path]) -> None:
-        """For another `load`. The layers were built for the first files' formats."""
+        """For another `load`, which then finds no misfit. The formats must be the first files'."""
         stored = StoredTensors(files, self.quantization)
         for rename in self.renames:
             stored.rename(*rename)
@@ -257,6 +257,8 @@ class Weights:
                     "start a new engine, or give tensors to load_weights."
                 )
         self._stored = stored
+        self._check_unwanted()
+        self.checked_names()
 
     def derive(self) -> None:
         """Make the other forms of the filled weights, such as those that a CPU is quickest with."""
@@ -307,15 +309,15 @@ class Weights:
             )
         return names
 
-    def _check_unwanted(self, names: list[str]) -> None:
+    def _check_unwanted(self) -> None:
         """What training leaves beside the model, such as a value head, changes no answer.
 
         A tensor within a part of the model was meant to, so it cannot be left out.
         """
         parts = {_part(name) for name in (*self.parameters, *self._unused)}
         leftovers = set()
-        for name in names:
-            if self.may_go_unused(name) or self._is_blank_bias(name):
+        for name in self._stored.by_name:
+            if name in self.parameters or self.may_go_unused(name) or self._is_blank_bias(name):
                 continue
             entry = self._stored.by_name[name].values
             opening = f"{entry.path.name} holds the unexpected tensor {entry.key}"
