@@ -14,8 +14,9 @@ from octavo_server.api.sending import service_of
 
 router = APIRouter(
     route_class=BodyRoute,
-    default_response_class=PlainTextResponse,
-    responses=failing(ErrorResponse, 400, 401, 403, 404, 503),
+    default_response_class=Response,  # FastAPI would describe the errors as plain text too.
+    responses=failing(ErrorResponse)
+    | {200: {"content": {"text/plain": {"schema": {"type": "string"}}}}},
 )
 
 
