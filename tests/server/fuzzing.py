@@ -5,8 +5,9 @@ import json
 import random
 import re
 from collections import Counter, defaultdict
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
+from server.busy_servers import ADAPTERS, showing
 from server.described import Description
 
 _SCHEMA = {"type": "object", "properties": {"city": {"enum": ["Oslo", 1]}}, "required": ["city"]}
@@ -16,7 +17,11 @@ _TAG = {"structures": [{"begin": "<f>", "schema": _SCHEMA, "end": "</f>"}], "tri
 _USER = {"role": "user", "content": [{"type": "text", "text": "Hello"}]}
 # Values that pass, for fields whose schema says too little to get past the first check.
 _PLAUSIBLE = {
-    "model": [None],
+    "model": [None, None, ADAPTERS[0], "x"],
+    "lora_name": ["x", "y"],
+    "method": ["reload_weights"],
+    "level": [1, 2],
+    "tags": [["weights"], ["kv_cache"], []],
     "name": ["f"],
     "messages": [
         [_USER],
@@ -32,7 +37,14 @@ _PLAUSIBLE = {
     **{name: [_SCHEMA] for name in ("schema", "parameters", "input_schema", "json", "guided_json")},
     **{name: [value] for name, value in _TAG.items()},
 }
-_FAVOURED = ("stream", "tools", "tool_choice", "prompt")
+_FAVOURED = ("stream", "tools", "tool_choice", "prompt", "model")
+_NEEDED = "input", "queries", "documents"  # The schema cannot require one of several fields.
+_PICTURED = {
+    "/v1/chat/completions": "messages",
+    "/v1/messages": "messages",
+    "/v1/responses": "input",
+}
+_TRAINERS = "/pause", "/resume", "/sleep", "/wake_up", "/reset_prefix_cache", "/collective_rpc"
 _ORDINARY = {
     "null": [None],
     "boolean": [True, False],
@@ -66,32 +78,72 @@ _DEPTHS = [40, 130, 245, 250, 330, 490, 960, 975, 990, 5000, 100_000]
 
 
 class Fuzzer:
-    def __init__(self, server, seed):
-        self._server = server
+    def __init__(self, server, seed, **plausible):
+        self._server, self._plausible = server, _PLAUSIBLE | plausible
         self._rng = random.Random(seed)
         self._description = Description(server)
         self._paths = self._description.paths
-        self._accepted = defaultdict(list)
+        self.accepted = defaultdict(list)
         self.statuses = {path: Counter() for path in self._paths}
 
-    def faults(self, num_rounds):
-        """Calls every route once a round. Yields each request that the server mishandled."""
-        for _ in range(num_rounds):
-            for template, methods in self._paths.items():
-                path = re.sub("{.*}", quote(self._rng.choice(_ORDINARY["string"])), template)
-                body = self._body(path) if "post" in methods else None
-                content = None if body is None else self._encode(body)
-                status, answer = self._server.call(path, content)
-                self.statuses[template][status] += 1
-                misfit = self._description.misfit(template, status, answer)
-                if fault := _fault(body, status, answer) or misfit:
-                    yield path, body, status, fault
-                elif body and status == 200:
-                    self._accepted[path].append(body)
+    def faults(self, num_rounds, paths=None):
+        """Calls each route once a round. Yields each request that the server mishandled."""
+        paths = paths or [each for each in self._paths if each not in _TRAINERS]
+        for number in range(num_rounds):
+            for template in paths:
+                yield from self._call(template)
+            if number % 4 == 3:
+                yield from self._train_beside([each for each in paths if self._may_repeat(each)])
+
+    def _may_repeat(self, path):
+        """A race between two changes of an adapter would make each run differ."""
+        return self.accepted[path] and "lora" not in path
+
+    def _train_beside(self, paths):
+        """Makes a trainer's calls in any order while requests are open, and then undoes them."""
+        server = self._server
+        bodies = {path: self._rng.choice(self.accepted[path]) for path in paths}
+        open_ = {path: server.send(path, _written(body)) for path, body in bodies.items()}
+        for template in self._rng.choices(_TRAINERS, k=8):
+            yield from self._call(template)
+        for path in ("/wake_up", "/collective_rpc", "/resume"):
+            assert server.call(path, {"method": "reload_weights"})[0] == 200
+        for path, connection in open_.items():
+            response = connection.getresponse()
+            status, answer = response.status, server.read(response)
+            connection.close()
+            if not (status == 503 and re.search("asleep|lacks the|by a pause", str(answer))):
+                yield from self._judge(path, path, bodies[path], status, answer)
+
+    def _call(self, template):
+        [(method, operation)] = self._paths[template].items()
+        path = re.sub("{.*}", quote(self._rng.choice(_ORDINARY["string"])), template)
+        body = self._body(path) if "requestBody" in operation else None
+        content = self._encode(body or {}) if method == "post" else None
+        status, answer = self._server.call(path := path + self._query(operation), content)
+        self.statuses[template][status] += 1
+        yield from (faults := [*self._judge(template, path, body, status, answer)])
+        if body and status == 200 and not faults:
+            self.accepted[template].append(body)
+
+    def _judge(self, template, path, body, status, answer):
+        misfit = self._description.misfit(template, status, answer)
+        if fault := _fault(body, status, answer) or misfit:
+            yield path, body, status, fault
+
+    def _query(self, operation):
+        query = {
+            each["name"]: self._valid(each["schema"], each["name"])
+            for each in operation.get("parameters", ())
+            if each["in"] == "query" and self._rng.random() < 0.7
+        }
+        if query and self._rng.random() < 0.2:
+            self._spoil(query)
+        return f"?{urlencode(query, doseq=True, errors='surrogatepass')}" if query else ""
 
     def _body(self, path):
         """Mostly builds on one that was accepted, as few fresh ones get past every check."""
-        rng, accepted = self._rng, self._accepted[path]
+        rng, accepted = self._rng, self.accepted[path]
         schema = self._description.body(path)
         fields = schema["properties"]
         if accepted and rng.random() < 0.8:
@@ -100,14 +152,16 @@ class Fuzzer:
             body = {name: self._valid(fields[name], name) for name in schema.get("required", [])}
         names = rng.choices(list(fields), k=rng.randint(1, 2))
         names += [name for name in _FAVOURED if name in fields and rng.random() < 0.15]
+        names += [] if accepted else [name for name in _NEEDED if name in fields]
         body |= {name: self._valid(fields[name], name) for name in names}
+        if path in _PICTURED and rng.random() < 0.2:
+            body[_PICTURED[path]] = [copy.deepcopy(showing(path, rng.randrange(2)))]
         if rng.random() < 0.4:
             self._spoil(body)
         return body
 
     def _encode(self, body):
-        # `json` could not write the deep values itself.
-        content = re.sub(r'"nested (\d+) (\w+)"', _nested, json.dumps(body)).encode()
+        content = _written(body)
         if self._rng.random() < 0.03:
             at = self._rng.randrange(len(content))
             return content[:at] + self._rng.choice([b"", b"\xff" + content[at:]])
@@ -115,8 +169,8 @@ class Fuzzer:
 
     def _valid(self, schema, name=None):
         rng = self._rng
-        if name in _PLAUSIBLE and rng.random() < 0.8:
-            return copy.deepcopy(rng.choice(_PLAUSIBLE[name]))
+        if name in self._plausible and rng.random() < 0.8:
+            return copy.deepcopy(rng.choice(self._plausible[name]))
         schema = self._description.resolve(schema) if isinstance(schema, dict) else {}
         if options := schema.get("anyOf") or schema.get("oneOf"):
             return self._valid(rng.choice([each for each in options if each.get("type") != "null"]))
@@ -153,6 +207,11 @@ def _places(value):
         for key in value if isinstance(value, dict) else range(len(value)):
             yield value, key
             yield from _places(value[key])
+
+
+def _written(body):
+    """`json` could not write the deep values itself."""
+    return re.sub(r'"nested (\d+) (\w+)"', _nested, json.dumps(body)).encode()
 
 
 def _nested(match):
