@@ -11,7 +11,7 @@ from octavo_kernels import Quantized
 
 # transformers stacks a layer's experts, which most checkpoints store one by one.
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj")
-_EXPERT_PARTS = {
+_EXPERT_PARTS: dict[str, list[tuple[str, ...]]] = {
     "gate_up": [("gate_proj", "up_proj"), ("w1", "w3")],
     "up": [("up_proj",)],
     "down": [("down_proj",), ("w2",)],
@@ -38,10 +38,8 @@ def _pieces(weights: Weights, name: str, tensor: Tensor) -> Iterator[tuple[str, 
     if name not in known and (match := _STACKED.fullmatch(name)) and tensor.ndim == 3:
         for parts in _EXPERT_PARTS[match[2]]:
             keys = [f"{match[1]}.{{}}.{part}.weight" for part in parts]
-            if (
-                keys[0].format(len(tensor) - 1) in known
-                and keys[0].format(len(tensor)) not in known
-            ):
+            last, beyond = (keys[0].format(len(tensor) + step) for step in (-1, 0))
+            if last in known and beyond not in known:
                 for index, expert in enumerate(tensor):
                     values = expert.tensor_split(len(keys))
                     yield from zip((key.format(index) for key in keys), values, strict=True)
