@@ -13,7 +13,7 @@ from typing import Any
 
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat.fitting import Render
-from octavo.frontend.chat.fitting.draft import Draft, Message
+from octavo.frontend.chat.fitting.template_inputs import Message, TemplateInputs
 from octavo.frontend.images.layouts import Layout
 from octavo.frontend.images.prompts import Picture
 
@@ -42,23 +42,25 @@ class Pictures:
                 raise InvalidRequest(f"{param} must hold a URL or a Pillow image.", param)
         return f"{_OPEN}{len(self._given) - 1}{_CLOSE}"
 
-    def render(self, draft: Draft, render: Render) -> str:
+    def render(self, inputs: TemplateInputs, render: Render) -> str:
         """Lets the template place as many pictures as it can, and marks where it put them.
 
         Templates move, number or frame the parts that they know. Many know none in a tool's result
         or the system message, and there the mark stays in the text.
         """
-        holding = {each["role"] for each in draft.messages if _has_marks(each)}
+        holding = {each["role"] for each in inputs.messages if _has_marks(each)}
         if not holding:
-            return render(draft)
+            return render(inputs)
         arrange = _marks_first if self._layout.leads else _without_breaks
-        messages = [arrange(each) for each in draft.messages]
-        draft = replace(draft, messages=self._as_text(messages), tools=self._as_text(draft.tools))
+        messages = [arrange(each) for each in inputs.messages]
+        inputs = replace(
+            inputs, messages=self._as_text(messages), tools=self._as_text(inputs.tools)
+        )
         choices = holding, holding & {"user", "tool"}, holding & {"user"}
         for roles in dict.fromkeys(map(frozenset, filter(None, choices))):
             with suppress(Exception):  # a template is a program, and may raise anything
-                return self._render_parts(draft, render, roles)
-        return render(draft)
+                return self._render_parts(inputs, render, roles)
+        return render(inputs)
 
     def take(self, prompt: str) -> tuple[str, list[Picture]]:
         """The prompt with a placeholder for each mark, and the pictures in that order."""
@@ -66,15 +68,15 @@ class Pictures:
         pictures = [self._given[int(number)] for number in pieces[1::2]]
         return self._framed.join(self._as_text(pieces[::2])), pictures
 
-    def _render_parts(self, draft: Draft, render: Render, roles: frozenset[str]) -> str:
+    def _render_parts(self, inputs: TemplateInputs, render: Render, roles: frozenset[str]) -> str:
         """Raises unless the template writes one placeholder for each picture in those roles."""
         messages, marks = [], []
-        for message in draft.messages:
+        for message in inputs.messages:
             if message["role"] in roles and _has_marks(message):
                 marks += [found[0] for found in _MARK.finditer(message["content"])]
                 message = message | {"content": _parts(message["content"])}
             messages.append(message)
-        first, *rest = render(replace(draft, messages=messages)).split(self._framed)
+        first, *rest = render(replace(inputs, messages=messages)).split(self._framed)
         return first + "".join(mark + text for mark, text in zip(marks, rest, strict=True))
 
     def _as_text(self, value: Any) -> Any:

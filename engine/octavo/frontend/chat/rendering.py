@@ -13,7 +13,7 @@ from typing import Any, cast
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat.call_formats import call_writer
 from octavo.frontend.chat.fitting import dialects, render_whole
-from octavo.frontend.chat.fitting.draft import Draft, joined
+from octavo.frontend.chat.fitting.template_inputs import TemplateInputs, joined
 from octavo.frontend.chat.pictures import Pictures, is_picture
 from octavo.frontend.images.refusal import image_refusal
 from octavo.frontend.tokenizer import REPLACEMENT, Tokenizer
@@ -82,7 +82,7 @@ def render_chat(
         _for_template(message, f"messages[{index}]", "developer" in template, pictures)
         for index, message in enumerate(conversation.messages)
     ]
-    draft = Draft(
+    inputs = TemplateInputs(
         messages=messages,
         tools=list(conversation.tools or ()),
         documents=conversation.documents or [],
@@ -94,26 +94,26 @@ def render_chat(
 
     needs_parts = "image" in template and _reads_only_parts(weakref.ref(tokenizer), template)
 
-    def fill(draft: Draft) -> str:
+    def fill(inputs: TemplateInputs) -> str:
         prompt = apply(
-            list(map(_in_parts, draft.messages)) if needs_parts else draft.messages,
-            tools=draft.tools or None,
-            documents=draft.documents or None,
+            list(map(_in_parts, inputs.messages)) if needs_parts else inputs.messages,
+            tools=inputs.tools or None,
+            documents=inputs.documents or None,
             chat_template=template,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             tokenize=False,
-            **draft.variables,
+            **inputs.variables,
         )
         return dialects.finish(prompt, template)
 
-    def render(draft: Draft) -> str:
-        draft = dialects.adapt(draft, template)
-        return pictures.render(draft, fill) if pictures else fill(draft)
+    def render(inputs: TemplateInputs) -> str:
+        inputs = dialects.adapt(inputs, template)
+        return pictures.render(inputs, fill) if pictures else fill(inputs)
 
     try:
         # A client that cuts a text by UTF-16 units can leave half a character in its history.
-        return _SURROGATE.sub(REPLACEMENT, render_whole(draft, render))
+        return _SURROGATE.sub(REPLACEMENT, render_whole(inputs, render))
     except InvalidRequest:
         raise
     except Exception as error:  # a template is a program, and may raise anything on odd messages

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from octavo.frontend.parsing.answer import Answer
 from octavo.frontend.parsing.json_reading import read_string, read_value, skip_value
+from octavo.frontend.parsing.parsed_answer import ParsedAnswer
 from octavo.frontend.parsing.scanner import SPACE, Reading, Scanner
 from octavo.frontend.parsing.tools import Tool
 
@@ -16,7 +16,7 @@ class CallReader:
     """Text is recorded from a call's first marker, to become content if no call comes of it."""
 
     scanner: Scanner
-    answer: Answer
+    answer: ParsedAnswer
     tools: Mapping[str, Tool]
 
     def read_content_and_calls(

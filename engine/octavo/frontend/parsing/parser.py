@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from octavo.frontend.parsing.answer import Answer
 from octavo.frontend.parsing.call_reader import CallReader
 from octavo.frontend.parsing.events import Content, Event
+from octavo.frontend.parsing.parsed_answer import ParsedAnswer
 from octavo.frontend.parsing.scanner import Reading, Scanner
 from octavo.frontend.parsing.special_tokens import SpecialTokenFilter
 from octavo.frontend.parsing.think_tags import ThinkTags
@@ -30,7 +30,7 @@ class AnswerParser:
         self._filter = SpecialTokenFilter(tuple(special_markers)) if special_markers else None
         self._is_past_markup = False
         self._scanner = Scanner()
-        self._answer = Answer(parallel)
+        self._answer = ParsedAnswer(parallel)
         reader = CallReader(self._scanner, self._answer, tools)
         self._reading = self._read(think_tags, is_thinking, read, reader)
 

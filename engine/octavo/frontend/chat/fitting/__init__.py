@@ -13,11 +13,11 @@ from itertools import count
 
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat.fitting.abridging import abridge
-from octavo.frontend.chat.fitting.draft import Draft, Message
 from octavo.frontend.chat.fitting.efforts import with_nearest_effort
 from octavo.frontend.chat.fitting.repairs import REPAIRS, Repair
+from octavo.frontend.chat.fitting.template_inputs import Message, TemplateInputs
 
-Render = Callable[[Draft], str]
+Render = Callable[[TemplateInputs], str]
 
 LONG_HISTORY = 32  # messages; beyond this, repairs are chosen on an abridged history
 
@@ -26,50 +26,50 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MARKER = re.compile(r"7301\d{9}")
 
 
-def render_whole(draft: Draft, render: Render) -> str:
+def render_whole(inputs: TemplateInputs, render: Render) -> str:
     """If no repair helps, the template has the last word: it raises, or shows what it wants to."""
-    draft = with_nearest_effort(draft, render)
-    if len(draft.messages) > LONG_HISTORY:
-        repairs, prompt = _find_repairs(replace(draft, messages=abridge(draft.messages)), render)
+    inputs = with_nearest_effort(inputs, render)
+    if len(inputs.messages) > LONG_HISTORY:
+        repairs, prompt = _find_repairs(replace(inputs, messages=abridge(inputs.messages)), render)
         if prompt is not None:
             with suppress(Exception):  # something in the part that was cut needs another repair
-                return render(_repaired(draft, repairs))
-    _, prompt = _find_repairs(draft, render)
-    return render(draft) if prompt is None else prompt
+                return render(_repaired(inputs, repairs))
+    _, prompt = _find_repairs(inputs, render)
+    return render(inputs) if prompt is None else prompt
 
 
-def _find_repairs(draft: Draft, render: Render) -> tuple[list[Repair], str | None]:
-    """The repairs that `draft` needs, and the prompt that they give, or None if none is whole."""
-    if (prompt := _attempt(draft, render)) is not None:
+def _find_repairs(inputs: TemplateInputs, render: Render) -> tuple[list[Repair], str | None]:
+    """The repairs that `inputs` need, and the prompt that they give, or None if none is whole."""
+    if (prompt := _attempt(inputs, render)) is not None:
         return [], prompt
-    _check_roles(draft, render)
+    _check_roles(inputs, render)
     # A repair is made only if all the milder ones after it are not enough without it.
     needed = []
     for index, repair in enumerate(REPAIRS):
-        changed, milder = repair(draft), REPAIRS[index + 1 :]
-        if changed != draft and _attempt(_repaired(draft, milder), render) is None:
+        changed, milder = repair(inputs), REPAIRS[index + 1 :]
+        if changed != inputs and _attempt(_repaired(inputs, milder), render) is None:
             needed.append(repair)
-            draft = changed
-    return needed, _attempt(draft, render)
+            inputs = changed
+    return needed, _attempt(inputs, render)
 
 
-def _repaired(draft: Draft, repairs: Sequence[Repair]) -> Draft:
+def _repaired(inputs: TemplateInputs, repairs: Sequence[Repair]) -> TemplateInputs:
     for repair in repairs:
-        draft = repair(draft)
-    return draft
+        inputs = repair(inputs)
+    return inputs
 
 
-def _attempt(draft: Draft, render: Render) -> str | None:
-    """The prompt, or None if the template refuses the draft or leaves something out."""
-    outline, markers = _outline(draft)
+def _attempt(inputs: TemplateInputs, render: Render) -> str | None:
+    """The prompt, or None if the template refuses the inputs or leaves something out."""
+    outline, markers = _outline(inputs)
     try:
-        return render(draft) if markers <= set(_MARKER.findall(render(outline))) else None
+        return render(inputs) if markers <= set(_MARKER.findall(render(outline))) else None
     except Exception:  # a template is a program, and may raise anything
         return None
 
 
-def _outline(draft: Draft) -> tuple[Draft, set[str]]:
-    """A draft of the same shape, with a marker in place of each thing that the model must see.
+def _outline(inputs: TemplateInputs) -> tuple[TemplateInputs, set[str]]:
+    """Inputs of the same shape, with a marker in place of each thing that the model must see.
 
     The real text could not be looked for, since templates trim and quote it, and it may occur
     twice. Reasoning has no marker: templates leave it out on purpose.
@@ -89,22 +89,22 @@ def _outline(draft: Draft) -> tuple[Draft, set[str]]:
             ]
         return message
 
-    messages = [outline(message) for message in draft.messages]
+    messages = [outline(message) for message in inputs.messages]
     tools, documents = [], []
-    if draft.tools:
+    if inputs.tools:
         schema = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}}
         function = {"name": mark(), "description": "A tool", "parameters": schema}
         tools = [{"type": "function", "function": function}]
-    if draft.documents and draft.documents[0]:
-        documents = [dict.fromkeys(draft.documents[0], mark())]
-    return replace(draft, messages=messages, tools=tools, documents=documents), markers
+    if inputs.documents and inputs.documents[0]:
+        documents = [dict.fromkeys(inputs.documents[0], mark())]
+    return replace(inputs, messages=messages, tools=tools, documents=documents), markers
 
 
-def _check_roles(draft: Draft, render: Render) -> None:
+def _check_roles(inputs: TemplateInputs, render: Render) -> None:
     """A role outside the API means what the template makes of it, so it has no repair."""
-    for role in dict.fromkeys(m["role"] for m in draft.messages if m["role"] not in _ROLES):
+    for role in dict.fromkeys(m["role"] for m in inputs.messages if m["role"] not in _ROLES):
         messages = [{"role": "user", "content": "Hello"}, {"role": role, "content": "Hello"}]
-        if _attempt(replace(draft, messages=messages, tools=[], documents=[]), render) is None:
+        if _attempt(replace(inputs, messages=messages, tools=[], documents=[]), render) is None:
             raise InvalidRequest(
                 f"The chat template has no place for the role {role!r:.100} in messages: "
                 f"use one of {', '.join(_ROLES)}.",

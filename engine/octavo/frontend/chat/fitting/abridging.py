@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
-from octavo.frontend.chat.fitting.draft import Message, rounds
+from octavo.frontend.chat.fitting.template_inputs import Message, rounds
 
 
 def abridge(messages: list[Message]) -> list[Message]:

@@ -14,17 +14,17 @@ from itertools import count
 from typing import Any
 
 from octavo.frontend.chat.call_formats import to_json
-from octavo.frontend.chat.fitting.draft import (
+from octavo.frontend.chat.fitting.repairs import Repair, one_call_per_turn
+from octavo.frontend.chat.fitting.template_inputs import (
     INSTRUCTING_ROLES,
-    Draft,
     Message,
+    TemplateInputs,
     first_turn,
     joined,
     rounds,
     split_instructions,
     with_results,
 )
-from octavo.frontend.chat.fitting.repairs import Repair, one_call_per_turn
 
 _NEAREST_HARMONY_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 _HARMONY_HEADER = re.compile(r"<\|channel\|>(analysis|final)<\|message\|>")
@@ -34,10 +34,10 @@ _HARMONY_HEADER = re.compile(r"<\|channel\|>(analysis|final)<\|message\|>")
 _COMMENTARY, _DEVELOPER = "<|channel|>commentary<|message|>", "<|start|>developer<|message|>"
 
 
-def adapt(draft: Draft, template: str) -> Draft:
+def adapt(inputs: TemplateInputs, template: str) -> TemplateInputs:
     for change in _changes_for(template):
-        draft = change(draft)
-    return draft
+        inputs = change(inputs)
+    return inputs
 
 
 def finish(prompt: str, template: str) -> str:
@@ -48,10 +48,10 @@ def finish(prompt: str, template: str) -> str:
     return prompt
 
 
-def _harmony(draft: Draft) -> Draft:
+def _harmony(inputs: TemplateInputs) -> TemplateInputs:
     """gpt-oss's template reads one system message, and one call with its result at a time."""
-    instructions, others = split_instructions(draft.messages)
-    others = one_call_per_turn(replace(draft, messages=others)).messages
+    instructions, others = split_instructions(inputs.messages)
+    others = one_call_per_turn(replace(inputs, messages=others)).messages
     answers = [
         i for i, m in enumerate(others) if m["role"] == "assistant" and "tool_calls" not in m
     ]
@@ -65,11 +65,11 @@ def _harmony(draft: Draft) -> Draft:
             messages.append({"role": "user", "content": _DEVELOPER + message["content"]})
         else:
             messages.append(message)
-    tools = [t | {"function": {"description": "", **_set(t["function"])}} for t in draft.tools]
-    variables = dict(draft.variables)
+    tools = [t | {"function": {"description": "", **_set(t["function"])}} for t in inputs.tools]
+    variables = dict(inputs.variables)
     if effort := _NEAREST_HARMONY_EFFORT.get(variables.get("reasoning_effort", "")):
         variables["reasoning_effort"] = effort
-    return replace(draft, messages=messages, tools=tools, variables=variables)
+    return replace(inputs, messages=messages, tools=tools, variables=variables)
 
 
 def _harmony_turn(message: Message, is_answered: bool) -> list[Message]:
@@ -87,10 +87,10 @@ def _harmony_turn(message: Message, is_answered: bool) -> list[Message]:
     return [call]
 
 
-def _glm4(draft: Draft) -> Draft:
+def _glm4(inputs: TemplateInputs) -> TemplateInputs:
     """Each call is a message of its own, and results have the role `observation`."""
     messages = []
-    for message, results in with_results(draft.messages):
+    for message, results in with_results(inputs.messages):
         calls = [call["function"] for call in message.get("tool_calls", [])]
         messages += [message] if message["content"] or not calls else []
         messages += [
@@ -99,20 +99,20 @@ def _glm4(draft: Draft) -> Draft:
         ]
         messages += results
     messages = [m | {"role": "observation"} if m["role"] == "tool" else m for m in messages]
-    return replace(draft, messages=messages)
+    return replace(inputs, messages=messages)
 
 
-def _deepseek(draft: Draft) -> Draft:
+def _deepseek(inputs: TemplateInputs) -> TemplateInputs:
     """Only its place tells which call a result answers, and the switch is called `thinking`."""
-    messages = [m for head, rest in with_results(draft.messages) for m in (head, *rest)]
-    return replace(draft, messages=messages, variables=_with_thinking(draft.variables))
+    messages = [m for head, rest in with_results(inputs.messages) for m in (head, *rest)]
+    return replace(inputs, messages=messages, variables=_with_thinking(inputs.variables))
 
 
-def _kimi(draft: Draft) -> Draft:
+def _kimi(inputs: TemplateInputs) -> TemplateInputs:
     """Kimi names a function only in its call's id, and copies the form of the earlier ones."""
     numbers = count()
     messages = []
-    for message, answers, others in rounds(draft.messages):
+    for message, answers, others in rounds(inputs.messages):
         calls = [
             call | {"id": f"functions.{call['function']['name']}:{next(numbers)}"}
             for call in message.get("tool_calls", [])
@@ -121,25 +121,25 @@ def _kimi(draft: Draft) -> Draft:
         pairs = zip(answers, calls, strict=True)
         messages += [result | {"tool_call_id": call["id"]} for result, call in pairs if result]
         messages += others
-    return replace(draft, messages=messages, variables=_with_thinking(draft.variables))
+    return replace(inputs, messages=messages, variables=_with_thinking(inputs.variables))
 
 
-def _with_reasoning(draft: Draft) -> Draft:
+def _with_reasoning(inputs: TemplateInputs) -> TemplateInputs:
     """K2-Horizon's template raises on an answer without reasoning, which most clients drop."""
     blank = {"reasoning_content": ""}
-    messages = [blank | m if m["role"] == "assistant" else m for m in draft.messages]
-    return replace(draft, messages=messages)
+    messages = [blank | m if m["role"] == "assistant" else m for m in inputs.messages]
+    return replace(inputs, messages=messages)
 
 
-def _phi4_mini(draft: Draft) -> Draft:
+def _phi4_mini(inputs: TemplateInputs) -> TemplateInputs:
     """The template takes the tools from the system message, as JSON text."""
-    if not draft.tools:
-        return draft
-    messages = list(draft.messages)
+    if not inputs.tools:
+        return inputs
+    messages = list(inputs.messages)
     if messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": "You are an assistant with tools."})
-    messages[0] = messages[0] | {"tools": to_json([tool["function"] for tool in draft.tools])}
-    return replace(draft, messages=messages)
+    messages[0] = messages[0] | {"tools": to_json([tool["function"] for tool in inputs.tools])}
+    return replace(inputs, messages=messages)
 
 
 def _with_thinking(variables: dict[str, Any]) -> dict[str, Any]:
@@ -148,26 +148,26 @@ def _with_thinking(variables: dict[str, Any]) -> dict[str, Any]:
     return variables
 
 
-def _arguments_as_text(draft: Draft) -> Draft:
+def _arguments_as_text(inputs: TemplateInputs) -> TemplateInputs:
     def written(call: dict[str, Any]) -> dict[str, Any]:
         function = call["function"] | {"arguments": to_json(call["function"]["arguments"])}
         return call | {"type": "function", "function": function}
 
     messages = [
         m | {"tool_calls": list(map(written, m["tool_calls"]))} if "tool_calls" in m else m
-        for m in draft.messages
+        for m in inputs.messages
     ]
-    return replace(draft, messages=messages)
+    return replace(inputs, messages=messages)
 
 
-def _qwen_query(draft: Draft) -> Draft:
+def _qwen_query(inputs: TemplateInputs) -> TemplateInputs:
     """Qwen3.5's template wants a user turn that does not look like a tool's result."""
-    texts = (m["content"].strip() for m in draft.messages if m["role"] == "user")
+    texts = (m["content"].strip() for m in inputs.messages if m["role"] == "user")
     if any(not (t.startswith("<tool_response>") and t.endswith("</tool_response>")) for t in texts):
-        return draft
-    messages = list(draft.messages)
+        return inputs
+    messages = list(inputs.messages)
     messages.insert(first_turn(messages), {"role": "user", "content": ""})
-    return replace(draft, messages=messages)
+    return replace(inputs, messages=messages)
 
 
 _DIALECTS: list[tuple[re.Pattern[str], Repair]] = [

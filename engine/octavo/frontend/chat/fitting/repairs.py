@@ -9,60 +9,60 @@ from operator import itemgetter
 from typing import Any
 
 from octavo.frontend.chat.fitting import wording
-from octavo.frontend.chat.fitting.draft import (
+from octavo.frontend.chat.fitting.template_inputs import (
     INSTRUCTING_ROLES,
-    Draft,
     Message,
+    TemplateInputs,
     first_turn,
     joined,
     rounds,
     split_instructions,
 )
 
-Repair = Callable[[Draft], Draft]
+Repair = Callable[[TemplateInputs], TemplateInputs]
 
 _MISTRAL_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 
-def documents_as_text(draft: Draft) -> Draft:
-    if not draft.documents:
-        return draft
-    return replace(_instruct(draft, wording.describe_documents(draft.documents)), documents=[])
+def documents_as_text(inputs: TemplateInputs) -> TemplateInputs:
+    if not inputs.documents:
+        return inputs
+    return replace(_instruct(inputs, wording.describe_documents(inputs.documents)), documents=[])
 
 
-def tools_as_text(draft: Draft) -> Draft:
+def tools_as_text(inputs: TemplateInputs) -> TemplateInputs:
     """Tools that may not be called are not described: the model's calls would show as content."""
-    if draft.tools and draft.may_call:
-        draft = _instruct(draft, wording.describe_tools(draft.tools, draft.write_calls))
-    return replace(draft, tools=[])
+    if inputs.tools and inputs.may_call:
+        inputs = _instruct(inputs, wording.describe_tools(inputs.tools, inputs.write_calls))
+    return replace(inputs, tools=[])
 
 
-def calls_as_text(draft: Draft) -> Draft:
+def calls_as_text(inputs: TemplateInputs) -> TemplateInputs:
     """Calls become the assistant's text, and results the user's."""
     messages = []
-    for message, answers, others in rounds(draft.messages):
+    for message, answers, others in rounds(inputs.messages):
         if calls := [call["function"] for call in message.get("tool_calls", [])]:
-            written = draft.write_calls([(call["name"], call["arguments"]) for call in calls])
+            written = inputs.write_calls([(call["name"], call["arguments"]) for call in calls])
             message = _without_calls(message) | {"content": joined([message["content"], written])}
         messages.append(_results_as_turn([message]) if message["role"] == "tool" else message)
         named = [a | {"name": c["name"]} for c, a in zip(calls, answers, strict=True) if a]
         if results := named + others:
             messages.append(_results_as_turn(results))
-    return replace(draft, messages=messages)
+    return replace(inputs, messages=messages)
 
 
-def system_as_user(draft: Draft) -> Draft:
+def system_as_user(inputs: TemplateInputs) -> TemplateInputs:
     """The instructions open the first user turn."""
-    if all(message["role"] not in INSTRUCTING_ROLES for message in draft.messages):
-        return draft
-    messages = one_system_message(draft).messages
+    if all(message["role"] not in INSTRUCTING_ROLES for message in inputs.messages):
+        return inputs
+    messages = one_system_message(inputs).messages
     if messages[0]["role"] == "system":
         opening = [messages[0] | {"role": "user"}, *messages[1:2]]
         messages = [*_merged(opening, "user"), *messages[2:]]
-    return replace(draft, messages=messages)
+    return replace(inputs, messages=messages)
 
 
-def schemas_as_text(draft: Draft) -> Draft:
+def schemas_as_text(inputs: TemplateInputs) -> TemplateInputs:
     """For templates that translate schemas, and raise on keywords that they did not expect."""
 
     def simplify(function: dict[str, Any]) -> dict[str, Any]:
@@ -80,21 +80,21 @@ def schemas_as_text(draft: Draft) -> Draft:
             },
         }
 
-    return _with_functions(draft, simplify)
+    return _with_functions(inputs, simplify)
 
 
-def one_system_message(draft: Draft) -> Draft:
+def one_system_message(inputs: TemplateInputs) -> TemplateInputs:
     """The opening instructions are merged at the front, and later ones become user turns."""
-    instructions, rest = split_instructions(draft.messages)
+    instructions, rest = split_instructions(inputs.messages)
     messages = _merged([m | {"role": "system"} for m in instructions], "system")
     messages += [m | {"role": "user"} if m["role"] in INSTRUCTING_ROLES else m for m in rest]
-    return replace(draft, messages=messages)
+    return replace(inputs, messages=messages)
 
 
-def one_result_per_call(draft: Draft) -> Draft:
+def one_result_per_call(inputs: TemplateInputs) -> TemplateInputs:
     """A call without a result gets one that says so. A result without a call is a user turn."""
     messages = []
-    for message, answers, others in rounds(_merged(draft.messages, "assistant")):
+    for message, answers, others in rounds(_merged(inputs.messages, "assistant")):
         messages.append(_results_as_turn([message]) if message["role"] == "tool" else message)
         for call, answer in zip(message.get("tool_calls", []), answers, strict=True):
             result = answer or {"role": "tool", "content": wording.NO_RESULT}
@@ -102,47 +102,47 @@ def one_result_per_call(draft: Draft) -> Draft:
             messages.append(result | link | {"name": call["function"]["name"]})
         if others:
             messages.append(_results_as_turn(others))
-    return replace(draft, messages=messages)
+    return replace(inputs, messages=messages)
 
 
-def no_empty_answers(draft: Draft) -> Draft:
+def no_empty_answers(inputs: TemplateInputs) -> TemplateInputs:
     """An answer is empty if it was cut short while the model thought."""
-    end = len(draft.messages) - draft.continues
-    kept = [m for m in draft.messages[:end] if not _is_answer(m) or m["content"].strip()]
-    return replace(draft, messages=kept + draft.messages[end:])
+    end = len(inputs.messages) - inputs.continues
+    kept = [m for m in inputs.messages[:end] if not _is_answer(m) or m["content"].strip()]
+    return replace(inputs, messages=kept + inputs.messages[end:])
 
 
-def merged_turns(draft: Draft) -> Draft:
-    return replace(draft, messages=_merged(_merged(draft.messages, "user"), "assistant"))
+def merged_turns(inputs: TemplateInputs) -> TemplateInputs:
+    return replace(inputs, messages=_merged(_merged(inputs.messages, "user"), "assistant"))
 
 
-def text_apart_from_calls(draft: Draft) -> Draft:
+def text_apart_from_calls(inputs: TemplateInputs) -> TemplateInputs:
     """For templates that show nothing but the calls of a turn that has some."""
     messages = []
-    for message in draft.messages:
+    for message in inputs.messages:
         if "tool_calls" in message and message["content"].strip():
             messages.append({"role": message["role"], "content": message["content"]})
             message = message | {"content": ""}
         messages.append(message)
-    return replace(draft, messages=messages)
+    return replace(inputs, messages=messages)
 
 
-def one_call_per_turn(draft: Draft) -> Draft:
+def one_call_per_turn(inputs: TemplateInputs) -> TemplateInputs:
     """Each call is followed by its own result."""
     messages = []
-    for message, answers, others in rounds(draft.messages):
+    for message, answers, others in rounds(inputs.messages):
         if "tool_calls" not in message:
             messages.append(message)
         for call, answer in zip(message.get("tool_calls", []), answers, strict=True):
             messages += [message | {"tool_calls": [call]}, *([answer] if answer else [])]
             message = {"role": "assistant", "content": ""}
         messages += others
-    return replace(draft, messages=messages)
+    return replace(inputs, messages=messages)
 
 
-def alternating_turns(draft: Draft) -> Draft:
+def alternating_turns(inputs: TemplateInputs) -> TemplateInputs:
     """A user opens the conversation, and the assistant speaks between results and a user."""
-    messages = list(draft.messages)
+    messages = list(inputs.messages)
     first = first_turn(messages)
     if first == len(messages) or messages[first]["role"] != "user":
         messages.insert(first, {"role": "user", "content": ""})
@@ -156,10 +156,10 @@ def alternating_turns(draft: Draft) -> Draft:
             # so the fillers must differ from each other.
             filled.append({"role": "user", "content": wording.USER_FILLER, "place": len(filled)})
         filled.append(message)
-    return replace(draft, messages=filled)
+    return replace(inputs, messages=filled)
 
 
-def nine_character_ids(draft: Draft) -> Draft:
+def nine_character_ids(inputs: TemplateInputs) -> TemplateInputs:
     """Mistral's templates take no others. An id is hashed, so it is the same on every turn."""
 
     def shorten(call_id: str) -> str:
@@ -168,7 +168,7 @@ def nine_character_ids(draft: Draft) -> Draft:
         return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]
 
     messages: list[Message] = []
-    for message, answers, others in rounds(draft.messages):
+    for message, answers, others in rounds(inputs.messages):
         if message["role"] == "tool":
             others = [message]
         elif calls := message.get("tool_calls"):
@@ -179,10 +179,10 @@ def nine_character_ids(draft: Draft) -> Draft:
         else:
             messages.append(message)
         messages += [m | {"tool_call_id": shorten(m.get("tool_call_id", ""))} for m in others]
-    return replace(draft, messages=messages)
+    return replace(inputs, messages=messages)
 
 
-def complete_tools(draft: Draft) -> Draft:
+def complete_tools(inputs: TemplateInputs) -> TemplateInputs:
     """The API lets a tool go without a description or parameters."""
 
     def complete(function: dict[str, Any]) -> dict[str, Any]:
@@ -191,7 +191,7 @@ def complete_tools(draft: Draft) -> Draft:
             schema = {"type": "object", "properties": {}} | schema
         return function | {"description": function.get("description") or "", "parameters": schema}
 
-    return _with_functions(draft, complete)
+    return _with_functions(inputs, complete)
 
 
 # They are made in this order, which runs from the one that takes a model furthest from what it
@@ -214,12 +214,12 @@ REPAIRS: tuple[Repair, ...] = (
 )
 
 
-def _instruct(draft: Draft, text: str) -> Draft:
+def _instruct(inputs: TemplateInputs, text: str) -> TemplateInputs:
     """Adds `text` to the first message if that holds instructions, and otherwise before it."""
-    first, *rest = draft.messages
+    first, *rest = inputs.messages
     if first["role"] not in INSTRUCTING_ROLES:
-        first, rest = {"role": "system", "content": ""}, draft.messages
-    return replace(draft, messages=[first | {"content": joined([first["content"], text])}, *rest])
+        first, rest = {"role": "system", "content": ""}, inputs.messages
+    return replace(inputs, messages=[first | {"content": joined([first["content"], text])}, *rest])
 
 
 def _merged(messages: list[Message], role: str) -> list[Message]:
@@ -252,14 +252,16 @@ def _is_answer(message: Message) -> bool:
     return message["role"] == "assistant" and "tool_calls" not in message
 
 
-def _with_functions(draft: Draft, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Draft:
+def _with_functions(
+    inputs: TemplateInputs, change: Callable[[dict[str, Any]], dict[str, Any]]
+) -> TemplateInputs:
     tools = [
         tool | {"function": change(tool["function"])}
         if isinstance(tool.get("function"), dict)
         else tool
-        for tool in draft.tools
+        for tool in inputs.tools
     ]
-    return replace(draft, tools=tools)
+    return replace(inputs, tools=tools)
 
 
 def _plain_schema(schema: Any) -> dict[str, Any]:

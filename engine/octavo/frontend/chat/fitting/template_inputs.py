@@ -15,7 +15,7 @@ INSTRUCTING_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
-class Draft:
+class TemplateInputs:
     """Its parts may be the caller's own, so they are copied and never changed in place."""
 
     messages: list[Message]

@@ -10,7 +10,7 @@ _ID_LENGTH = 9
 _ID_ALPHABET = string.ascii_letters + string.digits
 
 
-class Answer:
+class ParsedAnswer:
     def __init__(self, parallel: bool) -> None:
         self.num_calls = 0
         self.is_cut_short = False
