@@ -1,5 +1,6 @@
 """The parts of `octavo cluster` that need no Ray."""
 
+import asyncio
 import json
 import os
 import random
@@ -13,6 +14,7 @@ import pytest
 from octavo.dispatch.placement import MAX_KEYS, Placement
 from octavo.errors import StartupError
 from octavo_server.cli import main, parse_args
+from octavo_server.cluster.batches import in_batches
 from octavo_server.cluster.flags import read_args, read_mapping
 from octavo_server.cluster.local_ray import start_local_ray
 from octavo_server.cluster.prefixes import prefix_keys
@@ -155,6 +157,8 @@ def test_mistakes_are_named_before_ray_starts(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(SystemExit, match="--num-replicas must be at least 1"):
         main(["cluster", "m", "--num-replicas=0"])
+    with pytest.raises(SystemExit, match="give --num-replicas in place of"):
+        main(["cluster", "m", "-dp=2"])
     with pytest.raises(SystemExit, match="needs Ray: pip install"):
         main(["cluster", "m"])
 
@@ -175,3 +179,33 @@ def test_claude_codes_billing_line_changes_no_key():
         return chat_keys(text(1), system=[{"type": "text", "text": line}, {"text": text(2)}])
 
     assert keys(1) == keys(22) != []
+
+
+@pytest.mark.parametrize("pause_s", [3600, 0])
+def test_headers_wait_only_so_long_for_the_first_token_and_later_ones_gather(pause_s):
+    start, heard = {"type": "http.response.start"}, asyncio.Event()
+
+    def body(text, more_body=True):
+        return {"type": "http.response.body", "body": text, "more_body": more_body}
+
+    async def app(send):
+        await send(start)
+        await (asyncio.sleep(0.01) if pause_s else heard.wait())
+        heard.clear()
+        await send(body(b"a"))
+        await heard.wait()
+        for message in (body(b"b"), body(b"c"), body(b"", more_body=False)):
+            await send(message)
+            if pause_s:
+                await asyncio.sleep(0.01)
+
+    async def read():
+        outgoing, batches = asyncio.Queue(), []
+        running = asyncio.create_task(app(outgoing.put))
+        async for batch in in_batches(outgoing, running, lambda: pause_s):
+            batches.append(batch)
+            heard.set()
+        return batches
+
+    first = [[start, body(b"a")]] if pause_s else [[start], [body(b"a")]]
+    assert asyncio.run(read()) == [*first, [body(b"bc", more_body=False)]]

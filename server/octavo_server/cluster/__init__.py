@@ -8,6 +8,7 @@ proxy        gives Ray's HTTP proxy the connections of `octavo serve`
 application  the two deployments, and what they ask of Ray
 ingress      guards the API, and passes each request to a replica
 replica      the ordinary app and engine process, inside an actor
+batches      gathers its answers into few messages
 router       tells Ray what the engine package's `Placement` decides
 prefixes     its keys, from a request's JSON
 """

@@ -10,6 +10,7 @@ from ray.serve.config import RequestRouterConfig
 from octavo.options import EngineOptions
 from octavo_server.cluster.flags import read_mapping
 from octavo_server.cluster.ingress import Ingress
+from octavo_server.cluster.local_ray import ONE_LOOP
 from octavo_server.cluster.replica import Replica
 from octavo_server.cluster.router import PrefixRouter
 from octavo_server.settings import Settings
@@ -31,10 +32,11 @@ def bind(options: EngineOptions, settings: Settings, num_replicas: int) -> serve
         "health_check_timeout_s": settings.engine_timeout,
         "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
     }
+    actor = {"runtime_env": {"env_vars": ONE_LOOP}}
     replicas = serve.deployment(
         Replica,
         num_replicas=num_replicas,
-        ray_actor_options=resources_of_replica(options),
+        ray_actor_options=actor | resources_of_replica(options),
         # Ray's default of 5 would starve the batch.
         max_ongoing_requests=settings.max_num_queued_reqs + _ROOM_FOR_REFUSALS,
         max_queued_requests=settings.max_num_queued_reqs,  # wait here while no replica runs
@@ -44,7 +46,7 @@ def bind(options: EngineOptions, settings: Settings, num_replicas: int) -> serve
     )
     ingress = serve.deployment(
         Ingress,
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options=actor | {"num_cpus": 0},
         max_ongoing_requests=_MOST_AT_AN_INGRESS,
         **shared,
     )

@@ -21,6 +21,12 @@ _FOR_A_BUSY_MACHINE = {
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
 }
+# By default a request and each message of its answer cross between three threads of an actor.
+# Octavo's code never blocks the loop, so it needs none of them.
+ONE_LOOP = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+}
 _PROXY = {
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": (
         "octavo_server.cluster.proxy.use_octavo_connections"
@@ -35,6 +41,8 @@ def start_local_ray(num_cpus: int) -> str:
 
     check_ray()
     leave_out_dashboard()
+    # This is for the proxy. Our own process has no loop, and `check_ray` has read its settings.
+    os.environ.update(ONE_LOOP | os.environ)
     try:
         context = ray.init(
             address="local",

@@ -14,6 +14,7 @@ from starlette.types import Message
 from octavo.logs import log_to_stderr, logger
 from octavo.options import EngineOptions
 from octavo.process.replicas import Replicas
+from octavo_server.cluster.batches import in_batches
 from octavo_server.cluster.ray_patches import keep_actor_on_loopback
 from octavo_server.commands.serve import keep_front_end_light
 from octavo_server.settings import Settings
@@ -64,18 +65,10 @@ class Replica:
         incoming.put_nowait({"type": "http.request", "body": call.body})
         outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
         answering = asyncio.create_task(self._app(call.scope, incoming.get, outgoing.put))
-        answering.add_done_callback(lambda _: outgoing.put_nowait(None))
         self._num_calls += 1
         try:
-            while True:
-                batch = [await outgoing.get()]
-                batch += (outgoing.get_nowait() for _ in range(outgoing.qsize()))
-                if messages := [message for message in batch if message]:
-                    yield messages
-                if batch[-1] is None:
-                    break
-                if messages[-1].get("body"):  # the first token is never held back
-                    await asyncio.wait([answering], timeout=self._pause_s())
+            async for messages in in_batches(outgoing, answering, self._pause_s):
+                yield messages
             if error := answering.exception():  # the app has answered with a 500
                 logger.error("A request failed", exc_info=error)
         finally:
