@@ -13,7 +13,7 @@ import openai
 import psutil
 import pytest
 
-from server.serving import FAULTS, SMALL, Server, has_ended, wait_for
+from server.serving import FAULTS, SMALL, Server, bulky, has_ended, wait_for
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
 
@@ -56,7 +56,7 @@ def cluster(model_folder, tmp_path_factory):
     flags = [
         f"--config={config}",
         "--device=cpu",
-        "--engine-timeout=30",
+        "--engine-timeout=10",
         "--root-path=/llm",
         *SMALL,
     ]
@@ -87,10 +87,19 @@ def test_the_api_is_the_one_of_a_single_server(cluster, server):
         ("/v1/responses", {"input": 5}),
         ("/v1/completions", b"{"),
         ("/tokenize", {"prompt": "a " * 100_000}),
+        ("/v1/embeddings", {"input": "a"}),
         ("/v1/completions", None),
         *((path, None) for path in ("/", "/health", "/version", "/missing")),
     ]:
         assert answer(cluster, path, body) == answer(server, path, body), path
+
+
+def test_an_answer_of_several_chunks_arrives_whole(cluster):
+    status, answer = cluster.call("/v1/completions", bulky(3))
+    assert (status, [len(each["prompt_logprobs"]) for each in answer["choices"]]) == (
+        200,
+        [590] * 3,
+    )
 
 
 def test_the_ingress_guards(cluster):
