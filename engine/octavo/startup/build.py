@@ -187,7 +187,7 @@ def _load(
             if options.load_format == "dummy":
                 weights.fill_randomly(options.seed or 0)
             else:
-                load_with_progress(weights)
+                load_with_progress(weights, options)
 
     if (device := runner.cache.config.device).type == "cuda":
         warm_up = WarmUp(runner, drafts)

@@ -115,7 +115,7 @@ def _fill(weights: Weights, options: EngineOptions) -> None:
     if options.load_format == "dummy":
         weights.fill_randomly(options.seed or 0)
     else:
-        load_with_progress(weights)
+        load_with_progress(weights, options)
 
 
 def _made_up_step(num_tokens: int, longest: int) -> list[EngineRequest]:
