@@ -61,7 +61,8 @@ def prompt_logprobs_by_id(
     prompt: Sequence[int], found: list[TokenLogprobs], tokenizer: Tokenizer | None
 ) -> Iterator[dict[int, Logprob] | None]:
     yield None
-    for token, each in zip(prompt[1:], found, strict=True):
+    # Nothing has been found for a request that a pause ended before its first token.
+    for token, each in zip(prompt[1:] if found else (), found, strict=True):
         yield logprobs_by_id(token, each, tokenizer)
 
 

@@ -141,10 +141,11 @@ def test_a_pause_ends_every_protocols_answers_and_holds_new_requests(trainers):
     client = trainers.client
     other = anthropic.Anthropic(base_url=trainers.url[:-3], api_key="k", max_retries=0)
     options = {"model": "m", "extra_body": ENDLESS}
+    scored = options | {"extra_body": ENDLESS | {"prompt_logprobs": 1}}
     requests = [
         lambda: client.chat.completions.create(messages=HELLO, n=3, **options).choices[2],
         lambda: [*client.chat.completions.create(messages=HELLO, stream=True, **options)][-1],
-        lambda: client.completions.create(prompt="A b", echo=True, logprobs=1, n=2, **options),
+        lambda: client.completions.create(prompt="A b", echo=True, logprobs=1, n=2, **scored),
         lambda: client.responses.create(model="m", input="Hello").status,
         lambda: other.messages.create(model="m", messages=HELLO, max_tokens=9).stop_reason,
     ]
@@ -161,6 +162,7 @@ def test_a_pause_ends_every_protocols_answers_and_holds_new_requests(trainers):
         "max_tokens",
     )
     assert {each.finish_reason for each in (chat, *chunk.choices, *echoed.choices)} == {"abort"}
+    assert echoed.choices[1].prompt_logprobs == [None]
 
     held = trainers.send("/v1/completions", {"prompt": [5], "max_tokens": 1})
     assert trainers.call("/is_paused")[1] == {"is_paused": True}
