@@ -29,7 +29,8 @@ _SAMPLING = [
     {"min_tokens": 1, "bad_words": ["fox"]},
     {"stop": ["e", "the"], "priority": 1},
 ]
-_EXTRAS = [{"n": 2}, {"logprobs": 3}, {"echo": True, "logprobs": 1}, {"cache_salt": "s"}, {}, {}]
+_SCORED = {"echo": True, "logprobs": 1, "prompt_logprobs": 1}
+_EXTRAS = [{"n": 2}, {"logprobs": 3}, _SCORED, {"cache_salt": "s"}, {}, {}]
 # Its choices outgrow the pool, so that preemption does not depend on the clients' timing.
 _CROWD = {"prompt": [5], "n": 12, "max_tokens": 60, "ignore_eos": True}
 _BAD = [
@@ -76,6 +77,8 @@ class Soak:
         self._vocabulary = [each for each in range(512) if each != busy.judge.image_token]
         for name in (ADAPTERS[1], _CHANGING):
             assert busy.generator.call(*self._loading(name, ADAPTERS[1]))[0] == 200
+        for index in range(len(PICTURES)):  # New ones that came together would start processes.
+            assert busy.generator.call(CHAT, {"messages": [showing(CHAT, index)]})[0] == 200
 
     def wave(self, num_requests, overloads):
         """Raises at the first answer that is wrong, or that does not come."""

@@ -27,21 +27,16 @@ def is_idle(server):
     return not any(map(server.metric, GAUGES))
 
 
-def count_files(process):
-    """Without the socket to each process for images, of which more start under load."""
-    return process.num_fds() - len(process.children())
-
-
 def test_mixed_traffic_leaves_nothing_behind(busy):
     servers = generator, _ = busy.generator, busy.embedder
     front_ends = [psutil.Process(each.process.pid) for each in servers]
     processes = [x for each in front_ends for x in (each, *each.children())]
     soak, memory = Soak(busy, seed=0), []
-    num_files = {each: count_files(each) for each in processes}
+    num_files = {each: each.num_fds() for each in processes}
     for wave in range(NUM_WAVES):
         soak.wave(NUM_REQUESTS // NUM_WAVES, overloads=wave % 4 == 0)
         wait_for(lambda: all(map(is_idle, servers)))
-        wait_for(lambda: all(count_files(each) <= count for each, count in num_files.items()))
+        wait_for(lambda: all(each.num_fds() <= count for each, count in num_files.items()))
         # Sleep trims the heap, so sizes can be compared only just after one.
         assert all(x.call(path, b"")[0] == 200 for x in servers for path in ("/sleep", "/wake_up"))
         memory.append([round(each.memory_info().rss / 2**20, 1) for each in processes])
