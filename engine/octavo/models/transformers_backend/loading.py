@@ -35,7 +35,7 @@ def read_classes(fields: Fields) -> tuple[Any, Any]:
     if config_class not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise Unsupported(f"{model_type} is not a causal language model there")
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
-    known = {name.lower() for name in dir(transformers)}
+    known = {name.lower() for name in transformers.__all__}  # `dir` takes quadratic time
     for name in fields.get("architectures") or ():
         if str(name).lower() not in known:
             raise Unsupported(
