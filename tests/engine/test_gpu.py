@@ -116,7 +116,7 @@ def test_as_close_to_float32_as_transformers_is(case, engine, oracles, name, mon
 
 
 def test_as_close_with_drafts(case, model, engine, oracles):
-    batches = [prompts("one row")[:1], *map(prompts, ["few rows", "many rows", "shared prefix"])]
+    batches = map(prompts, ["one row", "few rows", "many rows", "shared prefix"])
     ids = itertools.count()
     batches = [
         [
@@ -129,8 +129,9 @@ def test_as_close_with_drafts(case, model, engine, oracles):
     with guessing([spec for specs in batches for spec in specs], plain) as options:
         speculating = start_poisoned(case, model, **options)
     for specs in batches:
+        parts = [[spec] for spec in specs] if specs is batches[0] else [specs]
         with nothing_compiled_or_awaited():
-            answers = run(speculating, specs)
+            answers = {key: each for part in parts for key, each in run(speculating, part).items()}
         check_closeness(case, oracles, specs, answers)
     assert min(num_accepted(speculating)) > 50
 

@@ -159,7 +159,7 @@ def test_nccl_is_captured_replayed_and_let_go(tmp_path, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(world.group, "sum", None)  # from here on, only the graphs may sum
+    monkeypatch.setattr(world.group, "all_reduce", None)  # from here on, only the graphs may sum
     for specs in batches():
         assert distance(specs) < 0.01
     world.factor.zero_()

@@ -250,12 +250,13 @@ def test_longrope_ends_the_context_at_its_trained_length(olmo):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("model_type", "is_captured"), [("olmo3", True), ("olmoe", False)])
 def test_on_a_gpu(model_type, is_captured, tmp_path):
-    save_tiny(model_type, tmp_path)
+    # Each token takes all experts, or rounding would send a few to other ones.
+    every_expert = {"num_experts": 4, "num_experts_per_tok": 4} if "moe" in model_type else {}
+    save_tiny(model_type, tmp_path, **every_expert)
     engine = start(tmp_path, device="cuda", dtype="float16")
     assert bool(engine._executor.graphs._graphs) == is_captured
     if is_captured:
         with nothing_compiled_or_awaited():
             assert len(greedy(engine)) == 8
     plain = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
-    # In 16 bits a token may go to other experts.
-    assert worst_error(engine, plain) < (0.05 if is_captured else 0.5)
+    assert worst_error(engine, plain) < 0.05
