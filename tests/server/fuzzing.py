@@ -17,7 +17,7 @@ _TAG = {"structures": [{"begin": "<f>", "schema": _SCHEMA, "end": "</f>"}], "tri
 _USER = {"role": "user", "content": [{"type": "text", "text": "Hello"}]}
 # Values that pass, for fields whose schema says too little to get past the first check.
 _PLAUSIBLE = {
-    "model": [None, None, ADAPTERS[0], "x"],
+    "model": [None, ADAPTERS[0], ADAPTERS[0], "x"],
     "lora_name": ["x", "y"],
     "method": ["reload_weights"],
     "level": [1, 2],
@@ -38,7 +38,8 @@ _PLAUSIBLE = {
     **{name: [value] for name, value in _TAG.items()},
 }
 _FAVOURED = ("stream", "tools", "tool_choice", "prompt", "model")
-_NEEDED = "input", "queries", "documents"  # The schema cannot require one of several fields.
+# For a route's first bodies. The schema cannot require one of several fields.
+_NEEDED = "input", "queries", "documents", "model"
 _PICTURED = {
     "/v1/chat/completions": "messages",
     "/v1/messages": "messages",
