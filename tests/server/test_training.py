@@ -141,7 +141,7 @@ def test_a_pause_ends_every_protocols_answers_and_holds_new_requests(trainers):
     client = trainers.client
     other = anthropic.Anthropic(base_url=trainers.url[:-3], api_key="k", max_retries=0)
     options = {"model": "m", "extra_body": ENDLESS}
-    scored = options | {"extra_body": ENDLESS | {"prompt_logprobs": 1}}
+    scored = options | {"extra_body": ENDLESS | {"prompt_logprobs": 1, "priority": 1}}
     requests = [
         lambda: client.chat.completions.create(messages=HELLO, n=3, **options).choices[2],
         lambda: [*client.chat.completions.create(messages=HELLO, stream=True, **options)][-1],
