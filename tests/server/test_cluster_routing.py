@@ -159,7 +159,7 @@ def test_mistakes_are_named_before_ray_starts(monkeypatch):
         main(["cluster", "m", "--num-replicas=0"])
     with pytest.raises(SystemExit, match="give --num-replicas in place of"):
         main(["cluster", "m", "-dp=2"])
-    with pytest.raises(SystemExit, match="needs Ray: pip install"):
+    with pytest.raises(SystemExit, match=r"needs Ray: pip install 'ray\[serve\]~="):
         main(["cluster", "m"])
 
 

@@ -201,6 +201,12 @@ def test_a_slip_in_the_tls_flags_stops_the_start(tmp_path):
         cluster_flags.read_args(parse_args(["cluster", "m", *good.split()]))
 
 
+def test_traces_without_opentelemetry_name_the_packages(monkeypatch):
+    monkeypatch.setattr("octavo_server.tracing.exporter.find_spec", lambda name: None)
+    with pytest.raises(StartupError, match="pip install opentelemetry-sdk opentelemetry-exporter"):
+        read("--otlp-traces-endpoint http://127.0.0.1:4318")
+
+
 def test_a_protocol_for_traces_that_is_unknown(monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "http/json")
     with pytest.raises(StartupError, match="cannot be sent by 'http/json'"):

@@ -16,6 +16,7 @@ from octavo.logs import log_to_stderr, logger
 from octavo.options import EngineOptions
 from octavo_server.cluster.flags import read_args
 from octavo_server.cluster.local_ray import start_local_ray
+from octavo_server.cluster.ray_patches import TESTED_VERSION
 from octavo_server.commands.serve import listen
 from octavo_server.settings import Settings
 
@@ -40,7 +41,9 @@ def run(args: argparse.Namespace) -> None:
     log_to_stderr()
     options, settings, num_replicas = read_args(args)
     if importlib.util.find_spec("ray") is None:
-        raise StartupError("octavo cluster needs Ray: pip install '.[ray]'")
+        raise StartupError(
+            f"octavo cluster needs Ray: pip install 'ray[serve]~={TESTED_VERSION}.0'"
+        )
     if args.ray_address:
         _connect(args.ray_address)
         _deploy(options, settings, num_replicas, args.host, args.port)

@@ -26,7 +26,10 @@ def check_exporter(endpoint: str) -> None:
     except ModuleNotFoundError:
         is_installed = False
     if not is_installed:
-        raise StartupError("--otlp-traces-endpoint needs OpenTelemetry: pip install '.[otel]'")
+        raise StartupError(
+            "--otlp-traces-endpoint needs OpenTelemetry: "
+            "pip install opentelemetry-sdk opentelemetry-exporter-otlp"
+        )
 
 
 def make_exporter(endpoint: str) -> "SpanExporter":
