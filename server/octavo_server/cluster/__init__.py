@@ -7,8 +7,11 @@ ray_patches  the two changes inside Ray that keep that one private
 proxy        gives Ray's HTTP proxy the connections of `octavo serve`
 application  the two deployments, and what they ask of Ray
 ingress      guards the API, and passes each request to a replica
+links        has Serve choose that replica, and keeps a link to each
+link         carries many requests and answers in each of Ray's calls
 replica      the ordinary app and engine process, inside an actor
-batches      gathers its answers into few messages
+outboxes     its end of the links
+batches      gathers an answer into few messages
 router       tells Ray what the engine package's `Placement` decides
 prefixes     its keys, from a request's JSON
 """

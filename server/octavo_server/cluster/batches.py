@@ -7,6 +7,7 @@ from contextlib import suppress
 from starlette.types import Message
 
 _START, _BODY = "http.response.start", "http.response.body"
+_HEADERS_WAIT_S = 0.25
 
 
 async def in_batches(
@@ -14,15 +15,15 @@ async def in_batches(
 ) -> AsyncIterator[list[Message]]:
     """Yields what `app` puts in `outgoing`, until it has ended.
 
-    The headers wait up to `pause_s` for the first token, which is never held back. Later tokens
-    gather for as long.
+    The headers wait briefly for the first token, which is never held back. Later tokens
+    gather for `pause_s`.
     """
     app.add_done_callback(lambda _: outgoing.put_nowait(None))
     while True:
         batch = [await outgoing.get()]
         if batch[0] and batch[0]["type"] == _START:
             with suppress(TimeoutError):
-                async with asyncio.timeout(pause_s()):
+                async with asyncio.timeout(_HEADERS_WAIT_S):
                     batch.append(await outgoing.get())
         batch += (outgoing.get_nowait() for _ in range(outgoing.qsize()))
         if messages := _joined([message for message in batch if message]):

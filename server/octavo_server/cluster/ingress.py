@@ -7,7 +7,6 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from ray import serve
-from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import ClientDisconnect
@@ -19,9 +18,10 @@ from octavo_server.api.auth import TENANT
 from octavo_server.api.openai.answers import ErrorResponse
 from octavo_server.api.root_path import route_path
 from octavo_server.api.sending import data_event
+from octavo_server.cluster.link import Call, ReplicaLost
+from octavo_server.cluster.links import Links
 from octavo_server.cluster.prefixes import prefix_keys
 from octavo_server.cluster.ray_patches import keep_actor_on_loopback
-from octavo_server.cluster.replica import Call
 from octavo_server.errors import ApiError
 from octavo_server.metrics import CONTENT_TYPE, render_engines
 from octavo_server.settings import Settings
@@ -37,7 +37,7 @@ class Ingress:
     def __init__(self, replicas: DeploymentHandle, settings: Settings) -> None:
         keep_actor_on_loopback()
         self._replicas = replicas
-        self._answer = replicas.options(method_name="answer", stream=True)
+        self._links = Links(replicas)
         self._settings = settings
         self._num_open = 0
         self._is_draining = False
@@ -96,8 +96,7 @@ class Ingress:
         self._num_open += 1
         try:
             body = await Request(scope, receive).body()
-            call = Call(_for_replica(scope), body, prefix_keys(body, scope.get(TENANT, b"")))
-            await self._relay(call, send)
+            await self._relay(Call(_for_replica(scope), body), send)
         except ClientDisconnect:
             raise ApiError(499, "The client closed the connection.") from None
         finally:
@@ -105,25 +104,25 @@ class Ingress:
 
     async def _relay(self, call: Call, send: Send) -> None:
         """When the client leaves, Ray cancels this."""
-        answer: Any = self._answer.remote(call)
-        message: Message | None = None
+        last: Message | None = None
+
+        async def pass_back(message: Message) -> None:
+            nonlocal last
+            await send(last := message)
+
         try:
-            async for messages in answer:
-                for message in messages:
-                    await send(message)
-        except asyncio.CancelledError:
-            answer.cancel()
-            raise
+            keys = prefix_keys(call.body, call.scope.get(TENANT, b""))
+            await self._links.relay(call, keys, pass_back)
         except BackPressureError:
             raise ApiError(503, "The server's queue is full: try again shortly.") from None
         except DeploymentUnavailableError:
             raise ApiError(503, _NO_REPLICA) from None
-        except RayActorError:
+        except ReplicaLost:
             error = ApiError(503, "The replica that had this request has stopped.")
-            if message is None:
+            if last is None:
                 raise error from None
             # Only a stream can be unfinished: any other answer comes in one batch.
-            if message["type"] == "http.response.start" or message.get("more_body"):
+            if last["type"] == "http.response.start" or last.get("more_body"):
                 ending = _ending(error, route_path(call.scope))
                 await send({"type": "http.response.body", "body": ending})
 

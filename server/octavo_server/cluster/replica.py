@@ -4,17 +4,15 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from typing import Any
 
 from prometheus_client import Metric
 from ray import serve
-from starlette.types import Message
 
 from octavo.logs import log_to_stderr, logger
 from octavo.options import EngineOptions
 from octavo.process.replicas import Replicas
-from octavo_server.cluster.batches import in_batches
+from octavo_server.cluster.link import Calls, Parts
+from octavo_server.cluster.outboxes import Outboxes
 from octavo_server.cluster.ray_patches import keep_actor_on_loopback
 from octavo_server.commands.serve import keep_front_end_light
 from octavo_server.settings import Settings
@@ -23,15 +21,7 @@ from octavo_server.settings import Settings
 # than this, they send several tokens at a time. At 1,000, two cores served 40% fewer tokens.
 _MESSAGES_PER_S = 250
 _LONGEST_PAUSE_S = 1
-
-
-@dataclass(frozen=True)
-class Call:
-    """An HTTP request that has passed the ingress's guards."""
-
-    scope: dict[str, Any]
-    body: bytes
-    prefix_keys: list[bytes]
+_TIMER_SLACK_S = 0.002  # uvloop's timers may fire a millisecond early
 
 
 class Replica:
@@ -46,9 +36,9 @@ class Replica:
             from octavo_server.service import Service
 
             self._service = Service(process, options, settings)
-            self._app = build_app(self._service, settings)
+            self._outboxes = Outboxes(build_app(self._service, settings), self._pause_s)
             stack.pop_all()
-        self._process, self._num_calls = process, 0
+        self._process, self._next_tick = process, 0.0
         self._running = asyncio.create_task(self._exit_with_engine())
 
     async def __del__(self) -> None:
@@ -59,21 +49,13 @@ class Replica:
             self._service.llm.shutdown()
             self._service.flush_traces()
 
-    async def answer(self, call: Call) -> AsyncIterator[list[Message]]:
-        """The app's ASGI messages. Cancelling the call aborts the job."""
-        incoming: asyncio.Queue[Message] = asyncio.Queue()
-        incoming.put_nowait({"type": "http.request", "body": call.body})
-        outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
-        answering = asyncio.create_task(self._app(call.scope, incoming.get, outgoing.put))
-        self._num_calls += 1
-        try:
-            async for messages in in_batches(outgoing, answering, self._pause_s):
-                yield messages
-            if error := answering.exception():  # the app has answered with a 500
-                logger.error("A request failed", exc_info=error)
-        finally:
-            self._num_calls -= 1
-            answering.cancel()
+    async def submit(self, link: str, calls: Calls) -> None:
+        self._outboxes.submit(link, calls)
+
+    async def answers(self, link: str) -> AsyncIterator[Parts]:
+        async with contextlib.aclosing(self._outboxes.answers(link)) as answers:
+            async for parts in answers:
+                yield parts
 
     async def metrics(self) -> tuple[int, list[Metric]]:
         return serve.get_replica_context().rank.rank, self._service.metrics[0].collect()
@@ -90,8 +72,12 @@ class Replica:
             self._running.result()
 
     def _pause_s(self) -> float:
-        num_streams = self._num_calls * serve.get_replica_context().world_size
-        return min(_LONGEST_PAUSE_S, num_streams / _MESSAGES_PER_S)
+        """All streams pause until the same tick, so that a link sends their tokens together."""
+        now = asyncio.get_running_loop().time()
+        if self._next_tick < now + _TIMER_SLACK_S:
+            num_streams = self._outboxes.num_calls * serve.get_replica_context().world_size
+            self._next_tick = now + min(_LONGEST_PAUSE_S, num_streams / _MESSAGES_PER_S)
+        return self._next_tick - now
 
     async def _exit_with_engine(self) -> None:
         logger.error("%s", await self._service.llm.wait_until_failed())

@@ -1,23 +1,26 @@
 """`Placement` as one of Ray's request routers. It runs in the ingress's process."""
 
-import asyncio
-from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from octavo.dispatch.placement import Placement
 
-_ACCEPTANCE_S = 1  # a request that no replica has accepted by then was probably cancelled
+
+@dataclass(frozen=True)
+class Query:
+    """What the router is told of a request."""
+
+    prefix_keys: list[bytes]
+    load_of: Callable[[ReplicaID], int]
+    lost: set[ReplicaID] = field(default_factory=set)  # Serve lists a dead replica for a while
 
 
 class PrefixRouter(RequestRouter):
-    """A call's first argument has its `prefix_keys`."""
-
     def initialize_state(self, **_: Any) -> None:
         self._placement: Placement[ReplicaID] = Placement()
-        # Ray counts a request once it is sent, so all of a burst would see the same loads.
-        self._unaccepted: dict[str, ReplicaID] = {}
 
     async def choose_replicas(
         self,
@@ -26,24 +29,13 @@ class PrefixRouter(RequestRouter):
     ) -> list[list[RunningReplica]]:
         if pending_request is None:
             return [candidate_replicas]
-        request_id = pending_request.metadata.internal_request_id
-        keys = pending_request.args[0].prefix_keys
+        query: Query = pending_request.args[0]
         replicas = {replica.replica_id: replica for replica in candidate_replicas}
-        self._unaccepted.pop(request_id, None)
-        coming = Counter(self._unaccepted.values())
-        loads = {
-            id_: (self.replica_queue_len_cache.get(id_) or 0) + coming[id_] for id_ in replicas
-        }
-        ranked = self._placement.rank(keys, loads)
-
-        self._placement.record(keys, ranked[0])
-        self._unaccepted[request_id] = ranked[0]
-        asyncio.get_running_loop().call_later(_ACCEPTANCE_S, self._unaccepted.pop, request_id, None)
+        loads = {id_: query.load_of(id_) for id_ in replicas}
+        ranked = self._placement.rank(query.prefix_keys, loads)
+        for id_ in sorted(ranked, key=query.lost.__contains__):
+            if loads[id_] < replicas[id_].max_ongoing_requests:
+                self._placement.record(query.prefix_keys, id_)
+                return [[replicas[id_]]]
         pending_request.routing_context.should_backoff = True  # or Ray spins while all are full
-        return [[replicas[id_]] for id_ in ranked]
-
-    def on_request_routed(
-        self, pending_request: PendingRequest, replica_id: ReplicaID, result: object
-    ) -> None:
-        if self._unaccepted.pop(pending_request.metadata.internal_request_id, None) != replica_id:
-            self._placement.record(pending_request.args[0].prefix_keys, replica_id)
+        return []
