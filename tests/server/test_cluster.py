@@ -1,4 +1,5 @@
-"""Two replicas on a real local Ray. The tests share it, and the last one shuts it down."""
+"""Two replicas on a real local Ray. The tests share it in order: the last but one replaces its
+model, and the last shuts it down."""
 
 import importlib.util
 import ipaddress
@@ -9,11 +10,24 @@ import string
 from functools import partial
 
 import anthropic
+import numpy as np
 import openai
 import psutil
 import pytest
+from sentence_transformers import SentenceTransformer
 
-from server.serving import FAULTS, SMALL, Server, bulky, has_ended, wait_for
+from octavo_server.cluster.local_ray import PRIVATE
+from server.serving import (
+    FAULTS,
+    PATIENCE_S,
+    SMALL,
+    Server,
+    bulky,
+    has_ended,
+    is_readable,
+    wait_for,
+)
+from tiny_pooling import add_modules, save_encoder, texts_of
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
 
@@ -201,18 +215,47 @@ def test_a_dead_replica_fails_only_its_own_streams_and_comes_back(cluster):
     assert all(cluster.by_replica("generation_tokens_total").values())
 
 
-def test_a_signal_lets_open_streams_finish_and_leaves_no_process(cluster):
-    processes, engines = cluster.processes, cluster.engines
+def test_deploying_again_drains_the_replicas_and_serves_an_embedding_model(cluster, tmp_path):
+    add_modules(save_encoder(tmp_path), "mean_tokens")
+    engines = cluster.engines
     for engine in engines:
         engine.suspend()
-    stream = cluster.client.completions.create(
-        model="tiny", prompt=[5], max_tokens=4, stream=True, extra_body={"ignore_eos": True}
-    )
+    create = partial(cluster.client.completions.create, model="tiny", prompt=[5], max_tokens=4)
+    stream = create(stream=True, extra_body={"ignore_eos": True})
+    address = re.search(r"Ray is at (.*)", cluster.log)[1]
+    flags = ["--num-replicas=1", "--device=cpu", "--api-key=secret", "--served-model-name=tiny"]
+    flags += ["--max-num-queued-reqs=1200", f"--ray-address={address}"]
+    with Cluster(tmp_path, *SMALL, *flags, env=PRIVATE) as deploying:
+        # Serve has begun to stop the replicas when the idle one is gone.
+        wait_for(lambda: any(map(has_ended, engines)) or deploying.process.poll() is not None)
+        (busy,) = [engine for engine in engines if not has_ended(engine)]
+        busy.resume()
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        texts = texts_of(3, 20, 8)
+        expected = SentenceTransformer(str(tmp_path), device="cpu").encode(texts)
+        assert deploying.process.wait(PATIENCE_S) == 0, deploying.log
+    wait_for(lambda: has_ended(busy))
+
+    answer = cluster.client.embeddings.create(model="tiny", input=texts * 400)
+    rows = [each.embedding for each in answer.data]
+    np.testing.assert_allclose(rows, np.tile(expected, (400, 1)), atol=1e-4)
+    body = {"query": texts[1], "documents": texts}
+    assert cluster.call("/v2/rerank", body)[1]["results"][0]["index"] == 1
+    assert cluster.call("/v2/rerank", body, headers={})[0] == 401
+
+
+def test_a_signal_lets_open_requests_finish_and_leaves_no_process(cluster):
+    processes, (engine,) = cluster.processes, cluster.engines
+    engine.suspend()
+    # The queue has room for only one of these. So when one is refused, the other is open.
+    both = [cluster.send("/v1/embeddings", {"input": ["a"] * 700}) for _ in range(2)]
+    (refused,) = wait_for(lambda: list(filter(is_readable, both)))
+    both.remove(refused)
+    assert "queue is full" in cluster.read(refused.getresponse())["error"]["message"]
     cluster.process.terminate()
     wait_for(lambda: cluster.call("/health")[0] == 503)
-    assert cluster.call("/v1/completions", {"prompt": [5]})[0] == 503
-    for engine in engines:
-        engine.resume()
-    assert list(stream)[-1].choices[0].finish_reason == "length"
+    assert cluster.call("/v1/embeddings", {"input": "a"})[0] == 503
+    engine.resume()
+    assert len(cluster.read(both[0].getresponse())["data"]) == 700
     assert cluster.process.wait(60) == 0
     wait_for(lambda: all(map(has_ended, processes)))

@@ -14,7 +14,7 @@ import pytest
 from octavo.dispatch.placement import MAX_KEYS, Placement
 from octavo.errors import StartupError
 from octavo_server.cli import main, parse_args
-from octavo_server.cluster.batches import in_batches
+from octavo_server.cluster import batches
 from octavo_server.cluster.flags import read_args, read_mapping
 from octavo_server.cluster.local_ray import start_local_ray
 from octavo_server.cluster.prefixes import prefix_keys
@@ -182,7 +182,8 @@ def test_claude_codes_billing_line_changes_no_key():
 
 
 @pytest.mark.parametrize("pause_s", [3600, 0])
-def test_headers_wait_only_so_long_for_the_first_token_and_later_ones_gather(pause_s):
+def test_headers_wait_only_so_long_for_the_first_token_and_later_ones_gather(pause_s, monkeypatch):
+    monkeypatch.setattr(batches, "_HEADERS_WAIT_S", pause_s)
     start, heard = {"type": "http.response.start"}, asyncio.Event()
 
     def body(text, more_body=True):
@@ -200,12 +201,12 @@ def test_headers_wait_only_so_long_for_the_first_token_and_later_ones_gather(pau
                 await asyncio.sleep(0.01)
 
     async def read():
-        outgoing, batches = asyncio.Queue(), []
+        outgoing, sent = asyncio.Queue(), []
         running = asyncio.create_task(app(outgoing.put))
-        async for batch in in_batches(outgoing, running, lambda: pause_s):
-            batches.append(batch)
+        async for batch in batches.in_batches(outgoing, running, lambda: pause_s):
+            sent.append(batch)
             heard.set()
-        return batches
+        return sent
 
     first = [[start, body(b"a")]] if pause_s else [[start], [body(b"a")]]
     assert asyncio.run(read()) == [*first, [body(b"bc", more_body=False)]]

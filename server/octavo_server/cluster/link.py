@@ -56,9 +56,8 @@ class Link:
         self._open: dict[int, _Answer] = {}  # until the replica ends them, even if cancelled
         self._unsent: Calls = {}
         self._has_unsent = asyncio.Event()
+        self._running: asyncio.Task[None] | None = None
         self.is_closed = False
-        # In a request's context, Serve would cancel the link's calls with that request.
-        self._running = asyncio.create_task(self._run(), context=contextvars.Context())
 
     @property
     def num_open(self) -> int:
@@ -66,6 +65,9 @@ class Link:
 
     async def relay(self, call: Call, send: Send) -> None:
         """Raises `ReplicaLost`. Cancelling this aborts the job."""
+        if not self._running:
+            # In a request's context, Serve would cancel the link's calls with that request.
+            self._running = asyncio.create_task(self._run(), context=contextvars.Context())
         number = next(self._numbers)
         answer = self._open[number] = _Answer()
         self._unsent[number] = call

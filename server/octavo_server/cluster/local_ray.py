@@ -6,7 +6,7 @@ import os
 from octavo.errors import StartupError
 from octavo_server.cluster.ray_patches import check_ray, leave_out_dashboard
 
-_PRIVATE = {
+PRIVATE = {
     # Despite its name this works on Linux: the node's address is loopback, and is not found by
     # opening a socket towards a public name server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -36,7 +36,7 @@ _PROXY = {
 
 def start_local_ray(num_cpus: int) -> str:
     """Returns its address. Call this before importing Ray, which reads its settings then."""
-    os.environ.update(_FOR_A_BUSY_MACHINE | _PROXY | os.environ | _PRIVATE)
+    os.environ.update(_FOR_A_BUSY_MACHINE | _PROXY | os.environ | PRIVATE)
     import ray
 
     check_ray()
