@@ -31,7 +31,7 @@ class Replica:
         finally:
             self.running.remove(body)
 
-    async def submit(self, link, calls):
+    async def submit(self, link, calls, _):
         await self.delay()
         if self.failure:
             raise self.failure

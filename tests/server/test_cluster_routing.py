@@ -17,6 +17,7 @@ from octavo_server.cli import main, parse_args
 from octavo_server.cluster import batches
 from octavo_server.cluster.flags import read_args, read_mapping
 from octavo_server.cluster.local_ray import start_local_ray
+from octavo_server.cluster.pace import Pace
 from octavo_server.cluster.prefixes import prefix_keys
 
 
@@ -210,3 +211,17 @@ def test_headers_wait_only_so_long_for_the_first_token_and_later_ones_gather(pau
 
     first = [[start, body(b"a")]] if pause_s else [[start], [body(b"a")]]
     assert asyncio.run(read()) == [*first, [body(b"bc", more_body=False)]]
+
+
+def test_streams_pause_until_one_tick_which_slow_calls_put_off():
+    def pause_at(time_s, num_streams=50):
+        clock.now = time_s
+        return pytest.approx(pace.pause_s(num_streams))
+
+    clock = SimpleNamespace(now=0)
+    pace = Pace(lambda: clock.now)
+    assert [pause_at(10), pause_at(10.15), pause_at(10.1995)] == [0.2, 0.05, 0.2]
+    pace.note_delay(0.005)
+    assert pause_at(10.1995) == 0.2
+    pace.note_delay(30)
+    assert [pause_at(10.1995), pause_at(12, 1), pause_at(13, 10**4)] == [1, 0.004, 1]

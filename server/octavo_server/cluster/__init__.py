@@ -12,6 +12,7 @@ link         carries many requests and answers in each of Ray's calls
 replica      the ordinary app and engine process, inside an actor
 outboxes     its end of the links
 batches      gathers an answer into few messages
+pace         decides for how long
 router       tells Ray what the engine package's `Placement` decides
 prefixes     its keys, from a request's JSON
 """

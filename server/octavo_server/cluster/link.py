@@ -7,6 +7,7 @@ requests that arrived during its last call, and one stream brings back all their
 import asyncio
 import contextvars
 import itertools
+import time
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, field
@@ -44,11 +45,12 @@ class Link:
     """The ingress's end. It closes when the replica is lost, or has had nothing to do.
 
     `submit` and `answers` call the replica, and raise `ConnectionError` if it is gone.
+    `submit` also tells it how many seconds the previous submission took.
     """
 
     def __init__(
         self,
-        submit: Callable[[str, Calls], Awaitable[None]],
+        submit: Callable[[str, Calls, float], Awaitable[None]],
         answers: Callable[[str], AsyncGenerator[Parts, None]],
     ) -> None:
         self._submit, self._answers = submit, answers
@@ -107,10 +109,13 @@ class Link:
                 answer.parts.put_nowait(ReplicaLost(is_gone and not answer.is_accepted))
 
     async def _keep_sending(self) -> None:
+        delay_s = 0.0
         while await self._has_unsent.wait():
             self._has_unsent.clear()
             calls, self._unsent = self._unsent, {}
-            await self._submit(self._id, calls)
+            sent_at = time.monotonic()
+            await self._submit(self._id, calls, delay_s)
+            delay_s = time.monotonic() - sent_at
             for number in calls.keys() & self._open.keys():
                 self._open[number].is_accepted = True
 

@@ -59,8 +59,8 @@ class Links:
         return self._links[replica_id]
 
 
-async def _submit(selection: Any, link: str, calls: Calls) -> None:
-    with _call(selection, "submit", link, calls, is_streaming=False) as result:
+async def _submit(selection: Any, link: str, calls: Calls, delay_s: float) -> None:
+    with _call(selection, "submit", link, calls, delay_s, is_streaming=False) as result:
         await result.get_async()
 
 

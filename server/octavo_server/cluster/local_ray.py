@@ -21,6 +21,13 @@ _FOR_A_BUSY_MACHINE = {
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
 }
+# Ray's upkeep takes cores from the requests, and nothing here reads its metrics or task events.
+_LESS_UPKEEP = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",  # 0 would export at every request
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+}
 # By default a request and each message of its answer cross between three threads of an actor.
 # Octavo's code never blocks the loop, so it needs none of them.
 ONE_LOOP = {
@@ -36,7 +43,7 @@ _PROXY = {
 
 def start_local_ray(num_cpus: int) -> str:
     """Returns its address. Call this before importing Ray, which reads its settings then."""
-    os.environ.update(_FOR_A_BUSY_MACHINE | _PROXY | os.environ | PRIVATE)
+    os.environ.update(_FOR_A_BUSY_MACHINE | _LESS_UPKEEP | _PROXY | os.environ | PRIVATE)
     import ray
 
     check_ray()

@@ -13,15 +13,10 @@ from octavo.options import EngineOptions
 from octavo.process.replicas import Replicas
 from octavo_server.cluster.link import Calls, Parts
 from octavo_server.cluster.outboxes import Outboxes
+from octavo_server.cluster.pace import Pace
 from octavo_server.cluster.ray_patches import keep_actor_on_loopback
 from octavo_server.commands.serve import keep_front_end_light
 from octavo_server.settings import Settings
-
-# A message costs Ray milliseconds of CPU. When the streams of all replicas together would send more
-# than this, they send several tokens at a time. At 1,000, two cores served 40% fewer tokens.
-_MESSAGES_PER_S = 250
-_LONGEST_PAUSE_S = 1
-_TIMER_SLACK_S = 0.002  # uvloop's timers may fire a millisecond early
 
 
 class Replica:
@@ -38,7 +33,7 @@ class Replica:
             self._service = Service(process, options, settings)
             self._outboxes = Outboxes(build_app(self._service, settings), self._pause_s)
             stack.pop_all()
-        self._process, self._next_tick = process, 0.0
+        self._process, self._pace = process, Pace()
         self._running = asyncio.create_task(self._exit_with_engine())
 
     async def __del__(self) -> None:
@@ -49,7 +44,8 @@ class Replica:
             self._service.llm.shutdown()
             self._service.flush_traces()
 
-    async def submit(self, link: str, calls: Calls) -> None:
+    async def submit(self, link: str, calls: Calls, delay_s: float) -> None:
+        self._pace.note_delay(delay_s)
         self._outboxes.submit(link, calls)
 
     async def answers(self, link: str) -> AsyncIterator[Parts]:
@@ -72,12 +68,8 @@ class Replica:
             self._running.result()
 
     def _pause_s(self) -> float:
-        """All streams pause until the same tick, so that a link sends their tokens together."""
-        now = asyncio.get_running_loop().time()
-        if self._next_tick < now + _TIMER_SLACK_S:
-            num_streams = self._outboxes.num_calls * serve.get_replica_context().world_size
-            self._next_tick = now + min(_LONGEST_PAUSE_S, num_streams / _MESSAGES_PER_S)
-        return self._next_tick - now
+        num_streams = self._outboxes.num_calls * serve.get_replica_context().world_size
+        return self._pace.pause_s(num_streams)
 
     async def _exit_with_engine(self) -> None:
         logger.error("%s", await self._service.llm.wait_until_failed())
