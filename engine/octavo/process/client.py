@@ -155,11 +155,10 @@ def _keep(
     """Linux kills the engine when the thread that started it ends, so this one stays."""
     try:
         with lifeline:
-            # In a session of its own, Ctrl-C reaches the front end alone.
+            # In a group of its own, Ctrl-C reaches the front end alone. A session would also get
+            # its own share of the CPUs from Linux, and starve the processes that feed the engine.
             spawned.set_result(
-                subprocess.Popen(
-                    command, stdin=lifeline.fileno(), env=environment, start_new_session=True
-                )
+                subprocess.Popen(command, stdin=lifeline.fileno(), env=environment, process_group=0)
             )
     except OSError as error:
         spawned.set_exception(error)

@@ -170,5 +170,5 @@ def _spawn(rank: int, options: EngineOptions, channel: Connection) -> subprocess
         [*command, packed],
         env=environment,
         stdin=channel.fileno(),
-        start_new_session=True,  # Ctrl-C is for rank 0 alone
+        process_group=0,  # Ctrl-C is for rank 0 alone
     )
