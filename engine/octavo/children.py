@@ -21,6 +21,11 @@ def die_with_parent(parent_id: int) -> None:
         os._exit(0)
 
 
+def keep_terminal_output() -> None:
+    """Under `stty tostop`, a process outside the foreground group is stopped when it logs."""
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+
+
 def import_torch_and_triton() -> None:
     """With the collector off, which would take a third of the time. It is for a child alone."""
     gc.disable()

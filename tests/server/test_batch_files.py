@@ -14,6 +14,7 @@ import pytest
 
 from octavo import StartupError
 from octavo.options import EngineOptions
+from octavo_server.api import adapters, training
 from octavo_server.api.app import _ROUTES
 from octavo_server.batch import command, source
 from octavo_server.batch.fingerprint import fingerprint
@@ -98,7 +99,8 @@ def test_a_bad_line_is_explained(text, custom_id, problem):
 
 def test_every_route_that_answers_a_body_is_taken():
     posts = {route.path for route in _ROUTES if "POST" in route.methods}
-    assert set(URLS) == {path for path in posts if "lora" not in path}
+    posts -= {route.path for module in (adapters, training) for route in module.router.routes}
+    assert set(URLS) == posts
 
 
 @pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r", b" \n\xef\xbb\xbf"])

@@ -2,7 +2,7 @@
 
 import argparse
 
-from octavo.flags.values import context_length, count, json_object, limits
+from octavo.flags.values import context_length, count, json_object, limits, or_none
 from octavo.options import (
     BLOCK_SIZES,
     CONVERSIONS,
@@ -114,13 +114,13 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--kv-offloading-size",
-        type=float,
+        type=or_none(float),
         metavar="GIB",
         help="keep evicted blocks in this much host memory, over all ranks (default: none)",
     )
     add(
         "--kv-events-config",
-        type=json_object,
+        type=or_none(json_object),
         metavar="JSON",
         help="tell cache-aware routers what the prefix cache holds (default: off)",
     )

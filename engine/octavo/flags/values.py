@@ -3,6 +3,8 @@
 import argparse
 import json
 import re
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 _MULTIPLIERS = {
@@ -34,6 +36,16 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value := json_value(text), dict):
         raise argparse.ArgumentTypeError("expected a JSON object")
     return value
+
+
+def or_none(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    """vLLM takes `None` for a flag that is off by default."""
+
+    @wraps(read, updated=())  # argparse's message has its name
+    def read_optional(text: str) -> Any:
+        return None if text in ("", "None") else read(text)
+
+    return read_optional
 
 
 def limits(text: str) -> dict[str, Any]:

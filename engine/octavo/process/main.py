@@ -12,7 +12,12 @@ import zmq
 from msgspec.structs import replace
 
 from octavo.child_options import unpack_options
-from octavo.children import die_with_parent, freeze_objects, import_torch_and_triton
+from octavo.children import (
+    die_with_parent,
+    freeze_objects,
+    import_torch_and_triton,
+    keep_terminal_output,
+)
 from octavo.control.calls import Call
 from octavo.errors import StartupError
 from octavo.launch import launch_engine
@@ -41,6 +46,7 @@ if TYPE_CHECKING:
 def main(parent_id: str, folder: str, options_json: str) -> None:
     # A supervisor may signal every process, but only the front end knows when requests are done.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    keep_terminal_output()
     # Before the lifeline, which removes the folder if the parent is already gone.
     commands, reports = open_sockets(folder, inbox="commands", outbox="reports")
     lifeline = threading.Thread(target=_exit_with_parent, args=[folder], daemon=True)

@@ -16,7 +16,12 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from octavo.child_options import unpack_options
-from octavo.children import die_with_parent, freeze_objects, import_torch_and_triton
+from octavo.children import (
+    die_with_parent,
+    freeze_objects,
+    import_torch_and_triton,
+    keep_terminal_output,
+)
 from octavo.distributed.rendezvous import Rendezvous
 from octavo.distributed.shard import Shard
 from octavo.errors import InvalidRequest, StartupError
@@ -72,6 +77,7 @@ def run_worker(rank: int, options: EngineOptions, channel: Connection) -> None:
 
 def main(parent_id: str, rank: str, options_json: str) -> None:
     die_with_parent(int(parent_id))
+    keep_terminal_output()
     options = unpack_options(options_json)
     import_torch_and_triton()
     run_worker(int(rank), options, Connection(sys.stdin.fileno()))
