@@ -26,6 +26,11 @@ def pytest_configure():
         speed_up_interpreter()
 
 
+def pytest_collection_modifyitems(items):
+    """The cluster's tests need each other, and an idle worker steals only from a queue's end."""
+    items.sort(key=lambda item: item.path.name != "test_cluster.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

@@ -32,6 +32,7 @@ from tiny_pooling import add_modules, save_encoder, texts_of
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
 
 HELLO = [{"role": "user", "content": "Hello"}]
+LINGER = signal.SIGVTALRM  # holds an engine, and then lets it go on
 
 
 class Cluster(Server):
@@ -219,7 +220,7 @@ def test_deploying_again_drains_the_replicas_and_serves_an_embedding_model(clust
     add_modules(save_encoder(tmp_path), "mean_tokens")
     engines = cluster.engines
     for engine in engines:
-        engine.suspend()
+        engine.send_signal(LINGER)
     create = partial(cluster.client.completions.create, model="tiny", prompt=[5], max_tokens=4)
     stream = create(stream=True, extra_body={"ignore_eos": True})
     address = re.search(r"Ray is at (.*)", cluster.log)[1]
@@ -229,7 +230,7 @@ def test_deploying_again_drains_the_replicas_and_serves_an_embedding_model(clust
         # Serve has begun to stop the replicas when the idle one is gone.
         wait_for(lambda: any(map(has_ended, engines)) or deploying.process.poll() is not None)
         (busy,) = [engine for engine in engines if not has_ended(engine)]
-        busy.resume()
+        busy.send_signal(LINGER)
         assert list(stream)[-1].choices[0].finish_reason == "length"
         texts = texts_of(3, 20, 8)
         expected = SentenceTransformer(str(tmp_path), device="cpu").encode(texts)
@@ -246,7 +247,7 @@ def test_deploying_again_drains_the_replicas_and_serves_an_embedding_model(clust
 
 def test_a_signal_lets_open_requests_finish_and_leaves_no_process(cluster):
     processes, (engine,) = cluster.processes, cluster.engines
-    engine.suspend()
+    engine.send_signal(LINGER)
     # The queue has room for only one of these. So when one is refused, the other is open.
     both = [cluster.send("/v1/embeddings", {"input": ["a"] * 700}) for _ in range(2)]
     (refused,) = wait_for(lambda: list(filter(is_readable, both)))
@@ -255,7 +256,7 @@ def test_a_signal_lets_open_requests_finish_and_leaves_no_process(cluster):
     cluster.process.terminate()
     wait_for(lambda: cluster.call("/health")[0] == 503)
     assert cluster.call("/v1/embeddings", {"input": "a"})[0] == 503
-    engine.resume()
+    engine.send_signal(LINGER)
     assert len(cluster.read(both[0].getresponse())["data"]) == 700
     assert cluster.process.wait(60) == 0
     wait_for(lambda: all(map(has_ended, processes)))

@@ -7,16 +7,20 @@ import threading
 import time
 
 SLOW_S = 4.5  # over twice the `--engine-timeout` of these tests
-spinning = threading.Event()
+spinning, lingering = threading.Event(), threading.Event()
+
+
+def take_a_moment():
+    """For a tenth of the processor time."""
+    until = time.process_time() + 0.01
+    while time.process_time() < until:
+        pass
+    time.sleep(0.09)
 
 
 def take_long():
-    """For a tenth of the processor time."""
     for _ in range(int(SLOW_S / 0.1)):
-        until = time.process_time() + 0.01
-        while time.process_time() < until:
-            pass
-        time.sleep(0.09)
+        take_a_moment()
 
 
 def dawdle(*_):
@@ -33,6 +37,16 @@ def spin(*_):
     spinning.set()
     while spinning.is_set():
         pass
+
+
+def linger(*_):
+    """Holds the engine until the signal comes again. The watchdog would kill one that was idle."""
+    if lingering.is_set():
+        lingering.clear()
+        return
+    lingering.set()
+    while lingering.is_set():
+        take_a_moment()
 
 
 def lose_the_thread(*_):
@@ -61,6 +75,7 @@ if "octavo.process.main" in sys.orig_argv:
     llguidance.LLMatcher = compile_slowly
     signal.signal(signal.SIGUSR1, dawdle)
     signal.signal(signal.SIGPROF, spin)
+    signal.signal(signal.SIGVTALRM, linger)
     signal.signal(signal.SIGUSR2, wedge)
     signal.signal(signal.SIGALRM, lose_the_thread)
 elif "octavo_server" in sys.orig_argv:
