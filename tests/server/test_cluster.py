@@ -46,6 +46,10 @@ class Cluster(Server):
     def engines(self):
         return [each for each in self.processes if "octavo.process.main" in words(each)]
 
+    @property
+    def ingresses(self):
+        return {each for each in self.processes if ":Ingress" in " ".join(words(each))}
+
     def by_replica(self, name, **labels):
         return {
             sample.labels["engine"]: sample.value
@@ -222,20 +226,22 @@ def test_deploying_again_drains_the_replicas_and_serves_an_embedding_model(clust
     for engine in engines:
         engine.send_signal(LINGER)
     create = partial(cluster.client.completions.create, model="tiny", prompt=[5], max_tokens=4)
-    stream = create(stream=True, extra_body={"ignore_eos": True})
+    # One for each replica, since Serve may stop either first.
+    streams = [create(stream=True, extra_body={"ignore_eos": True}) for _ in engines]
+    first_ingress = cluster.ingresses
     address = re.search(r"Ray is at (.*)", cluster.log)[1]
     flags = ["--num-replicas=1", "--device=cpu", "--api-key=secret", "--served-model-name=tiny"]
     flags += ["--max-num-queued-reqs=1200", f"--ray-address={address}"]
     with Cluster(tmp_path, *SMALL, *flags, env=PRIVATE) as deploying:
-        # Serve has begun to stop the replicas when the idle one is gone.
-        wait_for(lambda: any(map(has_ended, engines)) or deploying.process.poll() is not None)
-        (busy,) = [engine for engine in engines if not has_ended(engine)]
-        busy.send_signal(LINGER)
-        assert list(stream)[-1].choices[0].finish_reason == "length"
+        # Serve begins to stop a replica as it starts the new ingress.
+        wait_for(lambda: cluster.ingresses - first_ingress or deploying.process.poll() is not None)
+        for engine in engines:
+            engine.send_signal(LINGER)
+        assert [list(each)[-1].choices[0].finish_reason for each in streams] == ["length"] * 2
         texts = texts_of(3, 20, 8)
         expected = SentenceTransformer(str(tmp_path), device="cpu").encode(texts)
         assert deploying.process.wait(PATIENCE_S) == 0, deploying.log
-    wait_for(lambda: has_ended(busy))
+    wait_for(lambda: all(map(has_ended, engines)))
 
     answer = cluster.client.embeddings.create(model="tiny", input=texts * 400)
     rows = [each.embedding for each in answer.data]
