@@ -129,6 +129,15 @@ def test_mix_experts(format, num_tokens, dtype, fused):
     check_mix(chosen, 5, 160, 160 if format else 52, dtype, format, fused, num_tokens > 1)
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "int4-zeros"])
+def test_only_one_of_the_two_matrices_is_interleaved(format, monkeypatch):
+    """An inner width of 48 is too awkward for Hopper's matmul, so the plain one reads both."""
+    monkeypatch.setattr(
+        "octavo_kernels.dense.quantized._can_interleave", lambda _, shape, *__: shape[-1] % 32 == 0
+    )
+    check_mix(random_choice(3, 3, 2), 3, 160, 48, HALF, MIXED[format])
+
+
 @settings(max_examples=6, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.sampled_from([0, 1, 15, 16, 17, 32, 33]), min_size=9, max_size=9).filter(any))
 def test_any_spread_of_tokens_over_experts(counts):

@@ -1,4 +1,4 @@
-"""Reads weights inside kernels, in any format but the interleaved ones.
+"""Reads weights inside kernels, in any format.
 
 A kernel is given a matrix as `weight`, `scaling` and `FORMAT`, which is None for plain floats.
 """
@@ -59,10 +59,10 @@ def code_values(codes: tl.tensor, zeros: tl.tensor, FORMAT: tl.constexpr) -> tl.
         values = from_fp8(codes).to(tl.float32)
     elif FORMAT.element == "fp4":
         low, high = _as_fp8(codes)
-        values = from_fp8(tl.interleave(low, high)).to(tl.float32)
+        values = from_fp8(_in_order(low, high, FORMAT)).to(tl.float32)
     else:
         if FORMAT.element == "int4":
-            codes = tl.interleave(codes & 15, codes >> 4)
+            codes = _in_order(codes & 15, codes >> 4, FORMAT)
         values = _above_2_23(codes)
         if FORMAT.has_zeros:
             values = (by_group(values, zeros) - _above_2_23(zeros)[:, :, None]).reshape(
@@ -71,6 +71,16 @@ def code_values(codes: tl.tensor, zeros: tl.tensor, FORMAT: tl.constexpr) -> tl.
         else:
             values -= 2.0**23 + (8 if FORMAT.element == "int4" else 128)
     return values
+
+
+@triton.jit
+def _in_order(low: tl.tensor, high: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """The low and the high 4-bit code of each byte, as rows in the order of their weights."""
+    codes = tl.interleave(low, high)
+    if FORMAT.interleaved:
+        words = codes.reshape(codes.shape[0], codes.shape[1] // 32, 8, 4)
+        codes = words.permute(0, 1, 3, 2).reshape(codes.shape)
+    return codes
 
 
 @triton.jit
