@@ -180,6 +180,18 @@ def test_refusals_name_the_argument():
         lora_expand(shrunk, weights, plan, randn(2, 64), activation="silu", gated=True)
 
 
+@pytest.mark.parametrize(
+    "shapes",
+    [[((17, 32), (8, 17))], [((4, 1), (8, 4))], [((4, 32), (8, 1))], [((4, 32), (8, 4))] * 2],
+    ids=["rank", "a", "b", "parts"],
+)
+def test_an_adapter_that_does_not_fit_leaves_its_slot_as_it_was(shapes):
+    weights, _ = filled([[0], [16]], 32, (8,), torch.float32)
+    with pytest.raises(ValueError, match=r"^parts"):
+        weights.fill(0, [(randn(*a), randn(*b)) for a, b in shapes])
+    assert weights.ranks.tolist() == [0, 16]
+
+
 @pytest.mark.compiles
 @pytest.mark.parametrize(("gpu", "dtype"), [(HOPPER, torch.bfloat16), (ADA, torch.float32)])
 def test_compiles_within_shared_memory(gpu, dtype, monkeypatch):

@@ -45,6 +45,7 @@ class LoraWeights(NamedTuple):
 
     def fill(self, slot: int, parts: Sequence[tuple[Tensor, Tensor] | None]) -> None:
         """Each part is A [rank, in] and a scaled B [width, rank], or None to leave it unadapted."""
+        self._check_parts(parts)
         ranks = [len(part[0]) if part else 0 for part in parts]
         self.ranks[slot].fill_(rank := _padded(max(ranks)))
         if not rank:
@@ -56,6 +57,20 @@ class LoraWeights(NamedTuple):
             if part:
                 rows[: len(part[0])].copy_(part[0], non_blocking=True)
                 outputs[:, : len(part[0])].copy_(part[1], non_blocking=True)
+
+    def _check_parts(self, parts: Sequence[tuple[Tensor, Tensor] | None]) -> None:
+        if len(parts) != len(self.widths):
+            raise ValueError(f"parts must number {len(self.widths)}, not {len(parts)}")
+        in_width, max_rank = self.a.size(2), self.b.size(2)
+        for index, (part, width) in enumerate(zip(parts, self.widths, strict=True)):
+            if part is None:
+                continue
+            rank, shapes = len(part[0]), [list(each.shape) for each in part]
+            if rank > max_rank or shapes != [[rank, in_width], [width, rank]]:
+                raise ValueError(
+                    f"parts[{index}] must be [rank, {in_width}] and [{width}, rank] with a rank "
+                    f"of at most {max_rank}, not {shapes}"
+                )
 
     def check(self, in_width: int | None, out_width: int | None, device: torch.device) -> None:
         num_slots, _, rank = self.b.shape
