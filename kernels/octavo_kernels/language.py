@@ -27,6 +27,7 @@ def let_next_kernel_start(PDL: tl.constexpr) -> None:
     """The next kernel's programs take whichever SMs have room once all programs have called this.
 
     So a long kernel calls it late, or they would pile up on the few SMs that it leaves idle.
+    If a kernel calls it after its own wait, later kernels may read its inputs before theirs.
     """
     if PDL:
         gdc_launch_dependents()
@@ -34,7 +35,7 @@ def let_next_kernel_start(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def wait_for_previous_kernel(PDL: tl.constexpr) -> None:
-    """Call once, on every path and outside loops. Before it, read constants and write nothing.
+    """Call on every path. Before it, write nothing and read nothing that a running kernel writes.
 
     Only a kernel that is independent of the one before it may work first and wait last.
     """

@@ -26,7 +26,7 @@ class Call(NamedTuple):
     kv_scales: Tensor | None
 
     def common_arguments(self, k_pool: Any, v_pool: Any) -> tuple[Any, ...]:
-        """What every decode and prefill kernel takes first. The pools may be TMA descriptors."""
+        """What every attention kernel takes first, used or not. Pools may be TMA descriptors."""
         return (
             self.q, k_pool, v_pool, self.out, self.scale * math.log2(math.e),
             self.sinks, self.slopes, self.kv_scales, self.table, self.table.stride(0),

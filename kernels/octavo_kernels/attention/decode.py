@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.attention.keys import attend_keys, load_queries, with_value_scale
-from octavo_kernels.attention.runs import claim_part, find_run, next_segment, own_queries
 from octavo_kernels.attention.softmax import empty_state, store_output, store_part, with_sinks
+from octavo_kernels.attention.stream_k import claim_part, find_interval, next_segment, own_queries
 from octavo_kernels.fp8 import FP8
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.launching import padded_width
 
-_BRIEF_KEYS = tl.constexpr(128)  # so few for each worker that the kernel is all latency
+_BRIEF_KEYS = tl.constexpr(128)  # for each worker. With no more, the kernel is bound by latency
 
 
 class DecodeTile(NamedTuple):
@@ -50,16 +50,16 @@ def decode_kernel(
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     decodes = lengths, num_queries
-    cursor, run = find_run(decodes, merges, tl.arange(0, SEQS), num_seqs, SHAPE, KEYS)
-    if run[2] * KEYS <= _BRIEF_KEYS:
+    cursor, interval = find_interval(decodes, merges, tl.arange(0, SEQS), num_seqs, SHAPE, KEYS)
+    if interval[2] * KEYS <= _BRIEF_KEYS:
         let_next_kernel_start(PDL)
     kv_head = tl.program_id(0)
     offsets, heads, live = own_queries(tl.arange(0, ROWS), num_queries, SHAPE)
 
-    while cursor[1] < run[1]:
+    while cursor[1] < interval[1]:
         seq = cursor[0]
         row = seq if rows is None else tl.load(rows + seq)
-        cursor, segment = next_segment(cursor, run, decodes, merges, SHAPE, KEYS)
+        cursor, segment = next_segment(cursor, interval, decodes, merges, SHAPE, KEYS)
         low, high, num_parts, is_first = segment
         if low < high:
             tokens = seq * num_queries + offsets

@@ -26,7 +26,7 @@ class Gather(NamedTuple):
     tokens: slice | Tensor  # [sequences * queries]
     pages: Tensor  # [sequences, keys]; padding repeats a visible key, since others may hold NaN
     offsets: Tensor  # [sequences, keys]
-    behind: Tensor | None  # [sequences, 1, queries, keys]: from key to query, for ALiBi
+    distances: Tensor | None  # [sequences, 1, queries, keys]: from key to query, for ALiBi
     visible: Tensor | None  # [sequences, 1, queries, keys]; None if all are
     bags: Callable[[], Bags] | None  # if the keys are read where they lie
 
@@ -39,7 +39,10 @@ class _Span(NamedTuple):
 
 
 class GatherCache:
-    """One batch's gathers for each kind of layer, kept while its tensors hold the same numbers."""
+    """One batch's gathers for each kind of layer, kept while its tensors hold the same numbers.
+
+    Under `unchecked` the numbers are not compared, so new contents then need a new batch.
+    """
 
     def __init__(self) -> None:
         self._contents: list[bytes] = []

@@ -15,8 +15,8 @@ from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.attention.keys import KernelShape, attend_keys, load_queries, with_value_scale
 from octavo_kernels.attention.plan import Planner
 from octavo_kernels.attention.prefill import load_tile
-from octavo_kernels.attention.runs import own_queries
 from octavo_kernels.attention.softmax import NO_LOGIT, empty_state, store_output, with_sinks
+from octavo_kernels.attention.stream_k import own_queries
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.launching import Gpu, ceil_div, launch, padded_width, power_of_two
 

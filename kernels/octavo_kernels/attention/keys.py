@@ -48,7 +48,8 @@ class KernelShape(NamedTuple):
     ) -> KernelShape:
         key_dim = sizes.value_dim if sizes.latent else sizes.head_dim
         tail = sizes.head_dim - key_dim
-        if sizes.num_kv_heads == 1:  # which several groups of query heads may read
+        # Kernels take a group's number as its KV head, but a sole KV head may have several groups.
+        if sizes.num_kv_heads == 1:
             k_strides, v_strides = (*k_strides[:2], 0), (*v_strides[:2], 0)
         values = (
             sizes.num_heads, sizes.group,

@@ -13,7 +13,7 @@ from octavo_kernels.attention.keys import KernelShape
 from octavo_kernels.attention.plan import Planner
 from octavo_kernels.launching import Gpu, ceil_div, launch, padded_width, power_of_two
 
-_LONE_PARTS = 64
+_LONE_PARTS = 64  # that the merge reads in one pass, if the batch is a lone sequence
 _MOST_PROGRAMS_PER_SM = 4
 
 
@@ -150,7 +150,7 @@ class Launcher:
         )  # fmt: skip
 
     def _hopper_decode(
-        self, call: Call, work: tuple[Any, ...], shape: KernelShape, beside: bool
+        self, call: Call, work: tuple[Any, ...], shape: KernelShape, beside_prefill: bool
     ) -> None:
         from octavo_kernels.attention.hopper.decode import (
             choose_columns,
@@ -163,10 +163,11 @@ class Launcher:
         pools = call.k_pool, call.v_pool
         args = *call.common_arguments(*describe_pools(sizes, *pools)), *work, *pools
         columns = choose_columns(sizes, call.num_queries)
-        programs_per_sm, stages, in_flight, registers = choose_occupancy(sizes, columns, beside)
+        occupancy = choose_occupancy(sizes, columns, beside_prefill)
+        programs_per_sm, stages, in_flight, registers = occupancy
         grid = self._decode_grid(programs_per_sm, columns, call.num_queries)
         launch(
             hopper_decode_kernel, self._gpu, tuple(grid), *args,
             SHAPE=shape, SEQS=power_of_two(sizes.max_batch), COLUMNS=columns,
-            STAGES=stages, IN_FLIGHT=in_flight, BESIDE_PREFILL=beside, maxnreg=registers,
+            STAGES=stages, IN_FLIGHT=in_flight, BESIDE_PREFILL=beside_prefill, maxnreg=registers,
         )  # fmt: skip

@@ -1,4 +1,7 @@
-"""Joins the parts of each token whose keys were split between programs."""
+"""Joins the parts of each token whose keys were split between programs.
+
+A part is the attention over some of a token's keys, with its log-sum-exp, as in Flash-Decoding.
+"""
 
 from __future__ import annotations
 

@@ -122,7 +122,8 @@ class Planner:
         """Split the keys of few queries over a long context, so that no worker stands idle."""
         tile_counts = [ceil_div(span.num_tokens, self.tile_tokens) for span in spans]
         work = sum(count * span.length for count, span in zip(tile_counts, spans, strict=True))
-        # The rest of the sharers' keys are read at the same time, and may have half the device.
+        # The decode kernel reads the keys after a shared prefix at the same time. If it has many
+        # queries, tiles may be up to twice as long, which leaves it half of the device.
         sharers = sum(span.num_tokens for span in spans if isinstance(span, SharedPrefix))
         beside = min(2 * work / self.num_workers, sharers * _KEYS_PER_DECODE)
         fair_share = max(work / self.num_workers, beside, _MIN_SPLIT_KEYS)

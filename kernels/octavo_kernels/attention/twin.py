@@ -60,8 +60,8 @@ def _weigh(logits: Tensor, gather: Gather, call: Call, hidden: Tensor | None = N
         logits = logits.float()
     if call.soft_cap:
         logits.div_(call.soft_cap).tanh_().mul_(call.soft_cap)
-    if call.slopes is not None and gather.behind is not None:
-        logits -= call.slopes[:, None, None] * gather.behind
+    if call.slopes is not None and gather.distances is not None:
+        logits -= call.slopes[:, None, None] * gather.distances
     if hidden is not None:  # the same as the mask, and quicker
         logits.view(-1).index_fill_(0, hidden, -torch.inf)
     elif gather.visible is not None:

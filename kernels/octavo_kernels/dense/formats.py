@@ -11,7 +11,7 @@ from octavo_kernels import launching
 from octavo_kernels.fp8 import FP8
 
 FP8_BLOCK = 128
-NIBBLE_RUN = 32  # 4-bit rows consist of whole runs of this many weights
+NIBBLE_RUN = 32  # interleaved 4-bit rows consist of whole runs of this many weights
 
 _SCALE_DTYPES = {
     "float32": torch.float32,

@@ -22,8 +22,7 @@ from octavo_kernels.dense.codes import (
 )
 from octavo_kernels.dense.epilogue import Epilogue, finished, load_row_terms, weight_rows
 from octavo_kernels.dense.norm import Norm, standardized
-from octavo_kernels.dense.quantized import Matrix
-from octavo_kernels.dense.tiles import is_interleaved
+from octavo_kernels.dense.quantized import Matrix, is_interleaved
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 
 MAX_ROW_BYTES = 64 << 10
@@ -34,8 +33,8 @@ class LowRank(NamedTuple):
     """Adds `b[slot] @ shrunk` to the sums."""
 
     shrunk: Tensor  # fp32 [parts, max rank], with zeros past the slot's rank
-    b: Tensor  # [slots, out, max rank], with anything there
-    slot: Tensor
+    b: Tensor  # [slots, out, max rank], unfilled past the slot's rank
+    slot: Tensor  # its first element is the token's slot
 
 
 def suits(x: Tensor, weight: Matrix) -> bool:

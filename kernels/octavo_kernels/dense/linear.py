@@ -40,9 +40,9 @@ def linear(
 ) -> Tensor:
     """Return `activation(norm(x) @ weight.T + bias)` for `x` [tokens, in] and `weight` [out, in].
 
-    If `gated`, the weight's rows are [gate | up], as for `activate`. With `residual`, the result
-    is added into it in place and it is returned; it must not overlap `x`. `out_dtype` may be
-    float32, for logits.
+    If `gated`, the weight's rows are [gate | up], as for `activate`, which also explains `limit`.
+    With `residual`, the result is added into it in place and it is returned; it must not overlap
+    `x`. `out_dtype` may be float32, for logits.
 
     On a GPU, fused kernels take whatever they are quicker at, and cuBLAS the rest.
     """
@@ -74,23 +74,21 @@ def linear(
     if gemv.suits(x, weight):
         gemv.project(x, weight, norm, epilogue, out := output(), gpu)
         return out
-    cublas_may = isinstance(weight, Tensor) and not is_invariant
+    for_cublas = weight if isinstance(weight, Tensor) and not is_invariant else None
     if suits_hopper(x, weight, gated, gpu):
         from octavo_kernels.dense.hopper import projection
 
         operands = operands_of(weight)
         most_tokens, may_fold = row_class(num_tokens), not is_invariant
         tile = choose_tile(most_tokens, weight.shape, operands, may_fold, gpu.num_sms)
-        if not cublas_may or beats_cublas(num_tokens, tile, weight.shape, gated):
+        if for_cublas is None or beats_cublas(num_tokens, tile, weight.shape, gated):
             inputs = prepare_inputs(x, norm, operands.in_fp8, gpu)
             projection.project(inputs, weight, epilogue, out := output(), gpu, tile)
             return out
     if norm is not None:
         x = normalize(x, norm)
-    if cublas_may:
-        return _with_cublas(
-            x, dequantized(weight, x.dtype), epilogue, residual, out_dtype or x.dtype
-        )
+    if for_cublas is not None:
+        return _with_cublas(x, for_cublas, epilogue, residual, out_dtype or x.dtype)
     tiled.project(x, weight, epilogue, out := output(), gpu)
     return out
 

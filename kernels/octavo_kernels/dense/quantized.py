@@ -119,6 +119,10 @@ class Quantized:
 Matrix = Tensor | Quantized
 
 
+def is_interleaved(weight: Matrix) -> bool:
+    return isinstance(weight, Quantized) and weight.format.interleaved
+
+
 def quickest_format(
     format: Format, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Format:

@@ -1,4 +1,7 @@
-"""Whether Hopper's matmul can take a product, and in which tiles."""
+"""Whether Hopper's matmul can take a product, and in which tiles.
+
+The plain matmul, in `tiled.py`, chooses its own.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from torch import Tensor
 from octavo_kernels import launching
 from octavo_kernels.dense.codes import unpack
 from octavo_kernels.dense.epilogue import GATED_RUN
-from octavo_kernels.dense.quantized import Matrix, Quantized
+from octavo_kernels.dense.quantized import Matrix, is_interleaved
 
 _ROW_CLASSES, _MANY_ROWS = (1, 8, 16, 32, 64, 128, 256, 512, 2048), 8192
 _RING_BYTES = 200 << 10
@@ -45,10 +48,6 @@ class Operands(NamedTuple):
         return self.weight_bytes < self.token_bytes
 
 
-def is_interleaved(weight: Matrix) -> bool:
-    return isinstance(weight, Quantized) and weight.format.interleaved
-
-
 def operands_of(weight: Matrix) -> Operands:
     if isinstance(weight, Tensor):
         return Operands(2, 2, 128)
@@ -74,7 +73,7 @@ def row_class(num_tokens: int) -> int:
 
 
 def beats_cublas(num_tokens: int, tile: Tile, shape: tuple[int, ...], gated: bool) -> bool:
-    """Measured on an H100. It gains the launch and the activation, and loses on long sums."""
+    """Measured on an H100. Our kernel saves a launch and a pass, but is slower on long sums."""
     out_width, in_width = shape
     if gated:  # unless the last tile's empty rows cost more than that
         return -num_tokens % tile.rows < max(128, num_tokens // 10)

@@ -1,4 +1,4 @@
-"""`mix_experts` for one token, in two launches of the kind in `dense/gemv.py`."""
+"""`mix_experts` for one token, in two GEMVs: `dense/gemv.py`'s, and then the down projection."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from octavo_kernels.dense.codes import Scaling, unpack
 from octavo_kernels.dense.epilogue import Epilogue, load_row_terms
 from octavo_kernels.dense.gemv import hold_codes, hold_terms, load_expert, run_sums
 from octavo_kernels.dense.norm import Norm
-from octavo_kernels.dense.quantized import Matrix
-from octavo_kernels.dense.tiles import is_interleaved
+from octavo_kernels.dense.quantized import Matrix, is_interleaved
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 
 
@@ -65,7 +64,10 @@ def _down_kernel(
     FORMAT: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, ACCUMULATE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program holds the same few rows of every chosen expert, and so finishes their sum."""
+    """A program holds the same few rows of every chosen expert, and so finishes their sum.
+
+    It reads the routing before its wait: the first GEMV has waited before it lets this one start.
+    """
     let_next_kernel_start(PDL)
     columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     # Loads of one kind stand together, since what follows a load may have to wait for it.

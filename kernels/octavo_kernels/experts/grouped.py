@@ -56,7 +56,11 @@ def sum_pairs(
     accumulate: bool,
     gpu: launching.Gpu,
 ) -> None:
-    """Each token's weighted sum of the rows that its pairs have at `places` in `outputs`."""
+    """Each token's weighted sum of the rows that its pairs have at `places` in `outputs`.
+
+    It reads `places` and `weights` before its wait: the experts' first projection has waited for
+    them before it lets later kernels start.
+    """
     (num_tokens, top_k), width = weights.shape, out.size(1)
     launching.launch(
         _sum_kernel, gpu, (num_tokens, launching.ceil_div(width, _SUM_BLOCK)),

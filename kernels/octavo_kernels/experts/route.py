@@ -114,7 +114,7 @@ def route_twin(logits: Tensor, routing: Routing, chosen: Tensor | None) -> tuple
     return chosen, weights
 
 
-_OUT = tl.constexpr(-(2**31))  # ranks below every float
+_EXCLUDED = tl.constexpr(-(2**31))  # ranks below every float
 
 
 @triton.jit
@@ -135,10 +135,10 @@ def _in_best_groups(merits: tl.tensor, real: tl.tensor, TOP_GROUPS: tl.constexpr
     merits = tl.where(real, merits, float("-inf"))
     first, where = tl.max(merits, 1, return_indices=True)
     second = tl.max(tl.where(members == where[:, None], float("-inf"), merits), 1)
-    ranks = tl.where(tl.max(real.to(tl.int32), 1) > 0, _rank(first + second), _OUT)
+    ranks = tl.where(tl.max(real.to(tl.int32), 1) > 0, _rank(first + second), _EXCLUDED)
     kept = groups < 0
     for _ in tl.static_range(TOP_GROUPS):
-        kept |= groups == _best(tl.where(kept, _OUT, ranks), groups)
+        kept |= groups == _best(tl.where(kept, _EXCLUDED, ranks), groups)
     return real & kept[:, None]
 
 
@@ -159,7 +159,7 @@ def _route_kernel(
     real = (groups < GROUPS) & (members < MEMBERS)
     experts = tl.where(real, groups * MEMBERS + members, -1)
     places = tl.arange(0, triton.next_power_of_2(TOP_K))
-    favour = 0.0 if bias is None else tl.load(bias + experts, real, 0.0)
+    correction = 0.0 if bias is None else tl.load(bias + experts, real, 0.0)
     wait_for_previous_kernel(PDL)
 
     logits += token * logits_stride
@@ -178,13 +178,13 @@ def _route_kernel(
         )
     eligible = real
     if GROUPS > 1:
-        eligible = _in_best_groups(scores + favour, real, TOP_GROUPS)
-    ranks = tl.where(eligible, _rank(scores + favour), _OUT)
+        eligible = _in_best_groups(scores + correction, real, TOP_GROUPS)
+    ranks = tl.where(eligible, _rank(scores + correction), _EXCLUDED)
 
     picks, shares = tl.zeros(places.shape, tl.int32), tl.zeros(places.shape, tl.float32)
     for place in tl.static_range(TOP_K):
         pick = tl.load(chosen + first + place) if GIVEN else _best(ranks, experts)
-        ranks = tl.where(experts == pick, _OUT, ranks)
+        ranks = tl.where(experts == pick, _EXCLUDED, ranks)
         picks = tl.where(places == place, pick, picks)
         shares = tl.where(places == place, tl.sum(tl.where(experts == pick, scores, 0.0)), shares)
     if RENORMALIZE:

@@ -75,7 +75,7 @@ def load_tile(tiles: tl.tensor, ranks: tl.tensor, tile: tl.tensor, ROWS: tl.cons
     """A tile's slot, its rank, which is 0 without an adapter, and its tokens [rows, 1]."""
     entry = tiles + tile * (1 + ROWS)
     slot, tokens = tl.load(entry), tl.load(entry + 1 + tl.arange(0, ROWS))
-    rank = tl.load(ranks + slot, slot >= 0, 0) // 16 * 16  # which tells the compiler so
+    rank = tl.load(ranks + slot, slot >= 0, 0) // 16 * 16  # The compiler learns it is aligned.
     return slot.to(tl.int64), rank, tokens[:, None].to(tl.int64)
 
 

@@ -2,7 +2,7 @@
 
 Both recompute the weights. In return nothing is summed atomically, so gradients are reproducible.
 The first leaves two numbers a query in `summaries` for the second: the log-sum-exp in base 2, and
-delta, the weights' gradient averaged under the weights. They are padded to a copy's least 16 bytes.
+delta, the weights' gradient averaged under the weights. They are padded to TMA's minimum, 16 bytes.
 """
 
 from __future__ import annotations

@@ -28,7 +28,7 @@ def held_queries(
     place: tl.tensor, num_queries: tl.tensor, num_keys: tl.tensor, shift: tl.tensor,
     SHAPE: tl.constexpr, HELD: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """A tile's first query, and the range of keys that it sees. Last queries, seeing most, lead."""
+    """A tile's first query, and the keys that it sees. The last tile sees most, so it is first."""
     first = (tl.cdiv(num_queries, HELD) - 1 - place) * HELD
     first_key, end_key = 0, num_keys
     if SHAPE.causal:

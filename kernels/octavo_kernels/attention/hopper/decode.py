@@ -14,8 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from octavo_kernels.attention.geometry import PagedGeometry
 from octavo_kernels.attention.hopper.pages import SLOTS, fast_tanh, first_slot, locate
-from octavo_kernels.attention.runs import claim_part, find_run, next_segment, own_queries
 from octavo_kernels.attention.softmax import LOG2_E, NO_LOGIT
+from octavo_kernels.attention.stream_k import claim_part, find_interval, next_segment, own_queries
 from octavo_kernels.fp8 import FP8
 from octavo_kernels.language import let_next_kernel_start, prefetch, wait_for_previous_kernel
 from octavo_kernels.launching import power_of_two
@@ -70,12 +70,12 @@ def _warm_l2(
     rows: gl.tensor, work: gl.tuple, SHAPE: gl.constexpr, merges: gl.tensor,
 ) -> None:  # fmt: skip
     """Asks for a ring's worth of the first tiles while the previous kernel runs."""
-    ring, cursor, run, decodes = work
+    ring, cursor, interval, decodes = work
     keys = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) * SLOTS
     room = gl.to_tensor(ring[1].shape[0] * SLOTS)
-    while (room > 0) & (cursor[1] < run[1]):
+    while (room > 0) & (cursor[1] < interval[1]):
         pages = table + (cursor[0] if rows is None else gl.load(rows + cursor[0])) * table_stride
-        cursor, segment = next_segment(cursor, run, decodes, merges, SHAPE, SLOTS)
+        cursor, segment = next_segment(cursor, interval, decodes, merges, SHAPE, SLOTS)
         low = segment[0] // SLOTS * SLOTS
         starts, end = low + keys, gl.minimum(segment[1], low + room)
         runs = locate(pages, gl.program_id(0), starts, (low, end), SHAPE)[0]
@@ -105,11 +105,11 @@ def _produce(
     rows: gl.tensor, work: gl.tuple, SHAPE: gl.constexpr, IN_FLIGHT: gl.constexpr,
     merges: gl.tensor,
 ) -> None:  # fmt: skip
-    ring, cursor, run, decodes = work
+    ring, cursor, interval, decodes = work
     step = 0
-    while cursor[1] < run[1]:
+    while cursor[1] < interval[1]:
         pages = table + (cursor[0] if rows is None else gl.load(rows + cursor[0])) * table_stride
-        cursor, segment = next_segment(cursor, run, decodes, merges, SHAPE, SLOTS)
+        cursor, segment = next_segment(cursor, interval, decodes, merges, SHAPE, SLOTS)
         low, high = segment[0], segment[1]
         for start in range(low // SLOTS * SLOTS, gl.where(low < high, high, 0), SLOTS):
             pool_run, slot = locate(pages, gl.program_id(0), start, (low, high), SHAPE)
@@ -224,12 +224,12 @@ def _attend_segment(
 
 @gluon.jit
 def _store_result(
-    sums: gl.tuple, results: gl.tuple, piece: gl.tuple, num_queries: gl.tensor,
+    sums: gl.tuple, results: gl.tuple, target: gl.tuple, num_queries: gl.tensor,
     value_scale: gl.tensor, sinks: gl.tensor, SHAPE: gl.constexpr, PAIRED: gl.constexpr,
 ) -> None:  # fmt: skip
     weighted, total, largest = sums
     out, parts, part_lse, split_seqs = results
-    seq, num_parts, is_first = piece
+    seq, num_parts, is_first = target
     WIDTH: gl.constexpr = SHAPE.key_dim
     columns = gl.arange(0, weighted.shape[1], total.type.layout)
     offsets, heads, live = own_queries(columns, num_queries, SHAPE)
@@ -256,7 +256,7 @@ def _consume(
     SHAPE: gl.constexpr, COLUMNS: gl.constexpr,
     merges: gl.tensor, sinks: gl.tensor, kv_scales: gl.tensor,
 ) -> None:  # fmt: skip
-    ring, cursor, run, decodes = work
+    ring, cursor, interval, decodes = work
     lengths, num_queries = decodes
     WIDTH: gl.constexpr = SHAPE.key_dim
     DTYPE: gl.constexpr = ring[0][0].dtype
@@ -272,12 +272,12 @@ def _consume(
         scale, value_scale = scale * gl.load(kv_scales), gl.load(kv_scales + 1)
 
     step = 0
-    while cursor[1] < run[1]:
+    while cursor[1] < interval[1]:
         seq = cursor[0]
         first = q + seq * num_queries * (SHAPE.heads * (WIDTH + SHAPE.tail))
         fetched = _fetch_queries(first, num_queries, SHAPE, COLUMNS, WIDTH, PAIRED)
         position = gl.load(lengths + seq) - num_queries
-        cursor, segment = next_segment(cursor, run, decodes, merges, SHAPE, SLOTS)
+        cursor, segment = next_segment(cursor, interval, decodes, merges, SHAPE, SLOTS)
         low, high, num_parts, is_first = segment
         if low < high:
             if SHAPE.tail:
@@ -289,8 +289,8 @@ def _consume(
             sums, step = _attend_segment(
                 operands, scale, ring, step, keys, shared_weights, SHAPE, PRODUCTS, PAIRED
             )
-            piece = seq, num_parts, is_first
-            _store_result(sums, results, piece, num_queries, value_scale, sinks, SHAPE, PAIRED)
+            target = seq, num_parts, is_first
+            _store_result(sums, results, target, num_queries, value_scale, sinks, SHAPE, PAIRED)
 
 
 @gluon.jit(do_not_specialize=["num_seqs"])
@@ -313,9 +313,9 @@ def hopper_decode_kernel(
     let_next_kernel_start(PDL)
     seqs = gl.arange(0, SEQS, gl.BlockedLayout([(SEQS + 127) // 128], [32], [4], [0]))
     decodes = lengths, num_queries
-    cursor, run = find_run(decodes, merges, seqs, num_seqs, SHAPE, SLOTS)
+    cursor, interval = find_interval(decodes, merges, seqs, num_seqs, SHAPE, SLOTS)
     ring = new_ring((_new_buffers(k_pool, STAGES), _new_buffers(v_pool, STAGES)), STAGES, 1, 1)
-    work, results = (ring, cursor, run, decodes), (out, parts, part_lse, split_seqs)
+    work, results = (ring, cursor, interval, decodes), (out, parts, part_lse, split_seqs)
     if PDL and not BESIDE_PREFILL:
         memory = k_memory, v_memory  # the pools again, as plain pointers
         _warm_l2(memory, k_pool.shape[0], table, table_stride, rows, work, SHAPE, merges)

@@ -1,4 +1,4 @@
-"""How the copy engine finds a sequence's keys and values in their pages.
+"""How TMA finds a sequence's keys and values in their pages.
 
 A pool is read in runs of 64 slots of one head. A copy that would pass the end of the keys starts
 early instead, outside its run, where TMA gives zeros. So a slot that was never written, and may

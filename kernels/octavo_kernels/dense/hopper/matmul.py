@@ -49,7 +49,7 @@ class Problem(NamedTuple):
 
 
 class Work(NamedTuple):
-    """The rows of the output. Experts have the last two or three, from `SortedPairs`."""
+    """The rows of the output. Only experts have the other fields, from `SortedPairs`."""
 
     num_rows: int
     tiles: Tensor | None = None
@@ -326,24 +326,19 @@ def hopper_matmul_kernel(
         LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, DTYPE.primitive_bitwidth)
         inputs = gl.allocate_shared_memory(DTYPE, [STAGES, TILE.rows, TILE.depth], LAYOUT)
         ring = new_ring((weights, inputs), STAGES, 1 + 32 * _GATHER_WARPS, TILE.consumers)
-        # The sort may still run. Once it has ended, the kernels after this one may read it at once.
+        # The sort may still run. Waiting here lets later kernels read it before their own waits.
         wait_for_previous_kernel(PDL)
     let_next_kernel_start(PDL)
 
     # The registers of a thread that fetches, and of one in the second consumer.
     FETCH: gl.constexpr = 40 if tokens is None else 56
     SECOND: gl.constexpr = (3 * 168 - FETCH) // 2
-    if tokens is not None and TILE.consumers == 2:
+    if tokens is not None:  # Experts' tiles always have two consumers.
         gl.warp_specialize([
             (_consume, (ring, work, tensors, gl.constexpr(0), PROBLEM, TILE, PDL)),
             (_consume, (ring, work, tensors, gl.constexpr(1), PROBLEM, TILE, PDL)),
             (_fetch_and_gather, (weight, scaling, x, ring, work, PROBLEM, TILE)),
         ], [4, _GATHER_WARPS], [SECOND, FETCH])  # fmt: skip
-    elif tokens is not None:
-        gl.warp_specialize([
-            (_consume, (ring, work, tensors, gl.constexpr(0), PROBLEM, TILE, PDL)),
-            (_fetch_and_gather, (weight, scaling, x, ring, work, PROBLEM, TILE)),
-        ], [_GATHER_WARPS], [FETCH])  # fmt: skip
     elif TILE.consumers == 2:
         gl.warp_specialize([
             (_consume, (ring, work, tensors, gl.constexpr(0), PROBLEM, TILE, PDL)),

@@ -11,8 +11,8 @@ from octavo_kernels import launching
 from octavo_kernels.dense.codes import unpack
 from octavo_kernels.dense.epilogue import GATED_RUN, Epilogue
 from octavo_kernels.dense.hopper.matmul import Problem, Work, hopper_matmul_kernel
-from octavo_kernels.dense.quantized import Matrix
-from octavo_kernels.dense.tiles import Tile, is_interleaved
+from octavo_kernels.dense.quantized import Matrix, is_interleaved
+from octavo_kernels.dense.tiles import Tile
 from octavo_kernels.tma import tensor_descriptor
 
 
@@ -60,7 +60,7 @@ def _launch(
     )  # fmt: skip
     num_tiles = most_row_tiles * problem.column_tiles
     num_programs = min(num_tiles, gpu.num_sms)
-    if work.tiles is None:  # as few as need no more rounds
+    if work.tiles is None:  # the fewest programs that finish in as many rounds
         num_programs = launching.ceil_div(num_tiles, launching.ceil_div(num_tiles, num_programs))
     codes = codes.view(torch.int16) if is_interleaved(weight) else codes
     launching.launch(

@@ -1,10 +1,11 @@
-"""Shares decode attention evenly between workers, on the device.
+"""Divides decode attention evenly among workers, on the device, as Stream-K does a matmul.
 
-The key tiles of all sequences are laid end to end and dealt out in equal runs to a fixed number
-of workers for each KV head. So one long sequence, many short ones or any mix fills the GPU evenly,
-and the host plans nothing. A sequence that spans workers leaves one part in each for the merge.
+The key tiles of all sequences are laid end to end in a line, which is cut into equal intervals for
+a fixed number of workers for each KV head. So one long sequence, many short ones or any mix fills
+the GPU evenly, and the host plans nothing. A segment is one sequence's keys within one interval.
+A sequence with several segments leaves a part for each, which the merge joins.
 
-A cursor is (sequence, where it starts in the line); a run is (start, end, length of every run).
+A cursor is (sequence, where it starts in the line). An interval is (start, end, a full one's size).
 `decodes` is (the sequences' lengths, the number of queries that each has).
 """
 
@@ -33,11 +34,11 @@ def _measure(
 
 
 @triton.jit
-def find_run(
+def find_interval(
     decodes: tl.tuple, merges: tl.tensor, seqs: tl.tensor, num_seqs: tl.tensor,
     SHAPE: tl.constexpr, KEYS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The cursor and run of worker `program_id(1)`. `seqs` counts from 0 to at least `num_seqs`."""
+    """Worker `program_id(1)`'s cursor and interval. `seqs` counts from 0 to at least `num_seqs`."""
     costs = _measure(decodes, merges, seqs, seqs < num_seqs, SHAPE, KEYS)[3]
     total = tl.sum(costs, 0)
     share = tl.maximum((total + tl.num_programs(1) - 1) // tl.num_programs(1), 1)
@@ -49,20 +50,20 @@ def find_run(
 
 @triton.jit
 def next_segment(
-    cursor: tl.tuple, run: tl.tuple, decodes: tl.tuple, merges: tl.tensor,
+    cursor: tl.tuple, interval: tl.tuple, decodes: tl.tuple, merges: tl.tensor,
     SHAPE: tl.constexpr, KEYS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The cursor after this sequence, and this worker's piece of it.
+    """The cursor after this sequence, and this worker's segment of it.
 
-    The piece is (first key, end key, number of parts, whether it is the first of them). It may be
+    A segment is (first key, end key, number of parts, whether it is the first of them). It may be
     empty. With no parts, it is the sequence's whole result.
     """
     seq, seq_start = cursor
-    run_start, run_end, share = run
+    start, end, share = interval
     length, shared, first_key, cost = _measure(decodes, merges, seq, seq >= 0, SHAPE, KEYS)
     shift = first_key // KEYS - (seq_start + 1)  # from a place in the line to a tile of `seq`
-    low = tl.maximum((run_start + shift) * KEYS, first_key)
-    high = tl.minimum((run_end + shift) * KEYS, length)
+    low = tl.maximum((start + shift) * KEYS, first_key)
+    high = tl.minimum((end + shift) * KEYS, length)
     num_parts = (seq_start + cost - 1) // share - (seq_start + 1) // share + 1
     num_parts = tl.where((num_parts == 1) & (shared == 0), 0, num_parts)
     return (seq + 1, seq_start + cost), (low, high, num_parts, low == first_key)
@@ -72,7 +73,7 @@ def next_segment(
 def claim_part(
     split_seqs: tl.tensor, seq: tl.tensor, num_parts: tl.tensor, is_first: tl.tensor
 ) -> tl.tensor:
-    """The part for this worker's piece of `seq`. The first piece tells the merge of them all.
+    """The part for this worker's segment of `seq`. The first records where all are, for the merge.
 
     Query `i` has the part `part * num_queries + i` of the scratch memory.
     """
