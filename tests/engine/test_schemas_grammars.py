@@ -147,6 +147,7 @@ def test_patterns_are_exact():
         (r"^(?<year>\d{4})[^]\u00e9\x41{,2}$", "2020\néA{,2}", "2020\néAA"),
         (r"^\p{Lu}\ud83d\ude00\u{1F600}$", "É😀😀", "é😀😀"),
         (r"(?i)\Aab[[:digit:]]\z", "aB1", "aBc"),
+        (r"^\012[\101-\103]$", "\nB", "\n1"),
         (r"^[]a]+[\s\S]$", "]a\u00a0", "b "),
         (r"^(a|b)\1$", "bb", "ab"),
         (r"\bcat\b", "a cat.", "concat"),
@@ -213,6 +214,31 @@ def test_references(reference):
     definitions = {"a b/c": target, "x": {"$id": "other.json", "const": 7}}
     root = {"$id": "https://example.com/root.json", "$defs": definitions, "$ref": reference}
     assert Language(root).draw(random.Random(0)) == ("7", None)
+
+
+def test_a_tagged_union_may_hold_itself_before_its_tag():
+    def node(tag):
+        child = {"anyOf": [{"$ref": "#"}, {"type": "null"}]}
+        properties = {"child": child, "tag": {"const": tag}}
+        return {"type": "object", "properties": properties, "required": ["child", "tag"]}
+
+    language = Language({"oneOf": [node("a"), node("b")]})
+    assert language.accepts('{"child": {"child": null, "tag": "b"}, "tag": "a"}')
+    assert not language.accepts('{"child": {"child": null, "tag": "c"}, "tag": "a"}')
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"anyOf": [{"allOf": [{"properties": {"a": {}}}], "required": ["b"]}, {}]},
+        {"allOf": [{"unevaluatedProperties": {"type": "integer"}}]},
+    ],
+)
+def test_only_parts_that_fit_evaluate_properties(parts):
+    values = [{}, {"a": 1}, {"a": "x"}]
+    schema = parts | {"unevaluatedProperties": False}
+    root, oracle = read_schema(schema)[0], jsonschema.Draft202012Validator(schema)
+    assert [Validator().fits(root, each) for each in values] == list(map(oracle.is_valid, values))
 
 
 def test_validation_stops_at_its_deadline():

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from octavo.schemas.patterns import counts
+from octavo.schemas.patterns import quantifier
 from octavo.schemas.schema import UNLIMITED
 
 SET_CAPTURE = "set"
@@ -116,5 +116,5 @@ def _separated(item: str, least: int, most: int) -> str:
     """At least one `item`."""
     if most == 1:
         return item
-    repeat = counts(max(least - 1, 0), None if most == UNLIMITED else most - 1)
+    repeat = quantifier(max(least - 1, 0), None if most == UNLIMITED else most - 1)
     return f"{item} (COMMA {item}){repeat}"

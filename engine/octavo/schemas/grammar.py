@@ -66,7 +66,7 @@ class GrammarWriter:
         if options:
             self._rules.define(name, options)
             return name
-        if schemas in self._reused:  # inside itself, by rules that have counted on it
+        if schemas in self._reused:  # Rules inside it already refer to its name.
             raise SchemaError(self._dead_end, "no value satisfies the schema.")
         self._names[schemas] = None
         return None
@@ -111,7 +111,7 @@ class GrammarWriter:
             if most < fewest or least > longest:
                 continue
             if self._shapes.are_disjoint(shape.for_item(0), rival.for_item(0)):
-                least = max(least, fewest == 0)
+                least = max(least, fewest == 0)  # only the empty array could fit both
             elif shape.kinds == KINDS or not (
                 rival.excluded or any(map(_limits_arrays, rival.schemas))
             ):

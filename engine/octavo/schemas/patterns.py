@@ -19,7 +19,7 @@ _SHORTHANDS = {
     "w": (r"[0-9A-Za-z\x5F]", r"[\p{Alphabetic}\p{M}\p{N}\p{Pc}\u200C\u200D]"),
     "s": (r"[\x09-\x0D\x20]", r"[\p{White_Space}\x1C-\x1F\uFEFF]"),
 }
-_CONTROLS = {"a": 7, "b": 8, "t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "0": 0}
+_CONTROLS = {"a": 7, "b": 8, "t": 9, "n": 10, "v": 11, "f": 12, "r": 13}
 _SURROGATES = range(0xD800, 0xE000)
 _SHORT_COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
@@ -93,7 +93,7 @@ def python_source(node: Node) -> str:
             body = "|".join("".join(map(python_source, each)) for each in alternatives)
             return f"({body})" if captures else f"(?:{body})"
         case Repeat(inner, least, most):
-            return f"(?:{python_source(inner)}){counts(least, most)}"
+            return f"(?:{python_source(inner)}){quantifier(least, most)}"
         case Lookaround(group, operator):
             return f"(?{operator}{python_source(group)})"
         case Anchor(symbol):
@@ -102,7 +102,7 @@ def python_source(node: Node) -> str:
             return rf"\g<{number}>"
 
 
-def counts(least: int, most: int | None) -> str:
+def quantifier(least: int, most: int | None) -> str:
     return f"{{{least},{'' if most is None else most}}}"
 
 
@@ -241,6 +241,8 @@ class _Parser:
         digit = "[0-9a-fA-F]"
         if code := self._take(rf"\\(x{digit}{{2}}|u{digit}{{4}}|U{digit}{{8}}|[ux]\{{{digit}+\}})"):
             return min(int(code[1][1:].strip("{}"), 16), sys.maxunicode)
+        if octal := self._take(r"\\([0-3][0-7]{2}|0[0-7]?)"):
+            return int(octal[1], 8)
         if control := self._take(r"\\c([A-Za-z])"):
             return ord(control[1]) % 32
         if escaped := self._take(r"\\(.)"):

@@ -34,7 +34,7 @@ class Scalars:
         return self._patterns.is_exact and self._are_numbers_exact
 
     def rivals(self, shape: Shape, kinds: Iterable[str]) -> list[Shape]:
-        """The excluded shapes that have any of these kinds."""
+        """The shapes that `not` or `oneOf` excludes from `shape`, if they have any of `kinds`."""
         shapes = (each for schema in shape.excluded for each in self._shapes.of((schema,)))
         return [each for each in shapes if not each.kinds.isdisjoint(kinds)]
 

@@ -270,14 +270,14 @@ def _number(source: dict[str, Any], keyword: str) -> float | None:
 
 
 def _bounds(
-    source: dict[str, Any], inclusive: str, exclusive: str, *own_words: str
+    source: dict[str, Any], inclusive: str, exclusive: str, *pydantic_names: str
 ) -> list[tuple[float, bool]]:
-    """pydantic bounds a union in its `own_words`: first the inclusive one, then the exclusive."""
+    """On a union, pydantic writes the inclusive and the exclusive bound under its own names."""
     if isinstance(source.get(exclusive), bool):  # as in draft 4
         bounds = [(_number(source, inclusive), source[exclusive])]
     else:
         bounds = [(_number(source, inclusive), False), (_number(source, exclusive), True)]
-    for word, flag in zip(own_words, (False, True), strict=True):
+    for word, flag in zip(pydantic_names, (False, True), strict=True):
         bounds += [(source[word], flag)] if type(source.get(word)) in (int, float) else []
     return [(bound, flag) for bound, flag in bounds if bound is not None]
 

@@ -11,7 +11,7 @@ from octavo.schemas.validation import Validator
 
 Schemas = tuple[Schema, ...]  # a value must fit them all
 
-MAX_FEW_VALUES = 63  # llguidance can count so many bits in a rule's parameter
+MAX_FEW_VALUES = 63  # the most bits that llguidance can count in a rule's parameter
 _MAX_SHAPES = 10_000  # for one value
 
 
@@ -124,7 +124,7 @@ class Shapes:
         tags = (
             tag
             for tag in (options[0].required if options else ())
-            if all(each.kinds == {"object"} and tag in each.required for each in options)
+            if all(_may_be_tag(tag, each) for each in options)
         )
         if _are_distinct(options) or any(
             _are_distinct([value for each in options for value in self.of(each.for_property(tag))])
@@ -136,6 +136,13 @@ class Shapes:
             for index, part in enumerate(parts)
             for shape in self._of_one(part)
         ]
+
+
+def _may_be_tag(name: str, shape: Shape) -> bool:
+    """Not if the property has a `oneOf`, which may be the very one that is being resolved."""
+    if shape.kinds != {"object"} or name not in shape.required:
+        return False
+    return not any(each.one_of for schema in shape.for_property(name) for each in schema.family)
 
 
 def _are_distinct(shapes: list[Shape]) -> bool:

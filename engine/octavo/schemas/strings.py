@@ -22,7 +22,7 @@ ANY_TEXT = f"/{_CHARACTER}*/"
 
 
 def text_of_length(least: int, most: int) -> str:
-    return f"/{_CHARACTER}{patterns.counts(least, None if most == UNLIMITED else most)}/"
+    return f"/{_CHARACTER}{patterns.quantifier(least, None if most == UNLIMITED else most)}/"
 
 
 class PatternWriter:
@@ -102,7 +102,7 @@ class PatternWriter:
                 options = ("".join(self._regex(n, reading) for n in each) for each in alternatives)
                 return f"(?:{'|'.join(options)})"
             case patterns.Repeat(inner, least, most):
-                return f"(?:{self._regex(inner, reading)}){patterns.counts(least, most)}"
+                return f"(?:{self._regex(inner, reading)}){patterns.quantifier(least, most)}"
         self.is_exact = False
         return self._regex(node.group, reading) if isinstance(node, patterns.Backreference) else ""
 

@@ -112,17 +112,21 @@ class Validator:
 
     def _members(self, schema: Schema, value: dict[str, Any]) -> list[tuple[Schema, Any]]:
         members = [(schema.property_names, name) for name in value] if schema.property_names else []
-        evaluating = [schema]
-        if schema.unevaluated_properties:
-            evaluating += [each for each in schema.family - {schema} if self.fits(each, value)]
+        parts = self._fitting_parts(schema, value) if schema.unevaluated_properties else set()
         for name, member in value.items():
             matches = partial(self.matches, name)
             members += [(each, member) for each in schema.for_property(name, matches)]
             if schema.unevaluated_properties and not any(
-                each.for_property(name, matches) for each in evaluating
+                each.for_property(name, matches) or (each in parts and each.unevaluated_properties)
+                for each in (schema, *parts)
             ):
                 members.append((schema.unevaluated_properties, member))
         return members
+
+    def _fitting_parts(self, schema: Schema, value: Any) -> set[Schema]:
+        """At any depth. Nothing inside a part that fails counts as evaluated."""
+        parts = {part for part in schema.parts if self.fits(part, value)}
+        return parts.union(*(self._fitting_parts(part, value) for part in parts))
 
 
 def _describe(schema: Schema, keyword: str) -> str:
