@@ -52,7 +52,7 @@ from octavo_kernels.varlen.offsets import Offsets
 from octavo_kernels.attention.merge import FEW_TOKENS as FEW_TOKENS
 from octavo_kernels.compressed.attention import MAX_KEY_ONLY as MAX_KEY_ONLY
 from octavo_kernels.compressed.attention import MAX_VALUE_DIM as MAX_VALUE_DIM
-from octavo_kernels.compressed.indexer import MAX_SIZE as MAX_SIZE
+from octavo_kernels.compressed.indexer import MAX_INDEXER_SIZE as MAX_INDEXER_SIZE
 from octavo_kernels.compressed.rounding import INDEXER_WIDTHS as INDEXER_WIDTHS
 from octavo_kernels.compressed.streams import MAX_STREAMS as MAX_STREAMS
 from octavo_kernels.dense.cpu import Prepacked as Prepacked

@@ -13,7 +13,7 @@ from octavo.layers.linear import Linear
 from octavo.loading.weights import Weights
 from octavo_kernels import (
     INDEXER_WIDTHS,
-    MAX_SIZE,
+    MAX_INDEXER_SIZE,
     PagedRows,
     apply_rope,
     choose_rows,
@@ -21,7 +21,7 @@ from octavo_kernels import (
     store_rows,
 )
 
-IndexerSize = Annotated[int, Meta(gt=0, le=MAX_SIZE)]
+IndexerSize = Annotated[int, Meta(gt=0, le=MAX_INDEXER_SIZE)]
 
 
 class IndexerSizes(NamedTuple):

@@ -21,7 +21,7 @@ from octavo_kernels.launching import padded_width
 
 _SCRATCH_SCORES = 1 << 26
 _TWIN_PRODUCTS = 1 << 22
-MAX_SIZE = 128  # of heads and of their width
+MAX_INDEXER_SIZE = 128  # for the number of heads, and for their width
 _LOWEST = tl.constexpr(-(2**31))
 
 
@@ -45,8 +45,10 @@ def choose_rows(
     check_queries(q, positions, sequences)
     check_activations("weights", weights)
     num_tokens, heads, width = q.shape
-    if max(heads, width) > MAX_SIZE:
-        raise ValueError(f"q must have at most {MAX_SIZE} heads and channels, not {list(q.shape)}")
+    if max(heads, width) > MAX_INDEXER_SIZE:
+        raise ValueError(
+            f"q must have at most {MAX_INDEXER_SIZE} heads and channels, not {list(q.shape)}"
+        )
     check_tensor("weights", weights, (num_tokens, heads), weights.dtype, q.device, strided_dims=1)
     source = Source.of("keys", keys, width, q.dtype, q.device)
     for name, value in (("k", k), ("ratio", ratio)):
@@ -62,9 +64,9 @@ def choose_rows(
     scratch = positions.new_empty(num_lines, line)
     keys_per_tile, num_stages = (32, 1) if q.dtype == torch.float32 else (128, 3)
 
-    def run(shares: int, *, score: bool, select: bool, num_warps: int) -> None:
+    def run(splits: int, *, score: bool, select: bool, num_warps: int) -> None:
         launching.launch(
-            _indexer_kernel, gpu, (num_lines, shares),
+            _indexer_kernel, gpu, (num_lines, splits),
             q, weights, weights.stride(0), positions, sequences, num_tokens, *source.arguments,
             scratch, line, chosen,
             HEADS=heads, HEAD_BLOCK=padded_width(heads), WIDTH_BLOCK=padded_width(width),
@@ -76,8 +78,8 @@ def choose_rows(
     if num_tokens > num_lines:
         run(1, score=True, select=True, num_warps=8)
     else:
-        shares = max(2 * gpu.num_sms // num_tokens, 8)
-        run(shares, score=True, select=False, num_warps=8)
+        splits = max(2 * gpu.num_sms // num_tokens, 8)
+        run(splits, score=True, select=False, num_warps=8)
         run(1, score=False, select=True, num_warps=16)
     return chosen
 
@@ -114,7 +116,7 @@ def _score(
     queries: tl.tensor, weights: tl.tensor, source: tl.tuple, sequence: tl.tensor,
     count: tl.tensor, line: tl.tensor, LAYOUT: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write this program's share of the scores, as integers in the same order."""
+    """Write this program's part of the scores, as integers in the same order."""
     channels = tl.arange(0, queries.shape[0])[None, :]
     first, step = tl.program_id(1) * KEYS, tl.num_programs(1) * KEYS
     lanes = tl.arange(0, KEYS)
