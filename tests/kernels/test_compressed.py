@@ -430,7 +430,11 @@ def test_refusals_name_the_cause():
     }.items():
         with pytest.raises(ValueError, match=words):
             compressed_attention(q, at, **{"recent": rows, "window": 2, "sinks": sinks} | changes)
+    pending = Pending(randn(1, 1, 2, 8), ints([0, 2]), ints([-1]), ints([0]))
     for words, call in {
+        "norm.weight must be contiguous": lambda: compress(
+            rows[:2], randn(2, 8), Norm(rows[0, ::2], 1e-6), rows[:, :2].clone(), at, pending
+        ),
         "k must be": lambda: choose_rows(q, q[..., 0].clone(), rows, at, 0),
         "32, 64 or 128": lambda: round_for_indexer(rows),
         r"weight must have shape \[any, 34\]": lambda: grouped_linear(q, rows.byte()),

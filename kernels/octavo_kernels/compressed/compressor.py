@@ -13,7 +13,7 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.attention.softmax import LOG2_E, NO_LOGIT, weigh
-from octavo_kernels.checks import check_activations, check_starts, check_tensor
+from octavo_kernels.checks import FLOAT_TYPES, check_activations, check_starts, check_tensor
 from octavo_kernels.classes import checks_classes
 from octavo_kernels.dense.norm import Norm, normalize_twin, standardized
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
@@ -24,13 +24,16 @@ _SEQUENCES_PER_STEP = tl.constexpr(512)
 
 
 class Pending(NamedTuple):
-    """The sequences' unfinished rows. All but `pool` are int32."""
+    """The sequences' unfinished rows. All but `pool` are int32.
 
-    pool: Tensor  # fp32 [slots, groups a row, 2, width]; slots may lie apart
+    An empty sequence touches nothing, even one that accepts drafts.
+    """
+
+    pool: Tensor  # fp32 [slots, entries, 2, width]: 2 entries if groups overlap, or else 1
     starts: Tensor  # [sequences + 1]: sequence b has tokens starts[b] to starts[b + 1] - 1
     sources: Tensor  # [sequences]: the slot to read, or -1 for a sequence that begins here
     targets: Tensor  # [sequences]: the slot to write, which may be the source, or -1
-    # With these, a slot has the groups once more for each draft, as they stand after that draft.
+    # With these, a slot has its entries once more for each draft, as they stand after that draft.
     drafts: Drafts | None = None
 
 
@@ -67,8 +70,9 @@ def compress(
             f"projected must be 2 or 4 times the even width of norm ({width}), "
             f"not {projected.size(1)} wide"
         )
-    if norm.centered or norm.bias is not None or norm.weight.device != device:
-        raise ValueError(f"norm must be an RMS norm without bias, on {device}")
+    if norm.centered or norm.bias is not None or norm.weight.dtype not in FLOAT_TYPES:
+        raise ValueError("norm must be an RMS norm without bias, in bfloat16, float16 or float32")
+    check_tensor("norm.weight", norm.weight, (width,), norm.weight.dtype, device)
     check_tensor("bias", bias, (None, groups * width), torch.float32, device)
     if not (ratio := len(bias)):
         raise ValueError("bias must have a row for each token of a group")
