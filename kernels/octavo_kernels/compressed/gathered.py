@@ -1,7 +1,7 @@
 """The kernel behind `compressed_attention` and `sparse_latent_attention`.
 
-A token's window rows and then its far rows form one list. A program takes some heads of one token
-through a share of that list, so few tokens still fill the GPU; a second kernel joins the shares.
+A token's window and then its other rows form one list. A program takes some heads of one token
+through one split of that list, so few tokens still fill the GPU. A second kernel merges the splits.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from octavo_kernels.launching import padded_width
 
 HIDDEN = -1e20
 _HIDDEN = tl.constexpr(HIDDEN)
-_MAX_SHARES = 32
+_MAX_SPLITS = 32
 _NO_SOURCE = (None, None, 0, 0, 0, 0)
 
 
@@ -65,22 +65,22 @@ class _Shape(NamedTuple):
     num_chosen: tl.constexpr
 
 
-class Tile(NamedTuple):
+class _Tile(NamedTuple):
     heads: int
     keys: int
     num_warps: int
     num_stages: int
-    programs_per_sm: int  # to aim for, by sharing out rows
+    programs_per_sm: int  # to aim for, by splitting the lists
 
 
-def choose_tile(call: Call, gpu: launching.Gpu) -> Tile:
+def _choose_tile(call: Call, gpu: launching.Gpu) -> _Tile:
     """From timing V4-Flash's and V3.2's shapes on an H100. Other cards get what fits them."""
     num_tokens, heads, _ = call.q.shape
     if call.q.dtype == torch.float32:
-        return Tile(16, 16, 8, 1, 1)
+        return _Tile(16, 16, 8, 1, 1)
     if num_tokens <= 16 or heads <= 16 or gpu.architecture != 90:
-        return Tile(16, 32, 4, 2, 2)
-    return Tile(64, 32, 8, 3, 1)
+        return _Tile(16, 32, 4, 2, 2)
+    return _Tile(64, 32, 8, 3, 1)
 
 
 def attend(call: Call, out: Tensor, gpu: launching.Gpu) -> None:
@@ -91,18 +91,18 @@ def attend(call: Call, out: Tensor, gpu: launching.Gpu) -> None:
         heads, width, value_dim, padded_width(value_dim), padded_width(width - value_dim),
         call.window, call.ratio, num_chosen,
     )  # fmt: skip
-    shape, tile = _Shape(*map(tl.constexpr, sizes)), choose_tile(call, gpu)
+    shape, tile = _Shape(*map(tl.constexpr, sizes)), _choose_tile(call, gpu)
     programs = num_tokens * launching.ceil_div(heads, tile.heads)
     near_rows = call.window or (near.end - near.first if near else 0)
     most_rows = near_rows + (min(num_chosen or far.end, far.end) if far else 0)
-    room = min(tile.programs_per_sm * gpu.num_sms // programs, _MAX_SHARES)
-    shares = max(min(room, launching.ceil_div(most_rows, tile.keys)), 1)
-    num_parts = num_tokens * heads * shares if shares > 1 else 1
+    room = min(tile.programs_per_sm * gpu.num_sms // programs, _MAX_SPLITS)
+    splits = max(min(room, launching.ceil_div(most_rows, tile.keys)), 1)
+    num_parts = num_tokens * heads * splits if splits > 1 else 1
     parts = q.new_empty(num_parts, value_dim, dtype=torch.float32)
     part_lse = parts.new_empty(num_parts)
     mask_sizes = (0, 0) if call.mask is None else (call.mask.stride(0), call.mask.size(1))
     launching.launch(
-        _gathered_kernel, gpu, (programs, shares),
+        _gathered_kernel, gpu, (programs, splits),
         q, call.positions, call.sequences, call.sinks, call.scale,
         *(near.arguments if near else _NO_SOURCE), *(far.arguments if far else _NO_SOURCE),
         call.mask, *mask_sizes, call.chosen,
@@ -111,10 +111,10 @@ def attend(call: Call, out: Tensor, gpu: launching.Gpu) -> None:
         PACKING=call.packing and call.packing.for_kernel(), HEADS=tile.heads, KEYS=tile.keys,
         num_warps=tile.num_warps, num_stages=tile.num_stages,
     )  # fmt: skip
-    if shares > 1:
+    if splits > 1:
         launching.launch(
-            _join_kernel, gpu, (num_tokens * heads,), parts, part_lse, shares, out,
-            SHAPE=shape, MAX_SHARES=_MAX_SHARES, STEP=8,
+            _merge_kernel, gpu, (num_tokens * heads,), parts, part_lse, splits, out,
+            SHAPE=shape, MAX_SPLITS=_MAX_SPLITS, STEP=8,
         )  # fmt: skip
 
 
@@ -183,7 +183,7 @@ def _gathered_kernel(
     token = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64)
     heads = tl.program_id(0) % HEAD_BLOCKS * HEADS + tl.arange(0, HEADS)
     live, head_rows = heads < SHAPE.heads, token * SHAPE.heads + heads
-    share, num_shares = tl.program_id(1), tl.num_programs(1)
+    split, num_splits = tl.program_id(1), tl.num_programs(1)
 
     sequence, length = load_place(positions, sequences, token)
     oldest = tl.maximum(length - SHAPE.window, near_first) if SHAPE.window else near_first
@@ -198,13 +198,13 @@ def _gathered_kernel(
     if chosen is not None:
         chosen += token * SHAPE.num_chosen
         count = num_near + tl.where(num_visible > 0, SHAPE.num_chosen, 0)
-    share_size = tl.cdiv(count, num_shares * KEYS) * KEYS
-    first, end = share * share_size, tl.minimum((share + 1) * share_size, count)
+    split_size = tl.cdiv(count, num_splits * KEYS) * KEYS
+    first, end = split * split_size, tl.minimum((split + 1) * split_size, count)
 
     weighted, total, largest = empty_state(HEADS, SHAPE)
     if sinks is not None:
         sink = tl.load(sinks + heads, live, 0.0) * LOG2_E
-        largest = tl.where(share == 0, tl.maximum(sink, NO_LOGIT), largest)
+        largest = tl.where(split == 0, tl.maximum(sink, NO_LOGIT), largest)
         total = tl.where(largest > NO_LOGIT, 1.0, total)
     wait_for_previous_kernel(PDL)
 
@@ -234,40 +234,40 @@ def _gathered_kernel(
         weights, decay, total, largest = weigh(logits, scale * LOG2_E, total, largest)
         weighted *= decay[:, None]
         weighted = tl.dot(weights.to(DTYPE), values, weighted, input_precision="ieee")
-        # Looked up a turn early, or the rows' loads could not start until it was their turn.
+        # The next rows are looked up here, so that their loads can start an iteration early.
         rows, bias = _list_rows(
             start + KEYS + entries, end, counts, sequence, near, far, mask, chosen, NEAR, FAR
         )
     let_next_kernel_start(PDL)
 
     state = tl.where(lacks_rows, float("nan"), weighted), total, largest
-    if num_shares == 1:
+    if num_splits == 1:
         store_output(state, out, head_rows, live, SHAPE)
     else:
-        store_part(state, parts, part_lse, head_rows * num_shares + share, live, SHAPE)
+        store_part(state, parts, part_lse, head_rows * num_splits + split, live, SHAPE)
 
 
-@triton.jit(do_not_specialize=["num_shares"])
-def _join_kernel(
-    parts: tl.tensor, part_lse: tl.tensor, num_shares: tl.tensor, out: tl.tensor,
-    SHAPE: tl.constexpr, MAX_SHARES: tl.constexpr, STEP: tl.constexpr, PDL: tl.constexpr,
+@triton.jit(do_not_specialize=["num_splits"])
+def _merge_kernel(
+    parts: tl.tensor, part_lse: tl.tensor, num_splits: tl.tensor, out: tl.tensor,
+    SHAPE: tl.constexpr, MAX_SPLITS: tl.constexpr, STEP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_kernel_start(PDL)
     head_row = tl.program_id(0).to(tl.int64)
     channels = tl.arange(0, SHAPE.value_block)
     inside = channels < SHAPE.value_dim
-    part_lse += head_row * num_shares
-    parts += head_row * num_shares * SHAPE.value_dim + channels[None, :]
+    part_lse += head_row * num_splits
+    parts += head_row * num_splits * SHAPE.value_dim + channels[None, :]
     wait_for_previous_kernel(PDL)
 
-    every = tl.arange(0, MAX_SHARES)
-    all_lse = tl.load(part_lse + every, every < num_shares, float("-inf"))
+    every = tl.arange(0, MAX_SPLITS)
+    all_lse = tl.load(part_lse + every, every < num_splits, float("-inf"))
     largest = tl.max(all_lse)
     weighted = tl.zeros((STEP, SHAPE.value_block), tl.float32)
-    for start in range(0, num_shares, STEP):
-        shares = start + tl.arange(0, STEP)[:, None]
-        lse = tl.load(part_lse + shares, shares < num_shares, float("-inf"))
-        part = tl.load(parts + shares * SHAPE.value_dim, (shares < num_shares) & inside[None, :], 0)
+    for start in range(0, num_splits, STEP):
+        splits = start + tl.arange(0, STEP)[:, None]
+        lse = tl.load(part_lse + splits, splits < num_splits, float("-inf"))
+        part = tl.load(parts + splits * SHAPE.value_dim, (splits < num_splits) & inside[None, :], 0)
         weighted += tl.exp2(lse - largest) * part
     result = tl.sum(weighted, 0) / tl.sum(tl.exp2(all_lse - largest))
     tl.store(out + head_row * SHAPE.value_dim + channels, result, inside)

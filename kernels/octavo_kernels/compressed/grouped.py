@@ -61,7 +61,7 @@ def grouped_linear(x: Tensor, weight: Tensor, *, out_dtype: torch.dtype | None =
     suits_cublas = not quantized and out.dtype == x.dtype
     if gpu is None or not num_tokens or (suits_cublas and num_tokens > _MAX_KERNEL_TOKENS):
         return _with_torch(x, weight, out)
-    sizes = {"RANK": rank, "INPUTS": inputs, "ROW": row // 2 if quantized else row}
+    sizes = {"RANK": rank, "INPUTS": inputs, "STRIDE": row // 2 if quantized else row}
     weight = weight.view(torch.int16) if quantized else weight
     if num_tokens == 1:
         _project_one(x, weight, out, sizes, gpu)
@@ -114,10 +114,11 @@ def _load_weights(
 ) -> tl.tensor:
     """DEPTH inputs from `first` on of the rows that `rows` [N, 1] points to. int16 means Q8_0."""
     if rows.dtype.element_ty == tl.int16:
+        # A block is 17 words: the scale, and then 16 pairs of codes.
         blocks = first // 32 + tl.arange(0, DEPTH // 32)[None, :]
-        heads, inside = (rows + blocks * 17)[:, :, None], (blocks * 32 < INPUTS)[:, :, None]
-        scales = tl.load(heads, inside, 0).to(tl.float16, bitcast=True).to(tl.float32)
-        pairs = tl.load(heads + 1 + tl.arange(0, 16)[None, None, :], inside, 0)
+        starts, inside = (rows + blocks * 17)[:, :, None], (blocks * 32 < INPUTS)[:, :, None]
+        scales = tl.load(starts, inside, 0).to(tl.float16, bitcast=True).to(tl.float32)
+        pairs = tl.load(starts + 1 + tl.arange(0, 16)[None, None, :], inside, 0)
         codes = tl.join(pairs.to(tl.int8) * scales, (pairs >> 8) * scales)
         tile = tl.reshape(codes, (rows.shape[0], DEPTH))
     else:
@@ -129,14 +130,14 @@ def _load_weights(
 @triton.jit
 def _gemv_kernel(
     x: tl.tensor, group_stride: tl.tensor, weight: tl.tensor, sums: tl.tensor,
-    RANK: tl.constexpr, INPUTS: tl.constexpr, ROW: tl.constexpr,
+    RANK: tl.constexpr, INPUTS: tl.constexpr, STRIDE: tl.constexpr,
     ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_kernel_start(PDL)
     group, piece = tl.program_id(1).to(tl.int64), tl.program_id(2)
     ranks = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows = group * RANK + tl.minimum(ranks, RANK - 1)
-    held = _load_weights(weight + rows[:, None] * ROW, piece * DEPTH, INPUTS, DEPTH)
+    held = _load_weights(weight + rows[:, None] * STRIDE, piece * DEPTH, INPUTS, DEPTH)
     channels = piece * DEPTH + tl.arange(0, DEPTH)[None, :]
     wait_for_previous_kernel(PDL)
 
@@ -164,7 +165,7 @@ def _sum_kernel(
 def _grouped_kernel(
     x: tl.tensor, token_stride: tl.tensor, group_stride: tl.tensor,
     weight: tl.tensor, out: tl.tensor, num_tokens: tl.tensor,
-    RANK: tl.constexpr, INPUTS: tl.constexpr, ROW: tl.constexpr,
+    RANK: tl.constexpr, INPUTS: tl.constexpr, STRIDE: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[None, :]
@@ -178,7 +179,7 @@ def _grouped_kernel(
     for first in range(0, INPUTS, DEPTH):
         channels = first + tl.arange(0, DEPTH)[:, None]
         tile = tl.load(x + channels, channels < INPUTS, 0.0)
-        weights = _load_weights(weight + rows * ROW, first, INPUTS, DEPTH).to(tile.dtype)
+        weights = _load_weights(weight + rows * STRIDE, first, INPUTS, DEPTH).to(tile.dtype)
         total = tl.dot(weights, tile, total, input_precision="ieee")
     let_next_kernel_start(PDL)
     inside = (tokens < num_tokens) & (ranks < RANK)

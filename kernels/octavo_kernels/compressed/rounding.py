@@ -89,7 +89,7 @@ def unpack_rows(packed: Tensor, width: int, rotated_dim: int, dtype: torch.dtype
 
 @checks_classes
 def round_for_indexer(x: Tensor) -> Tensor:
-    """Turn each row of `x` [rows, width] by the Hadamard matrix and round it to FP4 values.
+    """Multiply each row of `x` [rows, width] by the Hadamard matrix and round it to FP4 values.
 
     The width is 32, 64 or 128. The result keeps the dtype of `x`.
     """
@@ -199,7 +199,7 @@ def _round_for_indexer_kernel(
     blocks = tl.reshape(turned, (ROWS, WIDTH // _FP4_BLOCK, _FP4_BLOCK))
     exponents = _exponents(blocks, _FP4_MAX, _FP4_FLOOR)
     sizes = tl.abs(blocks) * _powers(254 - exponents)
-    # Beside 2^23 steps, a float32 has that step.
+    # FP4's steps are 0.5, 1 and 2. Adding 2^23 steps makes float32 round to a whole step.
     anchors = tl.where(sizes < 2, 2.0**22, tl.where(sizes < 4, 2.0**23, 2.0**24))
     sizes = (sizes + anchors - anchors) * _powers(exponents)
     rounded = tl.reshape(tl.where(blocks < 0, -sizes, sizes), (ROWS, WIDTH))

@@ -75,7 +75,7 @@ class Source(NamedTuple):
 
     @property
     def layout(self) -> tuple[int, int, int]:
-        """What `locate` is compiled for."""
+        """What `locate` is compiled for: the page size and page stride, or zeros, and the width."""
         page_size, page_stride = self.pool.size(1), self.pool.stride(0)
         return (*((0, 0) if self.table is None else (page_size, page_stride)), self.pool.size(2))
 

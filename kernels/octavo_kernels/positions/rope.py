@@ -26,7 +26,7 @@ from octavo_kernels.positions.rotation import (
 
 
 class RaggedPositions(NamedTuple):
-    """Sequence b owns tokens `offsets[b]` to `offsets[b + 1] - 1`, the first at `starts[b]`."""
+    """Sequence b has tokens `offsets[b]` to `offsets[b + 1] - 1`, from position `starts[b]` on."""
 
     offsets: Tensor
     starts: Tensor
@@ -85,7 +85,7 @@ def apply_rope(
             (angles, None, 1.0) if isinstance(angles, Tensor) else (None, *angles)
         )
         heads = q.size(1), 0 if k is None else k.size(1)
-        programs, blocks, warps = choose_blocks(heads, rotated if in_place else width)
+        programs, blocks, warps = _choose_blocks(heads, rotated if in_place else width)
         launching.launch(
             _rope_kernel, gpu, (num_tokens * programs,),
             q, *q.stride()[:2], None if in_place else outs[0],
@@ -98,7 +98,7 @@ def apply_rope(
     return outs
 
 
-def choose_blocks(heads: tuple[int, int], width: int) -> tuple[int, tuple[int, ...], int]:
+def _choose_blocks(heads: tuple[int, int], width: int) -> tuple[int, tuple[int, ...], int]:
     """Programs for each token, the heads of q and of k that each takes, and its warps."""
     width = launching.power_of_two(width)
     programs = launching.ceil_div(max(heads), max(4096 // width, 1))

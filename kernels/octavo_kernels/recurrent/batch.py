@@ -12,7 +12,7 @@ from octavo_kernels import launching
 from octavo_kernels.checks import check_starts, check_tensor
 from octavo_kernels.language import tl, triton
 
-# These vary from step to step, in value or in alignment.
+# For `do_not_specialize`: these vary from step to step, in value or in alignment.
 BATCH_ARGUMENTS = [
     *("starts", "sources", "targets", "draft_counts", "accepted_counts"),
     *("num_sequences", "num_tokens", "longest"),
@@ -110,8 +110,8 @@ class StateBatch(NamedTuple):
                 yield StateSpan(start, end - count, end, source, target, accepted)
 
 
-def count_lanes(batch: StateBatch, programs_per_sequence: int, gpu: launching.Gpu) -> int:
-    """How many sequences a grid takes at once. Each lane then goes on to further ones.
+def sequences_at_once(batch: StateBatch, programs_per_sequence: int, gpu: launching.Gpu) -> int:
+    """How many sequences a grid has programs for. Each program then loops over further ones.
 
     A graph's batch may be nearly all empty sequences, too many to start large programs for.
     """
@@ -119,13 +119,13 @@ def count_lanes(batch: StateBatch, programs_per_sequence: int, gpu: launching.Gp
 
 
 @triton.jit
-def span_of_sequences(
+def range_of_sequences(
     lanes: tl.tensor, starts: tl.tensor, accepted_counts: tl.tensor, num_sequences: tl.tensor,
     shortest: tl.tensor, longest: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
     """The range that holds all sequences of these lengths, and all that accept drafts.
 
-    `lanes` count from 0.
+    `lanes` is an `arange` from 0. The caller makes it, because in Gluon it needs a layout.
     """
     first, end = num_sequences, 0
     for base in range(0, num_sequences, lanes.shape[0]):
@@ -148,10 +148,21 @@ def count_of(counts: tl.tensor, sequence: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def settled_indexes(
+def stepped_tokens(starts: tl.tensor, sequence: tl.tensor, longest: tl.tensor) -> tl.tuple:
+    """A sequence's first token, and how many a step kernel takes: none if more than `longest`."""
+    start = tl.load(starts + sequence).to(tl.int64)
+    length = (tl.load(starts + sequence + 1) - start).to(tl.int32)
+    return start, tl.where(length <= longest, length, 0)
+
+
+@triton.jit
+def source_and_target(
     sources: tl.tensor, targets: tl.tensor, accepted_counts: tl.tensor, sequence: tl.tensor
 ) -> tl.tuple:
-    """A prompt's source and target. Accepted drafts were already replayed into the target."""
+    """Kernels that follow the step kernel pass `accepted_counts`.
+
+    It has replayed a sequence's accepted drafts into the target, so they go on from there.
+    """
     source, target = tl.load(sources + sequence), tl.load(targets + sequence)
     if accepted_counts is not None:
         source = tl.where(tl.load(accepted_counts + sequence) > 0, target, source)

@@ -8,7 +8,9 @@ the values U and gives the outputs O:
 
 C and A do not depend on S, so a first kernel computes them for all chunks at once. Its chunks cut
 the packed batch evenly, and D is zero between the sequences in one. A second kernel carries S
-along each sequence. The lengths of Q and K go into the factors, so neither is rounded again.
+along each sequence. Q and K are read unscaled, so that neither is rounded again. Their scales
+go into four `factors` for each token: what its query and its key read of S, what its key writes to
+the next S, and the decay so far.
 """
 
 from __future__ import annotations
@@ -24,10 +26,10 @@ from octavo_kernels.recurrent.batch import (
     ANY_LENGTH,
     BATCH_ARGUMENTS,
     StateBatch,
-    count_lanes,
+    range_of_sequences,
     sequence_of,
-    settled_indexes,
-    span_of_sequences,
+    sequences_at_once,
+    source_and_target,
 )
 from octavo_kernels.recurrent.heads import (
     DeltaGates,
@@ -38,6 +40,7 @@ from octavo_kernels.recurrent.heads import (
 )
 
 _ANY_LENGTH = tl.constexpr(ANY_LENGTH)
+_MAX_REGISTERS = 168  # leaves room for three programs of four warps on an SM
 
 
 class _Tile(NamedTuple):
@@ -51,9 +54,6 @@ def _choose_tile(heads: Heads, dtype: torch.dtype, gpu: launching.Gpu) -> _Tile:
     if dtype == torch.float32:  # without tensor cores
         return _Tile(16, min(heads.VALUE_BLOCK, 32), 4, 1)
     return _Tile(64 if gpu.architecture == 90 else 32, min(heads.VALUE_BLOCK, 64), 4, 3)
-
-
-_REGS = 168
 
 
 def _suits_hopper(qkv: Tensor, heads: Heads, gpu: launching.Gpu) -> bool:
@@ -85,12 +85,14 @@ def advance_by_chunks(
     scanning = states, states.stride(0), out, *sequences, sizes
     chunk_grid = (num_chunks * heads.VALUE_HEADS,)
     parts = launching.ceil_div(heads.VALUE_DIM, tile.values)
-    grid = parts, heads.VALUE_HEADS, count_lanes(batch, parts * heads.VALUE_HEADS, gpu)
+    grid = parts, heads.VALUE_HEADS, sequences_at_once(batch, parts * heads.VALUE_HEADS, gpu)
     if _suits_hopper(qkv, heads, gpu):
         from octavo_kernels.recurrent.hopper.prepare import hopper_delta_prepare_kernel
         from octavo_kernels.recurrent.hopper.scan import describe_inputs, hopper_delta_scan_kernel
 
-        launching.launch(hopper_delta_prepare_kernel, gpu, chunk_grid, *preparing, maxnreg=_REGS)
+        launching.launch(
+            hopper_delta_prepare_kernel, gpu, chunk_grid, *preparing, maxnreg=_MAX_REGISTERS
+        )
         copied = describe_inputs(qkv, matrices, factors, heads)
         launching.launch(hopper_delta_scan_kernel, gpu, grid, *copied, factors, *scanning)
         return
@@ -183,7 +185,7 @@ def _delta_scan_kernel(
 ) -> None:  # fmt: skip
     """Everything is transposed, so that each product's left side is already in registers.
 
-    Sequences of up to `longest` tokens are the token kernel's.
+    Sequences of up to `longest` tokens are left to the step kernel.
     """
     head = tl.program_id(1)
     q_column, k_column, v_column = head_columns(head, HEADS)
@@ -192,12 +194,12 @@ def _delta_scan_kernel(
     is_key, is_value = keys < HEADS.KEY_DIM, values < HEADS.VALUE_DIM
     cells = (head * HEADS.KEY_DIM + keys) * HEADS.VALUE_DIM + values
     lanes = tl.arange(0, 1024)
-    first, last = span_of_sequences(lanes, starts, None, num_sequences, longest + 1, _ANY_LENGTH)
+    first, last = range_of_sequences(lanes, starts, None, num_sequences, longest + 1, _ANY_LENGTH)
     wait_for_previous_kernel(PDL)
 
     for sequence in range(first + tl.program_id(2), last, tl.num_programs(2)):
         start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
-        source, target = settled_indexes(sources, targets, accepted_counts, sequence)
+        source, target = source_and_target(sources, targets, accepted_counts, sequence)
         if end - start > longest:
             stored = is_value & (keys < tl.where(source < 0, 0, HEADS.KEY_DIM))
             state = tl.load(states + source * state_stride + cells, stored, 0.0)

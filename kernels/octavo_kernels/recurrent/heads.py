@@ -40,7 +40,7 @@ class Heads(NamedTuple):
 
     @classmethod
     def of(cls, key_heads: int, value_heads: int, key_dim: int, value_dim: int) -> Heads:
-        blocks = (max(launching.power_of_two(width), 16) for width in (key_dim, value_dim))
+        blocks = map(launching.padded_width, (key_dim, value_dim))
         return cls(key_heads, value_heads, key_dim, value_dim, *blocks)
 
     def constants(self) -> Heads:

@@ -16,9 +16,11 @@ from octavo_kernels.language import (
 from octavo_kernels.recurrent.batch import (
     BATCH_ARGUMENTS,
     StateBatch,
-    count_lanes,
     count_of,
-    span_of_sequences,
+    range_of_sequences,
+    sequences_at_once,
+    source_and_target,
+    stepped_tokens,
 )
 from octavo_kernels.recurrent.gating import normed_and_gated
 from octavo_kernels.recurrent.heads import (
@@ -56,7 +58,7 @@ def advance_by_tokens(
         qkv, qkv.stride(0), *gates.arguments(), states, states.stride(0), *recording, *epilogue,
         out, *batch.arguments(), len(batch.sources), longest, heads.constants(),
     )  # fmt: skip
-    grid = heads.VALUE_HEADS, count_lanes(batch, heads.VALUE_HEADS, gpu)
+    grid = heads.VALUE_HEADS, sequences_at_once(batch, heads.VALUE_HEADS, gpu)
     aligned = (heads.KEY_DIM | heads.VALUE_DIM | states.stride(0) | states.data_ptr()) % 16 == 0
     room = 0 if records is None else records.size(2)
     if aligned and _suits_hopper(heads, room, longest, gpu):
@@ -64,7 +66,7 @@ def advance_by_tokens(
 
         launching.launch(
             hopper_delta_step_kernel, gpu, grid, *arguments,
-            ROOM=room, IS_SPARSE=not batch.decode_only, num_warps=4, maxnreg=248,
+            ROOM=room, HAS_PROMPTS=not batch.decode_only, num_warps=4, maxnreg=248,
         )  # fmt: skip
         return
     # Few tokens wait for latency, which more warps and an early fetch hide. Many are bound by
@@ -164,7 +166,7 @@ def _delta_step_kernel(
     num_sequences: tl.tensor, longest: tl.tensor,
     HEADS: Heads, PREFETCH: tl.constexpr, SINGLE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`SINGLE` says that `longest` is 1."""
+    """`SINGLE` says that `longest` is 1 and there are no drafts."""
     let_next_kernel_start(PDL)
     RECORD: tl.constexpr = HEADS.KEY_DIM + HEADS.VALUE_DIM + _DECAY_WIDTH
     head = tl.program_id(0)
@@ -176,17 +178,14 @@ def _delta_step_kernel(
     inputs = qkv, qkv_stride, a, a_stride, b, b_stride, head_a_log, head_dt_bias
     norm = eps if gate is None else tl.load(norm_gain + values, is_value, 0.0), eps, gate_stride
     lanes = tl.arange(0, 1024)
-    first, last = span_of_sequences(lanes, starts, accepted_counts, num_sequences, 1, longest)
+    first, last = range_of_sequences(lanes, starts, accepted_counts, num_sequences, 1, longest)
     if PREFETCH:
         _warm_l2(states, state_stride, sources, first + tl.program_id(1), last, HEADS)
     wait_for_previous_kernel(PDL)
 
     for sequence in range(first + tl.program_id(1), last, tl.num_programs(1)):
-        start = tl.load(starts + sequence).to(tl.int64)
-        length = (tl.load(starts + sequence + 1) - start).to(tl.int32)
-        length = tl.where(length <= longest, length, 0)
-        source = tl.load(sources + sequence).to(tl.int64)
-        target = tl.load(targets + sequence).to(tl.int64)
+        start, length = stepped_tokens(starts, sequence, longest)
+        source, target = source_and_target(sources, targets, None, sequence)
         accepted, num_drafts = count_of(accepted_counts, sequence), count_of(draft_counts, sequence)
         if length + accepted > 0:
             stored = (keys < tl.where(source < 0, 0, HEADS.KEY_DIM)) & is_value[None, :]

@@ -40,7 +40,7 @@ def filtered_token(
     if top_k > 0:
         floor = tl.maximum(floor, _top_k_floor(row, top_k, top, VOCAB, TILE))
 
-    searching = top == top
+    searching = top == top  # true, as a tensor
     while searching:
         logit = tl.load(row + token)
         searching = logit < floor

@@ -43,7 +43,8 @@ def prepare_inputs(
     length of decode i, or 0 if there is none; its request index; and the drafts that it accepted
     in its previous step.
 
-    It never starts early under PDL, so the kernels after it may read `out` before their wait.
+    It takes no part in PDL. So later kernels start only once it has finished, and may read `out`
+    before their wait.
     """
     (num_tables, height, width), size = block_tables.shape, outline.size(1)
     device = progress.device

@@ -44,9 +44,7 @@ def gumbel(record: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tens
     inner = _mix(_mix(tl.load(record + SEED)) + position)
     outer = _mix(_mix(tl.load(record + SEED + 1) + position) ^ inner)
     bits = _mix(_mix(tokens ^ inner) + outer)
-    uniform = tl.minimum(
-        ((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 4.656612873077393e-10, BELOW_ONE
-    )
+    uniform = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, BELOW_ONE)
     # -log(1 - u), by its series where 1 - u would round u away
     series = uniform * (1.0 + uniform * (0.5 + uniform * (1.0 / 3.0 + uniform * 0.25)))
     return -tl.log(tl.where(uniform < 0.03, series, -tl.log(1.0 - uniform)))

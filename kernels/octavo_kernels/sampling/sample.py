@@ -133,10 +133,8 @@ def _pick_kernel(
     if failed:
         token = 0
     elif load_float(record + TEMPERATURE) > 0.0:
-        row, position = (
-            all_logits + index * VOCAB,
-            tl.load(positions + tl.load(record + BATCH_INDEX)),
-        )
+        row = all_logits + index * VOCAB
+        position = tl.load(positions + tl.load(record + BATCH_INDEX))
         token = filtered_token(row, record, position + 1, token, top, VOCAB, TILE)
     tl.store(draws + 2 * index, token)
     tl.store(draws + 2 * index + 1, failed.to(tl.int32))

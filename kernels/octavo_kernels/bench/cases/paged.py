@@ -109,16 +109,17 @@ def _v4_cases(count: int, each: int, length: int) -> Iterator[Case]:
     """`count` sequences of `length` tokens, the last `each` of which are queries."""
     tokens, rows = count * each, length // _RATIO
     name = f"{count} x {each} tokens at {length // 1024}k"
-    for kind, build, width, rows_read, pair_flop, pairs in (
-        ("attention", _top_k_attention, _V4_WIDTH, _WINDOW + _TOP_K, 4, _WINDOW + _TOP_K),
-        ("indexer", _indexer, _INDEXER_WIDTH, rows, 2, rows - each / _RATIO / 2),
+    # Attention has two matmuls, and moves queries and outputs. The indexer has one, and queries.
+    for kind, build, width, rows_read, matmuls, pairs in (
+        ("attention", _top_k_attention, _V4_WIDTH, _WINDOW + _TOP_K, 2, _WINDOW + _TOP_K),
+        ("indexer", _indexer, _INDEXER_WIDTH, rows, 1, rows - each / _RATIO / 2),
     ):
         pool = cache(partial(randn, _V4_PAGES, _V4_PAGE_SIZE, width))  # each call has other pages
         yield Case(
             f"V4 {kind}, {name}",
             partial(build, pool, count, each, length),
-            2 * width * (count * rows_read + tokens * _V4_HEADS * pair_flop / 2),
-            tokens * _V4_HEADS * pairs * width * pair_flop,
+            2 * width * (count * rows_read + tokens * _V4_HEADS * matmuls),
+            2 * matmuls * tokens * _V4_HEADS * pairs * width,
         )
 
 

@@ -1,1 +1,1 @@
-"""The chunked delta rule in Gluon, with Hopper's TMA copies and asynchronous matmuls."""
+"""The delta rule's kernels in Gluon, for Hopper."""

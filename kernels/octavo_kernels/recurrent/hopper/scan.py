@@ -23,8 +23,8 @@ from octavo_kernels.language import let_next_kernel_start, wait_for_previous_ker
 from octavo_kernels.recurrent.batch import (
     ANY_LENGTH,
     BATCH_ARGUMENTS,
-    settled_indexes,
-    span_of_sequences,
+    range_of_sequences,
+    source_and_target,
 )
 from octavo_kernels.recurrent.heads import Heads, head_columns
 from octavo_kernels.recurrent.hopper.prepare import CHUNK, CHUNK_TOKENS, SQUARE, WHOLE_ROWS, operand
@@ -183,7 +183,7 @@ def _consume(
     out += head * HEADS.VALUE_DIM + first_value
     for sequence in range(span[0] + gl.program_id(2), span[1], gl.num_programs(2)):
         start, end = gl.load(starts + sequence), gl.load(starts + sequence + 1)
-        source, target = settled_indexes(sources, targets, accepted_counts, sequence)
+        source, target = source_and_target(sources, targets, accepted_counts, sequence)
         if end - start > span[2]:
             values = gl.arange(0, _VALUES, gl.SliceLayout(1, STATE))[:, None]
             state = gl.load(
@@ -211,7 +211,7 @@ def hopper_delta_scan_kernel(
 ) -> None:  # fmt: skip
     """The first four are from `describe_inputs`."""
     lanes = gl.arange(0, 1024, gl.BlockedLayout([1], [32], [4], [0]))
-    first, last = span_of_sequences(lanes, starts, None, num_sequences, longest + 1, _ANY_LENGTH)
+    first, last = range_of_sequences(lanes, starts, None, num_sequences, longest + 1, _ANY_LENGTH)
     span = first, last, longest
     copied = keys, keys, values, matrices, matrices, vectors, vectors, vectors
     ring = new_ring([_new_buffers(each) for each in copied], _STAGES, 1, 1)

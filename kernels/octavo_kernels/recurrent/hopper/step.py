@@ -10,7 +10,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from octavo_kernels.language import let_next_kernel_start, wait_for_previous_kernel
-from octavo_kernels.recurrent.batch import BATCH_ARGUMENTS, count_of, span_of_sequences
+from octavo_kernels.recurrent.batch import (
+    BATCH_ARGUMENTS,
+    count_of,
+    range_of_sequences,
+    source_and_target,
+    stepped_tokens,
+)
 from octavo_kernels.recurrent.gating import normed_and_gated
 from octavo_kernels.recurrent.heads import (
     DECAY_WIDTH,
@@ -43,6 +49,7 @@ def _load_token(
 
 @gluon.jit
 def _with_unit_lengths(token: gl.tuple) -> gl.tensor:
+    """What `_load_token` gave, as one row, with the query and key scaled as by `unit_scales`."""
     values = token[0].to(gl.float32) + token[1]
     parts = gl.arange(0, 4, gl.SliceLayout(1, values.type.layout))
     scales = gl.rsqrt(gl.sum(values * values, 1) + _L2_EPS)
@@ -97,9 +104,9 @@ def hopper_delta_step_kernel(
     starts: gl.tensor, sources: gl.tensor, targets: gl.tensor,
     draft_counts: gl.tensor, accepted_counts: gl.tensor,
     num_sequences: gl.tensor, longest: gl.tensor,
-    HEADS: Heads, ROOM: gl.constexpr, IS_SPARSE: gl.constexpr, PDL: gl.constexpr,
+    HEADS: Heads, ROOM: gl.constexpr, HAS_PROMPTS: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    """A state has `ROOM` for up to 7 drafts. If `IS_SPARSE`, few sequences may be this kernel's."""
+    """A state has `ROOM` for up to 7 drafts. `HAS_PROMPTS` is the opposite of `decode_only`."""
     let_next_kernel_start(PDL)
     WARPS: gl.constexpr = gl.num_warps()
     STATE: gl.constexpr = gl.BlockedLayout([4, 4], [WARPS, 32 // WARPS], [1, WARPS], [1, 0])
@@ -118,17 +125,14 @@ def hopper_delta_step_kernel(
     head_a_log, head_dt_bias = gl.load(a_log + head), gl.load(dt_bias + head)
     norm = eps if gate is None else gl.load(norm_gain + values), eps
     first, last = 0, num_sequences
-    if IS_SPARSE:
+    if HAS_PROMPTS:
         lanes = gl.arange(0, 1024, FLAT)
-        first, last = span_of_sequences(lanes, starts, accepted_counts, num_sequences, 1, longest)
+        first, last = range_of_sequences(lanes, starts, accepted_counts, num_sequences, 1, longest)
     wait_for_previous_kernel(PDL)
 
     for sequence in range(first + gl.program_id(1), last, gl.num_programs(1)):
-        start = gl.load(starts + sequence).to(gl.int64)
-        length = (gl.load(starts + sequence + 1) - start).to(gl.int32)
-        length = gl.where(length <= longest, length, 0)
-        source = gl.load(sources + sequence).to(gl.int64)
-        target = gl.load(targets + sequence).to(gl.int64)
+        start, length = stepped_tokens(starts, sequence, longest)
+        source, target = source_and_target(sources, targets, None, sequence)
         accepted, num_drafts = count_of(accepted_counts, sequence), count_of(draft_counts, sequence)
         if length + accepted > 0:
             tokens, replays = (), ()  # type: gl.tuple, gl.tuple

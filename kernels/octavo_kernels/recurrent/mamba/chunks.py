@@ -19,9 +19,9 @@ from octavo_kernels.recurrent.batch import (
     ANY_LENGTH,
     BATCH_ARGUMENTS,
     StateBatch,
-    count_lanes,
-    settled_indexes,
-    span_of_sequences,
+    range_of_sequences,
+    sequences_at_once,
+    source_and_target,
 )
 from octavo_kernels.recurrent.heads import Heads
 from octavo_kernels.recurrent.mamba.inputs import MambaGates, columns_of, step_size
@@ -42,7 +42,7 @@ def scan_by_chunks(
     # These sizes are chosen to fit registers and shared memory. They have not been timed.
     chunk, values = 16 if xbc.dtype == torch.float32 else 32, min(heads.VALUE_BLOCK, 32)
     parts = launching.ceil_div(heads.VALUE_DIM, values)
-    grid = parts, heads.VALUE_HEADS, count_lanes(batch, parts * heads.VALUE_HEADS, gpu)
+    grid = parts, heads.VALUE_HEADS, sequences_at_once(batch, parts * heads.VALUE_HEADS, gpu)
     accepted = batch.drafts.accepted if batch.drafts else None
     launching.launch(
         _mamba_chunks_kernel, gpu, grid,
@@ -71,13 +71,13 @@ def _mamba_chunks_kernel(
     inside, sees = is_key[:, None] & is_value, indices[None, :] <= indices[:, None]
     rate, bias, direct = -tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head), tl.load(d + head)
     lanes = tl.arange(0, 1024)
-    first, last = span_of_sequences(lanes, starts, None, num_sequences, longest + 1, _ANY_LENGTH)
+    first, last = range_of_sequences(lanes, starts, None, num_sequences, longest + 1, _ANY_LENGTH)
     wait_for_previous_kernel(PDL)
 
     for sequence in range(first + tl.program_id(2), last, tl.num_programs(2)):
         start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
         if end - start > longest:
-            source, target = settled_indexes(sources, targets, accepted_counts, sequence)
+            source, target = source_and_target(sources, targets, accepted_counts, sequence)
             stored = inside & (keys[:, None] < tl.where(source < 0, 0, HEADS.KEY_DIM))
             state = tl.load(states + source * state_stride + cells, stored, 0.0)
             for base in range(start, end, CHUNK):

@@ -43,10 +43,8 @@ def mamba_scan(
     if gpu is None or not len(xbc) or not len(batch.sources):
         return scan_twin(xbc, gates, states, draft_updates, batch, heads)
     out = xbc.new_empty(len(xbc), heads.VALUE_HEADS * heads.VALUE_DIM)
-    pools, invariant = (
-        (states, draft_updates if batch.drafts else None),
-        launching.is_batch_invariant(),
-    )
+    pools = states, draft_updates if batch.drafts else None
+    invariant = launching.is_batch_invariant()
     longest = ANY_LENGTH if invariant else batch.decode_length
     scan_by_tokens(xbc, gates, pools, batch, heads, out, gpu, longest)
     if not (invariant or batch.decode_only):

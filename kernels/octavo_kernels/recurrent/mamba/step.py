@@ -9,9 +9,10 @@ from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_
 from octavo_kernels.recurrent.batch import (
     BATCH_ARGUMENTS,
     StateBatch,
-    count_lanes,
     count_of,
-    span_of_sequences,
+    range_of_sequences,
+    sequences_at_once,
+    stepped_tokens,
 )
 from octavo_kernels.recurrent.heads import DECAY_WIDTH, Heads
 from octavo_kernels.recurrent.mamba.inputs import MambaGates, columns_of, step_size
@@ -32,7 +33,7 @@ def scan_by_tokens(
     """Of a sequence with more than `longest` tokens, this only replays the accepted drafts."""
     states, records = pools
     recording = (None, 0, 0) if records is None else (records, *records.stride()[:2])
-    grid = heads.VALUE_HEADS, count_lanes(batch, heads.VALUE_HEADS, gpu)
+    grid = heads.VALUE_HEADS, sequences_at_once(batch, heads.VALUE_HEADS, gpu)
     launching.launch(
         _mamba_step_kernel, gpu, grid,
         xbc, xbc.stride(0), *gates.arguments(), states, states.stride(0), *recording, out,
@@ -97,13 +98,11 @@ def _mamba_step_kernel(
     rate = -tl.exp(tl.load(a_log + head))
     inputs = xbc, xbc_stride, dt, dt_stride, tl.load(dt_bias + head), rate, tl.load(d + head)
     lanes = tl.arange(0, 1024)
-    first, last = span_of_sequences(lanes, starts, accepted_counts, num_sequences, 1, longest)
+    first, last = range_of_sequences(lanes, starts, accepted_counts, num_sequences, 1, longest)
     wait_for_previous_kernel(PDL)
 
     for sequence in range(first + tl.program_id(1), last, tl.num_programs(1)):
-        start = tl.load(starts + sequence).to(tl.int64)
-        length = (tl.load(starts + sequence + 1) - start).to(tl.int32)
-        length = tl.where(length <= longest, length, 0)
+        start, length = stepped_tokens(starts, sequence, longest)
         accepted, num_drafts = count_of(accepted_counts, sequence), count_of(draft_counts, sequence)
         if length + accepted > 0:
             source = tl.load(sources + sequence).to(tl.int64)
