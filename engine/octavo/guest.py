@@ -28,6 +28,17 @@ def default_environment(defaults: Mapping[str, str]) -> Iterator[None]:
             os.environ.pop(name, None)
 
 
+@contextmanager
+def few_collections() -> Iterator[None]:
+    """A start makes many objects that stay, and by default they would be walked again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 50_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def import_rich() -> None:
     """Importing it draws a number from the global generator, which the caller may have seeded."""
     if "rich.style" not in sys.modules:

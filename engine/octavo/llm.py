@@ -20,6 +20,7 @@ from octavo.frontend.inputs.prompt import Prompt
 from octavo.frontend.output.choice import Choice
 from octavo.guest import (
     TorchSettings,
+    few_collections,
     import_rich,
     log_shown,
     release_memory,
@@ -235,7 +236,7 @@ class LLM:
 
     def _launch(self, options: EngineOptions) -> EngineInfo:
         gc.collect()  # an earlier `LLM` that is only part of a cycle by now still holds its memory
-        with torch_isolated() as callers:
+        with few_collections(), torch_isolated() as callers:
             self._engine = launch_engine(options)
             self._torch_settings = TorchSettings.current()
         self._follows_threads = (

@@ -45,24 +45,20 @@ def gpu_of(device: torch.device) -> Gpu | None:
 def launch(kernel: Any, gpu: Gpu, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     pdl = gpu.architecture >= 90 and _pdl.get()
     constants = {"PDL": pdl, "launch_pdl": pdl, "enable_fp_fusion": True} | constants
-    args = tuple(map(_fp8_as_bytes, args))
+    args = tuple([a.view(torch.uint8) if getattr(a, "dtype", None) is FP8 else a for a in args])
     if divert := _diversion.get():
         divert(kernel, args, constants)
     else:
         kernel.run(*args, grid=grid, warmup=False, **constants)
 
 
-def _fp8_as_bytes(arg: Any) -> Any:
-    return arg.view(torch.uint8) if isinstance(arg, torch.Tensor) and arg.dtype == FP8 else arg
-
-
 def overlapped_launches() -> AbstractContextManager[None]:
     """Let each kernel start, and fetch its weights, while the one before it still runs.
 
     This is CUDA's programmatic dependent launch (PDL), which kernels see as their `PDL` constant.
-    The caller promises that no kernel in flight writes weights, biases, angle tables, positions,
-    slots, or a batch's lengths, rows or plan. Copies from the host are safe. Needs Hopper or later;
-    elsewhere it changes nothing.
+    The caller promises that no kernel in flight writes weights, biases, scales, adapters, angle
+    tables, positions, slots, or a batch's lengths, rows or plans. Copies from the host are safe.
+    Needs Hopper or later; elsewhere it changes nothing.
     """
     return _holding(_pdl, True)
 
@@ -128,5 +124,7 @@ def allocate_rows(
 
     Hopper's copy engine is slower to make up a missing row than to read one.
     """
-    tile = min(max(power_of_two(shape[0]), 16), 256)
-    return like.new_empty(ceil_div(shape[0], tile) * tile, *shape[1:], dtype=dtype)[: shape[0]]
+    num_rows, tile = shape[0], min(max(power_of_two(shape[0]), 16), 256)
+    if num_rows % tile == 0:
+        return like.new_empty(shape, dtype=dtype)
+    return like.new_empty((ceil_div(num_rows, tile) * tile, *shape[1:]), dtype=dtype)[:num_rows]

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -115,6 +116,22 @@ def test_graphs_draft_as_plain_calls_do(name, tmp_path, monkeypatch):
             answers = run(engine, requests([2, 41, 9, 300, 17]))
         tokens.append([answer.tokens for answer in answers.values()])
     assert tokens[0] == tokens[1]
+
+
+@pytest.mark.gpu
+def test_deferred_graphs_are_captured_on_any_thread(tmp_path):
+    target, config, _ = save_pair("mtp-qwen3_5_text", tmp_path)
+    config["num_speculative_tokens_per_batch_size"] = [[1, 2, 3], [3, 4, 1], [5, 8, 0]]
+    tokens = []
+    for is_eager in (True, False):
+        engine = start_engine(target, speculative_config=config, enforce_eager=is_eager)
+        graphs = engine._executor.graphs._graphs
+        at_start = set(graphs)
+        with nothing_compiled_or_awaited(), ThreadPoolExecutor(1) as thread:
+            answers = thread.submit(run, engine, requests([2, 41, 9, 300, 17, 400])).result()
+        tokens.append([answer.tokens for answer in answers.values()])
+    assert tokens[0] == tokens[1]
+    assert {shape.num_drafts for _, shape in graphs.keys() - at_start} == {0, 1}
 
 
 def test_rounding_a_head_moves_no_weight_by_over_half_a_step():

@@ -6,8 +6,10 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from driving import start_engine
-from octavo.runner.graphs import Graphs, graph_shapes, most_padded
+from driving import run, start_engine
+from guessing import guessing
+from octavo.messages import EngineRequest, Sampling
+from octavo.runner.graphs import Graphs, Padding, graph_shapes, most_padded
 from octavo.scheduling.output import SchedulerOutput
 from tiny_models import save_tiny_model
 
@@ -36,6 +38,38 @@ def test_only_small_layers_are_padded_up_to_the_full_step(layer_bytes, covered):
     sizes = sorted(shape.num_tokens for shape in shapes if shape.planned)
     close = [larger for size, larger in pairwise(sizes) if larger <= max(size * 1.25, size + 32)]
     assert close == [size for size in sizes[1:] if size <= covered] and close[-1] == covered
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text"])
+def test_prompts_alone_take_the_shapes_for_the_most_drafts(model_type, tmp_path):
+    model = save_tiny_model(model_type, tmp_path)
+    specs = [
+        EngineRequest(i, [*range(5, 5 + length)], 6, Sampling(seed=i))
+        for i, length in enumerate([2, 3, 4, 5, 70])
+    ]
+    plain = run(start_engine(model), specs)
+    with guessing(specs, plain) as options:
+        engine = start_engine(model, **options)
+    runner = engine._executor
+    runner._padding = Padding([graph_shapes(8, 256, 256, count) for count in (0, 3)], 256)
+    runner.inputs.write = write = MagicMock(wraps=runner.inputs.write)
+    for spec in specs:
+        write.reset_mock()
+        assert run(engine, [spec])[spec.id].tokens == plain[spec.id].tokens
+        assert write.call_args_list[0].args[2].num_drafts == 3
+
+
+def test_a_deferred_graph_is_captured_once_and_not_after_a_clear(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", cuda := MagicMock())
+    graphs, graph, calls = Graphs(), cuda.CUDAGraph(), []
+    graphs.defer(calls.append, [1, 2])
+    assert calls == []
+    for argument in (1, 1, 3):
+        graphs.run(calls.append, argument)
+    graphs.clear()
+    graphs.run(calls.append, 2)
+    assert calls == [1, 3, 2]
+    assert (graph.capture_end.call_count, graph.replay.call_count) == (1, 2)
 
 
 def test_a_capture_that_fails_is_ended_and_its_graph_is_not_kept(monkeypatch):

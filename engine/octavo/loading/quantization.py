@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -54,6 +54,8 @@ class Quantization:
     compressed: bool  # otherwise the weights are held as floats, which a CPU is quicker with
     rules: Sequence[Rule]
     at_load: bool = False  # the checkpoint itself is not quantized
+    # A start asks several times about each of what may be 100,000 experts' matrices.
+    _known: dict[str, Scheme | None] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def schemes(self) -> list[Scheme]:
@@ -61,7 +63,9 @@ class Quantization:
 
     def scheme_of(self, module: str) -> Scheme | None:
         """What the configuration says. Its lists are often wrong, so stored tensors overrule it."""
-        return next((rule.scheme for rule in self.rules if module in rule.modules), None)
+        if module not in self._known:
+            self._known[module] = next((r.scheme for r in self.rules if module in r.modules), None)
+        return self._known[module]
 
 
 def read_quantization(

@@ -68,7 +68,6 @@ class Weights:
         self.linears: list[Any] = []
         self.renames: list[tuple[str, str]] = []
         self._stored = StoredTensors(files, quantization)
-        self._declared: dict[str, Scheme | None] = {}
         self._orders: dict[str, Tensor | None] = {}
         self._kv_scales: dict[str, Tensor] = {}
         self._unused: set[str] = set()
@@ -279,9 +278,7 @@ class Weights:
     def _scheme_of(self, name: str) -> Scheme | None:
         if self._is_stored(name):
             return self._stored.by_name[name].scheme
-        if self.quantization and name not in self._declared:
-            self._declared[name] = self.quantization.scheme_of(name.removesuffix(".weight"))
-        return self._declared.get(name)
+        return self.quantization and self.quantization.scheme_of(name.removesuffix(".weight"))
 
     def _is_transposed(self, name: str, in_floats: bool) -> bool:
         return in_floats and not ((scheme := self._scheme_of(name)) and scheme.is_oriented)

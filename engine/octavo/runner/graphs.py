@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from octavo.runner.inputs import BatchShape
+from octavo_kernels import unchecked
 
 _ALWAYS_PADDED = 2048
 # Once a step's tokens times a layer's bytes exceed this, the GPU takes longer to compute the layer
@@ -51,9 +52,10 @@ class Padding:
         """`shapes` has a list from `graph_shapes` for each number of drafts."""
         self._shapes, self._max_padded = {each[0].num_drafts: each for each in shapes}, max_padded
 
-    def pad(self, shape: BatchShape) -> BatchShape | None:
-        """The smallest captured shape that can run `shape`, if it is worth the padding."""
-        shapes = self._shapes[shape.num_drafts]
+    def pad(self, shape: BatchShape, has_decodes: bool = True) -> BatchShape | None:
+        """The smallest graph's shape that can run `shape`, if it is worth the padding."""
+        # Any number of drafts suits prompts alone, and the graphs for the most are always ready.
+        shapes = self._shapes[shape.num_drafts if has_decodes else max(self._shapes)]
         larger = shapes[bisect_left(shapes, shape) :]
         padded = next(each for each in larger if each.planned >= shape.planned)
         is_worth_it = padded.num_tokens <= max(self._max_padded, shape.num_tokens * 1.03)
@@ -65,6 +67,7 @@ class Graphs:
 
     def __init__(self) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._deferred: set[Hashable] = set()
         self._pool: Any = None
         self._stream: torch.cuda.Stream | None = None  # cuBLAS keeps a workspace for each
 
@@ -72,8 +75,8 @@ class Graphs:
         """Give the largest first, which then sizes the pool."""
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         self._stream = self._stream or torch.cuda.Stream()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), unchecked():
+            torch.cuda.current_blas_handle()  # Each thread makes its own, which no capture allows.
             for argument in arguments:
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -83,13 +86,21 @@ class Graphs:
                     graph.capture_end()
                 self._graphs[function.__name__, argument] = graph
 
+    def defer(self, function: Callable[[Any], None], arguments: Iterable[Hashable]) -> None:
+        """Each is captured when it first runs, which takes about as long as a plain call."""
+        self._deferred |= {(function.__name__, argument) for argument in arguments}
+
     def run(self, function: Callable[[Any], None], argument: Hashable) -> None:
         """Replays its graph, or calls it if there is none."""
-        if graph := self._graphs.get((function.__name__, argument)):
+        key = function.__name__, argument
+        if key not in self._graphs and key in self._deferred:
+            self.capture(function, [argument])
+        if graph := self._graphs.get(key):
             graph.replay()
         else:
             function(argument)
 
     def clear(self) -> None:
         self._graphs.clear()
+        self._deferred.clear()
         self._pool = None

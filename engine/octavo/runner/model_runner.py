@@ -83,7 +83,7 @@ class ModelRunner:
         arranged = self._arranger.arrange(scheduled)
         is_planned = bool(arranged.chunks or arranged.prefixes)
         shape = BatchShape(arranged.num_tokens, is_planned, scheduled.num_drafts)
-        shape = (self._padding and self._padding.pad(shape)) or shape
+        shape = (self._padding and self._padding.pad(shape, bool(arranged.decodes))) or shape
         images = self._write_step(scheduled, arranged, shape)
         run = self.run_model
         if self.adapters and self.adapters.write(scheduled, arranged, shape):
@@ -118,9 +118,11 @@ class ModelRunner:
         limits = self.cache.config.max_num_seqs, self.max_num_tokens, max_padded
         by_count = [graph_shapes(*limits, count) for count in draft_counts]
         shapes = sorted((shape for each in by_count for shape in each), reverse=True)
-        if self.adapters:
-            self.graphs.capture(self.adapters.run_adapted, shapes)
-        self.graphs.capture(self.run_model, shapes)
+        # Planned steps with fewer drafts than the most have half of the shapes, and few are used.
+        rare = {each for each in shapes if each.planned and each.num_drafts < max(draft_counts)}
+        for run in filter(None, (self.adapters and self.adapters.run_adapted, self.run_model)):
+            self.graphs.capture(run, [each for each in shapes if each not in rare])
+            self.graphs.defer(run, rare)
         self._padding = Padding(by_count, max_padded)
         with self.computing():
             # In a group, one rank could replay a collective that another launches.

@@ -15,6 +15,7 @@ from octavo.cgroups import usable_cpus
 from octavo.control.residence import Parts, Residence
 from octavo.distributed.rendezvous import Rendezvous
 from octavo.errors import StartupError
+from octavo.guest import few_collections
 from octavo.kv_cache.layout import CacheLayout
 from octavo.kv_cache.storage import CacheConfig, CacheRegistry, KVCache
 from octavo.loading.checkpoint import Checkpoint
@@ -58,7 +59,7 @@ def start(
     options: EngineOptions, ranks: Rendezvous, checkpoint: Checkpoint | None = None
 ) -> Started:
     assert ranks.num_ranks == options.tensor_parallel_size
-    with starting(), ExitStack() as stack:
+    with starting(), few_collections(), ExitStack() as stack:
         return _start(checkpoint or Checkpoint.of(options), options, ranks, stack)
 
 

@@ -12,6 +12,9 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
+# The collector would take a third of the imports' time.
+_PROGRAM = "import gc; gc.disable(); from octavo_kernels.compiling.program import main; main()"
+
 
 class Helpers:
     """They only fill the cache on disk, so one that fails costs nothing but time."""
@@ -52,7 +55,7 @@ class Helpers:
         pipes = [Pipe() for _ in range(self._count)]
         descriptors = [theirs.fileno() for _, theirs in pipes]
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "octavo_kernels.compiling", *map(str, descriptors)],
+            [sys.executable, "-P", "-c", _PROGRAM, *map(str, descriptors)],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             pass_fds=descriptors,
             stdin=subprocess.DEVNULL,

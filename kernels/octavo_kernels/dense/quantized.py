@@ -78,7 +78,7 @@ class Quantized:
 
     def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> Quantized:
         """Select matrices or rows."""
-        return self.map(lambda part: part[index])
+        return Quantized(format=self.format, **{n: part[index] for n, part in self.parts.items()})
 
     def copy_(self, source: Quantized) -> Quantized:
         """Take the values of `source`, whose 4-bit codes may be in the other order."""

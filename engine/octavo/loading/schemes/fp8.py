@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class Fp8(Scheme):
             base.check_group_size(method, self.block[1])
         return self
 
-    @property
+    @cached_property
     def format(self) -> Format:
         size = self.block[1] if self.block else 0
         return Format("fp8", size, fp8_inputs=self.fp8_inputs and size in (0, FP8_BLOCK))

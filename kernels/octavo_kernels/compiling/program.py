@@ -1,5 +1,6 @@
 """The program behind `Helpers`. It imports torch once, and then forks for each connection."""
 
+import gc
 import os
 import pickle
 import sys
@@ -28,6 +29,9 @@ def serve(connection: Connection) -> None:
 
 
 def main() -> None:
+    gc.freeze()
+    gc.enable()
+    os.nice(5)  # The caller's own thread finds the kernels, and must not wait for a core.
     connections = [Connection(int(descriptor)) for descriptor in sys.argv[1:]]
     for _ in range(len(connections)):
         with connections.pop() as connection:
@@ -41,7 +45,3 @@ def main() -> None:
         while True:
             os.wait()
     os._exit(0)  # Python would take a second to unload torch.
-
-
-if __name__ == "__main__":
-    main()
