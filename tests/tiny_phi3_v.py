@@ -101,13 +101,13 @@ class Phi3VOracle:
         for module, prefix in ((self.model, ""), (self.clip, "img_processor.vision_model.")):
             module.load_state_dict({name: self.own[prefix + name] for name in module.state_dict()})
 
-    def canvas(self, picture):
-        is_tall, (short, long) = picture.height > picture.width, sorted(picture.size)
+    def canvas(self, image):
+        is_tall, (short, long) = image.height > image.width, sorted(image.size)
         along = NUM_CROPS
         while along * np.ceil(along / (long / short)) > NUM_CROPS:
             along -= 1
         size = along * TILE, int(along * TILE / (long / short))
-        lying = np.asarray(picture).swapaxes(0, 1) if is_tall else np.asarray(picture)
+        lying = np.asarray(image).swapaxes(0, 1) if is_tall else np.asarray(image)
         resized = PIL.Image.fromarray(lying).resize(size, PIL.Image.BILINEAR)
         canvas = PIL.Image.new("RGB", (size[0], int(np.ceil(size[1] / TILE)) * TILE), "white")
         canvas.paste(resized, (0, (canvas.height - size[1]) // 2))
@@ -130,8 +130,8 @@ class Phi3VOracle:
             tokens.append(self.own["sub_GN"].flatten())
         return tokens
 
-    def features(self, picture):
-        canvas = self.canvas(picture)
+    def features(self, image):
+        canvas = self.canvas(image)
         whole = F.interpolate(canvas[None], size=(TILE, TILE), mode="bicubic")[0]
         x = [*self.tokens_of(canvas), self.own["glb_GN"].flatten(), *self.tokens_of(whole)]
         first, second = (
@@ -141,12 +141,12 @@ class Phi3VOracle:
         return F.linear(F.gelu(F.linear(torch.stack(x), *first)), *second)
 
     @torch.no_grad()
-    def logprobs(self, prompt, pictures, answer):
-        """Each text between two pictures is tokenized alone, and so begins with a BOS."""
+    def logprobs(self, prompt, images, answer):
+        """Each text between two images is tokenized alone, and so begins with a BOS."""
         ids, *rest = map(self.tokenizer.encode, re.split(r"<\|image(?:_\d+)?\|>", prompt))
         placed = {}
-        for picture, text in zip(pictures, rest, strict=True):
-            placed[len(ids)] = features = self.features(picture)
+        for image, text in zip(images, rest, strict=True):
+            placed[len(ids)] = features = self.features(image)
             ids += [self.image_token_id] * len(features) + text
         hidden = self.model.model.embed_tokens(torch.tensor([ids + list(answer[:-1])]))
         for start, features in placed.items():

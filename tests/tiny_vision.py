@@ -1,4 +1,4 @@
-"""Tiny random models that take images, and what transformers makes of the same pictures."""
+"""Tiny random models that take images, and what transformers makes of the same images."""
 
 # ruff: noqa: RUF001  (Hunyuan's tokens have wide bars)
 
@@ -169,7 +169,7 @@ def save_tiny_vision_model(family, folder, **sizes):
     return folder
 
 
-def picture(seed, width=50, height=30):
+def random_image(seed, width=50, height=30):
     values = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
     return PIL.Image.fromarray(values)
 
@@ -202,16 +202,16 @@ class Oracle:
         if family == "hunyuan_vl":
             _as_tencent_computes(self.model.model)
         name = f"{FAMILIES[family][4]}ImageProcessorPil"
-        self.images = getattr(transformers, name).from_pretrained(folder)
+        self.image_processor = getattr(transformers, name).from_pretrained(folder)
 
-    def inputs(self, prompt, pictures):
+    def inputs(self, prompt, images):
         """From transformers' whole processor, where that can be made without torchvision."""
-        if not pictures:
+        if not images:
             return self.tokenizer(prompt, return_tensors="pt")
         if processor := self._processor():
-            return processor(text=prompt, images=[pictures], return_tensors="pt")
+            return processor(text=prompt, images=[images], return_tensors="pt")
         merged = {"patch_size": 8} if self.family == "mistral3" else {}
-        made = dict(self.images(pictures, return_tensors="pt", **merged))
+        made = dict(self.image_processor(images, return_tensors="pt", **merged))
         if merged:
             token, grids = "[IMG]", (made["image_sizes"] // 8).tolist()
             texts = [(token * width + "[IMG_BREAK]") * height for height, width in grids]
@@ -229,14 +229,16 @@ class Oracle:
     def _processor(self):
         tokenizer = self.tokenizer
         if self.family in ("idefics3", "smolvlm"):
-            return transformers.Idefics3Processor(self.images, tokenizer, image_seq_len=4)
+            return transformers.Idefics3Processor(self.image_processor, tokenizer, image_seq_len=4)
         if self.family == "gemma3":
             self._name_tokens("image_token", "boi_token", "eoi_token")
-            return transformers.Gemma3Processor(self.images, tokenizer, image_seq_length=36)
+            return transformers.Gemma3Processor(
+                self.image_processor, tokenizer, image_seq_length=36
+            )
         if self.family == "hunyuan_vl":
             self._name_tokens("image_token", "image_start_token", "image_end_token")
             tokenizer.pad_token = tokenizer.eos_token
-            processor = transformers.HunYuanVLProcessor(self.images, tokenizer)
+            processor = transformers.HunYuanVLProcessor(self.image_processor, tokenizer)
             return partial(processor, add_special_tokens=True)
         return None
 
@@ -246,9 +248,9 @@ class Oracle:
             setattr(self.tokenizer, f"{name}_id", self.tokenizer.convert_tokens_to_ids(token))
 
     @torch.no_grad()
-    def logprobs(self, prompt, pictures, answer):
+    def logprobs(self, prompt, images, answer):
         """The prompt's tokens, and the logprobs after each token of the prompt and the answer."""
-        inputs = dict(self.inputs(prompt, pictures))
+        inputs = dict(self.inputs(prompt, images))
         prompt_ids = inputs["input_ids"][0].tolist()
         inputs["input_ids"] = ids = torch.tensor([prompt_ids + list(answer[:-1])])
         inputs["attention_mask"] = torch.ones_like(ids)

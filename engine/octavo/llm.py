@@ -139,11 +139,11 @@ class LLM:
         for index, each in enumerate(batch):
             with naming_prompt(index, len(batch)):
                 conversation = dataclasses.replace(shared, messages=each)
-                text, pictures = self._frontend.render(conversation, template=chat_template)
+                text, sources = self._frontend.render(conversation, template=chat_template)
             prompts.append(
                 {
                     "prompt": text,
-                    "multi_modal_data": {"image": pictures},
+                    "multi_modal_data": {"image": sources},
                     "mm_processor_kwargs": mm_processor_kwargs,
                 }
             )

@@ -54,7 +54,7 @@ class TokenRules(Struct, frozen=True, omit_defaults=True):
 
 
 class Image(Struct, frozen=True, array_like=True):
-    """A picture, resized and cut up as the model's tower takes it."""
+    """An image, resized and cut up as the model's tower takes it."""
 
     digest: bytes  # of all that the tower is given
     pixels: bytes  # uint8

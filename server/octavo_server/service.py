@@ -14,7 +14,7 @@ from octavo.dispatch.generation import Generation
 from octavo.dispatch.threads import Lane
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat import Conversation
-from octavo.frontend.chat.pictures import is_picture
+from octavo.frontend.chat.image_marks import is_image_part
 from octavo.frontend.frontend import Frontend, Plan
 from octavo.frontend.job import Job
 from octavo.logs import logger
@@ -163,7 +163,7 @@ def _for_log(source: object) -> object:
     messages = []
     for message in source.messages:
         if isinstance(content := message.get("content"), list):
-            parts = ["<image>" if is_picture(part) else part for part in content]
+            parts = ["<image>" if is_image_part(part) else part for part in content]
             message = {**message, "content": parts}
         messages.append(message)
     return dataclasses.replace(source, messages=messages)

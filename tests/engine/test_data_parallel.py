@@ -104,15 +104,15 @@ def test_llm_says_what_to_use_instead():
 
 
 def test_keys_are_shared_only_as_far_as_a_cache_would_be():
-    def shared(prompt=range(200), picture=b"a" * 32, **fields):
-        def keys(prompt, picture, **fields):
-            image = Image(picture, b"", (), (1, 1), [], [], [(130, 140)])
+    def shared(prompt=range(200), digest=b"a" * 32, **fields):
+        def keys(prompt, digest, **fields):
+            image = Image(digest, b"", (), (1, 1), [], [], [(130, 140)])
             return set(request_keys(EngineRequest(0, list(prompt), 1, images=[image], **fields)))
 
-        return len(keys(range(200), b"a" * 32) & keys(prompt, picture, **fields))
+        return len(keys(range(200), b"a" * 32) & keys(prompt, digest, **fields))
 
     assert shared(range(300)) == 3
-    assert shared(picture=b"b" * 32) == 2
+    assert shared(digest=b"b" * 32) == 2
     assert shared([*range(70), *range(130)]) == 1
     assert shared(cache_salt="s") == shared(adapter=Adapter(0, "a", b"digest", [])) == 0
 

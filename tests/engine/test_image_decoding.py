@@ -1,4 +1,4 @@
-"""However a picture was saved, it is decoded as a clean copy would be, or refused by name."""
+"""However an image was saved, it is decoded as a clean copy would be, or refused by name."""
 
 import io
 import random
@@ -18,7 +18,7 @@ RGB = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
 GREY = RGB[..., 0]
 BLOCKS = RGB[:3, :5].repeat(16, 0).repeat(16, 1)  # JPEG keeps these almost as they are
 LOSSLESS = {"PNG": {}, "WEBP": {"lossless": True, "exact": True}}
-# What a camera stores for an upright picture, by the EXIF standard's table of orientations.
+# What a camera stores for an upright image, by the EXIF standard's table of orientations.
 STORED = {
     1: lambda a: a,
     2: lambda a: a[:, ::-1],
@@ -55,9 +55,9 @@ def oriented(orientation):
 
 
 def decoded(source):
-    picture = decode_image(source, PARAM)
-    assert (picture.mode, picture.info, dict(picture.getexif())) == ("RGB", {}, {})
-    return np.asarray(picture).astype(int)
+    image = decode_image(source, PARAM)
+    assert (image.mode, image.info, dict(image.getexif())) == ("RGB", {}, {})
+    return np.asarray(image).astype(int)
 
 
 def refusal(source):
@@ -74,14 +74,14 @@ def on_white(colours, alpha):
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
 @pytest.mark.parametrize("orientation", STORED)
-def test_a_turned_picture_comes_upright(kind, orientation):
+def test_a_turned_image_comes_upright(kind, orientation):
     content = saved(STORED[orientation](BLOCKS), kind, exif=oriented(orientation))
     for source in (content, Image.open(io.BytesIO(content))):
         np.testing.assert_allclose(decoded(source), BLOCKS, atol=3 if kind == "JPEG" else 0)
 
 
 @pytest.mark.parametrize("exif", [oriented(0), oriented(9), b"Exif\0\0nonsense"])
-def test_odd_tags_leave_a_picture_as_it_is(exif):
+def test_odd_tags_leave_an_image_as_it_is(exif):
     np.testing.assert_array_equal(decoded(saved(RGB, "PNG", exif=exif)), RGB)
 
 
@@ -202,5 +202,5 @@ def test_too_many_pixels_are_refused_from_the_header_alone():
 
 def test_a_photo_of_200_megapixels_is_halved():
     content = saved(Image.new("L", (16_320, 12_240), 90), "JPEG")
-    picture = decode_image(content, PARAM)
-    assert (picture.size, picture.getpixel((9, 9))) == ((8160, 6120), (90, 90, 90))
+    image = decode_image(content, PARAM)
+    assert (image.size, image.getpixel((9, 9))) == ((8160, 6120), (90, 90, 90))

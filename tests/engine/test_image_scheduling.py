@@ -46,7 +46,7 @@ def test_a_prompt_with_images_gets_through_steady_traffic(sizes, whole):
                 assert not (whole and any(image.start < end < image.end for image in spec.images))
 
 
-def test_other_ranks_get_a_pictures_pixels_once():
+def test_other_ranks_get_an_images_pixels_once():
     engine, device = start(caching=False)
     for number in range(4):
         engine.add(with_images(number, [(2, 5)], pixels := bytes(range(256)) * 40))

@@ -151,7 +151,7 @@ def test_each_redirect_is_checked(host, folder):
     def to(url):
         return f"{host.url}/to/{quote(url, safe='')}"
 
-    assert OPEN.read(to(to("/picture")), PARAM) == CONTENT
+    assert OPEN.read(to(to("/image")), PARAM) == CONTENT
     for scheme in ("http:", ""):
         elsewhere = f"{scheme}//localhost:{host.server_port}/"
         assert "--allowed-media-domains" in refusal(OPEN, to(to(elsewhere)))

@@ -1,10 +1,10 @@
-"""A picture stands where transformers' rendering has it, and no template can lose one."""
+"""An image stands where transformers' rendering has it, and no template can lose one."""
 
 import pytest
 from transformers import AutoTokenizer
 
 from octavo.frontend.chat import Conversation, render_chat
-from octavo.frontend.chat.pictures import Pictures
+from octavo.frontend.chat.image_marks import ImageMarks
 from octavo.frontend.images.layouts import LAYOUTS
 from octavo.frontend.tokenizer import Tokenizer
 from tiny_chat import byte_level_tokenizer, save_tokenizer
@@ -12,7 +12,7 @@ from tiny_chat import byte_level_tokenizer, save_tokenizer
 CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments": {}}}
 IN_ORDER = "{% for part in parts %}{{ part.text or '[IMG]' }}{% endfor %}"
 TEXTS = "{{ parts | map(attribute='text') | select | join }}"
-PICTURES = "{{ '[IMG]' * parts | selectattr('type', 'eq', 'image') | list | length }}"
+IMAGES = "{{ '[IMG]' * parts | selectattr('type', 'eq', 'image') | list | length }}"
 NUMBERED = (
     "{% for part in parts %}{% if part.text %}{{ part.text }}{% else %}"
     "{% set seen.count = seen.count + 1 %}\n\nNo. {{ seen.count }}: [IMG];{% endif %}{% endfor %}"
@@ -30,7 +30,7 @@ def template(user, others):
 
 
 def says(role, *given):
-    """A number is a picture."""
+    """A number is an image."""
     parts = [
         {"type": "text", "text": each}
         if isinstance(each, str)
@@ -56,10 +56,10 @@ def tokenizer(tmp_path):
 
 
 def rendered(tokenizer, messages, source):
-    """The prompt, and the numbers of the pictures for its placeholders."""
-    pictures = Pictures(LAYOUTS["mistral3"])
-    prompt = render_chat(tokenizer, Conversation(messages=messages), source, pictures=pictures)
-    prompt, taken = pictures.take(prompt)
+    """The prompt, and the numbers of the images for its placeholders."""
+    marks = ImageMarks(LAYOUTS["mistral3"])
+    prompt = render_chat(tokenizer, Conversation(messages=messages), source, image_marks=marks)
+    prompt, taken = marks.take(prompt)
     return prompt, [int(each.source) for each in taken]
 
 
@@ -78,35 +78,35 @@ def by_transformers(tokenizer, messages, source):
     "source",
     [
         template(IN_ORDER, IN_ORDER),
-        template(PICTURES + TEXTS, IN_ORDER),
-        template(IN_ORDER, f"'{TEXTS}'{PICTURES}"),
+        template(IMAGES + TEXTS, IN_ORDER),
+        template(IN_ORDER, f"'{TEXTS}'{IMAGES}"),
         template(NUMBERED, NUMBERED),
     ],
     ids=["in order", "before a user's text", "after a quoted result", "numbered"],
 )
-def test_the_template_places_the_pictures(tokenizer, source):
+def test_the_template_places_the_images(tokenizer, source):
     messages = [HISTORY[0], HISTORY[1] | says("assistant", "Hm"), *HISTORY[2:]]
     expected = by_transformers(tokenizer, messages, source)
     assert rendered(tokenizer, messages, source) == (expected, [0, 1, 2, 3, 4, 5])
 
 
 @pytest.mark.parametrize("others", [TEXTS, "{{ parts }}", "{{ raise_exception('text only') }}"])
-def test_a_picture_that_the_template_would_lose_stays_in_its_text(tokenizer, others):
-    assert rendered(tokenizer, HISTORY, template(PICTURES + TEXTS, others)) == (
+def test_an_image_that_the_template_would_lose_stays_in_its_text(tokenizer, others):
+    assert rendered(tokenizer, HISTORY, template(IMAGES + TEXTS, others)) == (
         "(user:[IMG]Is this)(assistant:look)(tool:Left:\n[IMG]\nRight:[IMG])(assistant:See[IMG])"
         "(user:[IMG][IMG]And  or ?)",
         [0, 1, 2, 3, 4, 5],
     )
 
 
-def test_a_role_without_pictures_does_not_change_how_the_others_are_written(tokenizer):
-    others = TEXTS + "{% if message.role == 'tool' %}" + PICTURES + "{% endif %}"
+def test_a_role_without_images_does_not_change_how_the_others_are_written(tokenizer):
+    others = TEXTS + "{% if message.role == 'tool' %}" + IMAGES + "{% endif %}"
     messages = [says("system", 0, "a"), says("user", "b"), HISTORY[1], says("tool", 1, "c")]
     prompt = "(system:[IMG]a)(user:b)(assistant:look)(tool:c[IMG])"
     assert rendered(tokenizer, messages, template(TEXTS, others)) == (prompt, [0, 1])
 
 
-def test_a_quoted_placeholder_does_not_stand_in_for_a_lost_picture(tokenizer):
+def test_a_quoted_placeholder_does_not_stand_in_for_a_lost_image(tokenizer):
     messages = [says("user", "Is [IMG] this?", 0)]
     prompt = "(user:Is [\u200bIMG] this?[IMG])"
     assert rendered(tokenizer, messages, template(TEXTS, TEXTS)) == (prompt, [0])

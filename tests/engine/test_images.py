@@ -20,10 +20,10 @@ from octavo.frontend.images.settings import read_config, read_processor_settings
 from octavo.vision.encoder import Encoder
 from octavo.vision.towers import TOWERS
 from tiny_phi3_v import FIELDS, Phi3VOracle, save_tiny_phi3_v
-from tiny_vision import FAMILIES, Oracle, picture, placeholder_of, save_tiny_vision_model
+from tiny_vision import FAMILIES, Oracle, placeholder_of, random_image, save_tiny_vision_model
 from wide_models import CASES
 
-A, B, C = picture(0), picture(1, 24, 60), picture(2)
+A, B, C = random_image(0), random_image(1, 24, 60), random_image(2)
 WORDS = "Please answer the question about numbers, letters, names and cities. "
 OPTIONS = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 4, "block_size": 16}
 ALL_FAMILIES = [*FAMILIES, "phi3_v"]
@@ -47,10 +47,10 @@ class Case:
         return LLM(str(self.folder), **{"num_gpu_blocks_override": 400} | OPTIONS | options)
 
     def check(self, llm, *requests, max_tokens=6, tolerance=1e-3, **params):
-        """Each request is a text with `{0}` for the placeholder, followed by its pictures."""
+        """Each request is a text with `{0}` for the placeholder, followed by its images."""
         asked = [
-            {"prompt": text.format(self.mark), "multi_modal_data": {"image": pictures}}
-            for text, *pictures in requests
+            {"prompt": text.format(self.mark), "multi_modal_data": {"image": images}}
+            for text, *images in requests
         ]
         banned = {self.oracle.image_token_id: -100}  # transformers would count it
         params = SamplingParams(
@@ -58,9 +58,9 @@ class Case:
             **params,
         )  # fmt: skip
         outputs = llm.generate(asked, params, use_tqdm=False)
-        for prompt, (_, *pictures), output in zip(asked, requests, outputs, strict=True):
+        for prompt, (_, *images), output in zip(asked, requests, outputs, strict=True):
             answer = output.outputs[0]
-            ids, expected = self.oracle.logprobs(prompt["prompt"], pictures, answer.token_ids)
+            ids, expected = self.oracle.logprobs(prompt["prompt"], images, answer.token_ids)
             assert list(output.prompt_token_ids) == ids
             entries = (output.prompt_logprobs or [None])[1:] + answer.logprobs
             tokens = [*ids, *answer.token_ids][-len(entries) :]
@@ -116,7 +116,7 @@ def test_in_chunks_beside_text_and_after_prefix_hits(case, tower_runs):
     tower_runs.clear()
     [second] = case.check(llm, (turn + "Why?", A))
     assert second.num_cached_tokens > len(first.prompt_token_ids) - 32 and not tower_runs
-    [other] = case.check(llm, (turn, C))  # the same tokens, for another picture of that size
+    [other] = case.check(llm, (turn, C))  # the same tokens, for another image of that size
     assert other.num_cached_tokens < 32
 
 
@@ -206,7 +206,7 @@ def test_as_first_published(family, tmp_path):
     size = stated.pop("size")
     bounds = {"min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]}
     file.write_text(json.dumps(stated | bounds))
-    case.check(case.start(), ("Hi {0}" + WORDS + "{0}", A, picture(3, 90, 70)))
+    case.check(case.start(), ("Hi {0}" + WORDS + "{0}", A, random_image(3, 90, 70)))
 
 
 @pytest.mark.parametrize(
@@ -229,7 +229,7 @@ def test_sections_that_do_not_fit_the_heads_are_named(tmp_path):
         TOWERS["glm_ocr"](config)
 
 
-def test_phi3_v_takes_numbered_placeholders_and_puts_pictures_first(tmp_path):
+def test_phi3_v_takes_numbered_placeholders_and_puts_images_first(tmp_path):
     case, params = Case("phi3_v", tmp_path), SamplingParams(max_tokens=1)
     llm, text = case.start(), "<|user|>\n<|image_1|>\n<|image_2|>\nIs\nit?<|end|>\n<|assistant|>\n"
     [plain] = case.check(llm, (text, A, B))
@@ -250,7 +250,7 @@ def test_phi3_v_at_its_real_tile_size(tmp_path):
     (tmp_path / "preprocessor_config.json").write_text('{"num_crops": 4}')
     processor = Processor(str(tmp_path))
     for size, count in {(336, 336): 757, (672, 336): 457, (336, 672): 469, (300, 301): 757}.items():
-        assert processor(picture(0, *size), {})[1].count("<|image|>") == count
+        assert processor(random_image(0, *size), {})[1].count("<|image|>") == count
     file.write_text(file.read_text().replace("sub_glb", "glb_sub"))
     with pytest.raises(ValueError, match="hd_transform_order"):
         Processor(str(tmp_path))
@@ -363,13 +363,17 @@ def test_refusals(qwen):
     for message, arguments, more in [
         ("1 placeholders for 2 images", ("{0}", [A, B]), {}),
         ("limit-mm-per-prompt allows 2", ("{0}" * 3, [A] * 3), {}),
-        (r"image\[1\]", ("{0}{0}", [A, b"no picture"]), {}),
+        (r"image\[1\]", ("{0}{0}", [A, b"no image"]), {}),
         (r"image\[0\] must be a Pillow image", ("{0}", 7), {}),
-        ("does not suit", ("{0}", picture(0, 900, 2)), {}),
+        ("does not suit", ("{0}", random_image(0, 900, 2)), {}),
         ("truncate no image", ("{0}", A, SamplingParams(truncate_prompt_tokens=5)), {}),
         ("cannot set 'patch_size'", ("{0}", A), {"mm_processor_kwargs": {"patch_size": 2}}),
         ("whole numbers", ("{0}", A), {"mm_processor_kwargs": {"min_pixels": 10**12}}),
-        ("room for", ("{0}", picture(0, 99, 99)), {"mm_processor_kwargs": {"max_pixels": 9999}}),
+        (
+            "room for",
+            ("{0}", random_image(0, 99, 99)),
+            {"mm_processor_kwargs": {"max_pixels": 9999}},
+        ),
     ]:
         with pytest.raises(InvalidRequest, match=message):
             ask(*arguments, **more)

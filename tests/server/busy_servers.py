@@ -16,13 +16,13 @@ from server.serving import SMALL, Server
 from tiny_chat import TEMPLATE
 from tiny_models import logprobs_of
 from tiny_pooling import add_modules, change_json, save_decoder
-from tiny_vision import Oracle, picture, placeholder_of, save_tiny_vision_model
+from tiny_vision import Oracle, placeholder_of, random_image, save_tiny_vision_model
 
 FAMILY, CONTEXT, QUEUE = "qwen3_vl", 512, 48
 ADAPTERS = "first", "second", "third"  # The server starts with the first, and has slots for two.
 POOLING_PATHS = "/v1/embeddings", "/classify", "/v1/score", "/v1/rerank"
-PICTURES = [picture(1), picture(2), picture(3, 20, 44)]
-# Text parts are joined, and each picture leaves its mark.
+IMAGES = [random_image(1), random_image(2), random_image(3, 20, 44)]
+# Text parts are joined, and each image leaves its mark.
 _CONTENT = (
     "{% if message.content is string or not message.content %}{{ message.content }}{% else %}"
     "{% for part in message.content %}{{ part.text if part.type != 'image' else 'MARK' }}"
@@ -80,8 +80,8 @@ def _save_vision_model(folder):
 
 @cache
 def showing(path, index):
-    """A user's message with one of `PICTURES`, as that route takes it."""
-    PICTURES[index].save(file := io.BytesIO(), "PNG")
+    """A user's message with one of `IMAGES`, as that route takes it."""
+    IMAGES[index].save(file := io.BytesIO(), "PNG")
     data = base64.b64encode(file.getvalue()).decode()
     url, source = f"data:image/png;base64,{data}", {"type": "base64", "media_type": "image/png"}
     part = {
@@ -114,7 +114,7 @@ class Judge:
 
     @torch.no_grad()
     def _logprobs(self, adapter, prompt, answer):
-        """Of the likeliest tokens, then of the chosen. `prompt` is tokens or a picture's index."""
+        """Of the likeliest tokens, then of the chosen. `prompt` is tokens or an image's index."""
         oracle = self._oracle
         self._peft.set_adapter(adapter or ADAPTERS[0])
         with nullcontext() if adapter else self._peft.disable_adapter():
@@ -122,7 +122,7 @@ class Judge:
                 messages = [{"role": "user", "content": [{"type": "image"}]}]
                 options = {"tokenize": False, "add_generation_prompt": True}
                 text = oracle.tokenizer.apply_chat_template(messages, **options)
-                _, rows = oracle.logprobs(text, [PICTURES[prompt]], answer)
+                _, rows = oracle.logprobs(text, [IMAGES[prompt]], answer)
             else:
                 oracle.model.model.rope_deltas = None
                 rows = logprobs_of(oracle.model, list(prompt), list(answer))

@@ -40,7 +40,7 @@ _PLAUSIBLE = {
 _FAVOURED = ("stream", "tools", "tool_choice", "prompt", "model")
 # For a route's first bodies. The schema cannot require one of several fields.
 _NEEDED = "input", "queries", "documents", "model"
-_PICTURED = {
+_IMAGE_FIELDS = {
     "/v1/chat/completions": "messages",
     "/v1/messages": "messages",
     "/v1/responses": "input",
@@ -155,8 +155,8 @@ class Fuzzer:
         names += [name for name in _FAVOURED if name in fields and rng.random() < 0.15]
         names += [] if accepted else [name for name in _NEEDED if name in fields]
         body |= {name: self._valid(fields[name], name) for name in names}
-        if path in _PICTURED and rng.random() < 0.2:
-            body[_PICTURED[path]] = [copy.deepcopy(showing(path, rng.randrange(2)))]
+        if path in _IMAGE_FIELDS and rng.random() < 0.2:
+            body[_IMAGE_FIELDS[path]] = [copy.deepcopy(showing(path, rng.randrange(2)))]
         if rng.random() < 0.4:
             self._spoil(body)
         return body

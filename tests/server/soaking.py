@@ -10,7 +10,7 @@ from itertools import cycle, product
 import aiohttp
 import numpy as np
 
-from server.busy_servers import ADAPTERS, PICTURES, POOLING_PATHS, showing
+from server.busy_servers import ADAPTERS, IMAGES, POOLING_PATHS, showing
 from server.serving import PATIENCE_S
 from server.speaking import CITY, TOOLS
 from tiny_pooling import texts_of
@@ -49,7 +49,7 @@ _BAD = [
 ]
 _MODELS = None, None, *ADAPTERS[:2]
 _CHANGING = "changing"  # an adapter's name, which comes, goes and changes its weights under load
-_PROBES = [*((*prefix, 5) for prefix in _PREFIXES[1:]), *range(len(PICTURES))]
+_PROBES = [*((*prefix, 5) for prefix in _PREFIXES[1:]), *range(len(IMAGES))]
 _DOCUMENTS = [start + end for start in texts_of(20, 30, 40, 50) for end in (" a", " fox", "")]
 _RELOAD = "/collective_rpc"
 # What trainers do. No client may notice any of it, unless it is the first or the second.
@@ -77,7 +77,7 @@ class Soak:
         self._vocabulary = [each for each in range(512) if each != busy.judge.image_token]
         for name in (ADAPTERS[1], _CHANGING):
             assert busy.generator.call(*self._loading(name, ADAPTERS[1]))[0] == 200
-        for index in range(len(PICTURES)):  # New ones that came together would start processes.
+        for index in range(len(IMAGES)):  # New ones that came together would start processes.
             assert busy.generator.call(CHAT, {"messages": [showing(CHAT, index)]})[0] == 200
 
     def wave(self, num_requests, overloads):
@@ -216,7 +216,7 @@ class Soak:
         messages = [{"role": "user", "content": f"Café {rng.randrange(1000)}"}]
         path = rng.choice([CHAT, CHAT, "/v1/messages", "/v1/responses"])
         if rng.random() < 0.3:
-            messages.insert(rng.randrange(2), showing(path, rng.randrange(len(PICTURES))))
+            messages.insert(rng.randrange(2), showing(path, rng.randrange(len(IMAGES))))
         if path == "/v1/responses":
             return path, body | {"input": messages, "max_output_tokens": body["max_tokens"]}, 200
         if path == CHAT and rng.random() < 0.1:
@@ -242,7 +242,7 @@ class Soak:
         """No load may change a greedy answer, or its logprobs."""
         prompt, model = self._rng.choice(_PROBES), self._rng.choice([*_MODELS, _CHANGING])
         body = {"model": model, "max_tokens": 6, "ignore_eos": True, "return_token_ids": True}
-        if is_picture := isinstance(prompt, int):
+        if is_image := isinstance(prompt, int):
             body |= {"messages": [showing(CHAT, prompt)], "add_special_tokens": True}
         else:
             body["prompt"] = prompt
@@ -251,14 +251,14 @@ class Soak:
             [choice] = answer["choices"]
             found, tokens = choice["logprobs"], tuple(choice["token_ids"])
             found = (
-                [x["logprob"] for x in found["content"]] if is_picture else found["token_logprobs"]
+                [x["logprob"] for x in found["content"]] if is_image else found["token_logprobs"]
             )
             return len(tokens) == 6 and any(
                 np.allclose(found * 2, self._judge.logprobs(each, prompt, tokens), 0, 1e-3)
                 for each in (ADAPTERS[1:] if model == _CHANGING else [model])
             )
 
-        path, logprobs = (CHAT, True) if is_picture else (COMPLETIONS, 0)
+        path, logprobs = (CHAT, True) if is_image else (COMPLETIONS, 0)
         return path, body | {"logprobs": logprobs}, is_right
 
     def _pooled(self):

@@ -78,7 +78,7 @@ def test_later_turns_have_varied_pauses_that_the_seed_fixes():
     assert pauses_s(0) == pauses_s(1)
 
 
-def test_the_seed_fixes_the_pictures_sizes_but_not_their_content():
+def test_the_seed_fixes_the_images_sizes_but_not_their_content():
     def size(url):
         return Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).size
 

@@ -198,7 +198,7 @@ def images_in(message):
 
 
 @pytest.mark.parametrize("sizes", ["{(30, 50, 1): 1, (9, 9, 16): 0.0}", '{"(30, 50, 1)": 1.0}'])
-def test_no_picture_is_sent_twice_in_a_sweep_or_by_a_second_run(server, serve, sizes):
+def test_no_image_is_sent_twice_in_a_sweep_or_by_a_second_run(server, serve, sizes):
     flags = "--output-len 1 --num-prompts 3 --max-concurrency 1 2"
     for _ in range(2):
         run = serve(
@@ -211,7 +211,7 @@ def test_no_picture_is_sent_twice_in_a_sweep_or_by_a_second_run(server, serve, s
     assert run.prompts["random_mm_bucket_config"] == [{"height": 30, "width": 50, "weight": 1}]
 
 
-def test_later_turns_keep_their_pictures_and_add_new_ones(server, serve):
+def test_later_turns_keep_their_images_and_add_new_ones(server, serve):
     serve(f"{SMALL} --num-prompts 1 --num-turns 2 --random-mm-base-items-per-request 1")
     (first,), (again, _, second) = (body["messages"] for body in server.bodies)
     assert again == first
@@ -221,7 +221,7 @@ def test_later_turns_keep_their_pictures_and_add_new_ones(server, serve):
     assert one.tobytes() != other.tobytes()
 
 
-def test_pictures_join_the_last_message_of_a_dataset(server, serve, tmp_path):
+def test_images_join_the_last_message_of_a_dataset(server, serve, tmp_path):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What?"}]
     path = tmp_path / "data.jsonl"
     path.write_text(json.dumps({"messages": messages}))
@@ -239,7 +239,7 @@ def test_pictures_join_the_last_message_of_a_dataset(server, serve, tmp_path):
         *["{(0, 8, 1): 1}", "{(8, 99999, 1): 1}", "{(8, 8, 1): 0}", "{(8, 8, 1): -1}"],
     ],
 )
-def test_bad_picture_sizes_are_explained(serve, capsys, sizes):
+def test_bad_image_sizes_are_explained(serve, capsys, sizes):
     with pytest.raises(SystemExit):
         serve("--random-mm-bucket-config", sizes)
     assert "expected {(HEIGHT, WIDTH, 1): WEIGHT, ...}" in capsys.readouterr().err

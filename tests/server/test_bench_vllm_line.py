@@ -87,7 +87,7 @@ def test_prefix_repetition(send):
     assert len({tuple(body["prompt"][:6]) for body in bodies}) == 1
 
 
-def test_random_mm_sends_a_picture(send):
+def test_random_mm_sends_an_image(send):
     bodies = send(
         "--dataset-name random-mm --input-len 4 --output-len 2 --random-mm-bucket-config "
         """'{(8, 8, 1): 1}' --random-mm-limit-mm-per-prompt '{"image": 1, "video": 0}'"""

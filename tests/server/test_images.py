@@ -1,4 +1,4 @@
-"""Pictures through the openai and anthropic clients, on all three APIs."""
+"""Images through the openai and anthropic clients, on all three APIs."""
 
 import base64
 import io
@@ -13,11 +13,11 @@ from PIL import Image, ImageDraw
 from server.described import Description
 from server.serving import SMALL, Server, has_ended, wait_for
 from server.speaking import shown_to_model
-from tiny_vision import Oracle, picture, placeholder_of, save_tiny_vision_model
+from tiny_vision import Oracle, placeholder_of, random_image, save_tiny_vision_model
 
 FAMILY = "qwen3_vl"
 APIS = ["chat", "responses", "messages"]
-PICTURES = [picture(1), picture(2, 20, 44)]
+IMAGES = [random_image(1), random_image(2, 20, 44)]
 NUM_TOKENS = 6
 REFUSALS = openai.BadRequestError, anthropic.BadRequestError
 
@@ -32,7 +32,7 @@ def as_url(content):
 
 
 def part(api, given):
-    """A text, a URL, a file's bytes or a picture, as that API takes it."""
+    """A text, a URL, a file's bytes or an image, as that API takes it."""
     if isinstance(given, dict):
         return given
     if isinstance(given, str) and "://" not in given:
@@ -118,7 +118,7 @@ def seeing(folder):
 def test_chat_matches_transformers(seeing, folder):
     mark = placeholder_of(FAMILY)
     prompt = f"<|im_start|>user\nIs{mark}like{mark}<|im_end|>\n<|im_start|>assistant\n"
-    messages = user("chat", "Is", PICTURES[0], "like", PICTURES[1])
+    messages = user("chat", "Is", IMAGES[0], "like", IMAGES[1])
     as_oracle = {"add_special_tokens": True}
     answer = seeing.client.chat.completions.create(
         model="tiny",
@@ -129,7 +129,7 @@ def test_chat_matches_transformers(seeing, folder):
         extra_body={"return_token_ids": True, "ignore_eos": True, **as_oracle},
     )
     (choice,) = answer.choices
-    ids, logprobs = Oracle(FAMILY, folder).logprobs(prompt, PICTURES, choice.token_ids)
+    ids, logprobs = Oracle(FAMILY, folder).logprobs(prompt, IMAGES, choice.token_ids)
     assert answer.prompt_token_ids == ids
     assert seeing.call("/tokenize", {"messages": messages, **as_oracle})[1]["tokens"] == ids
     expected = logprobs[range(-NUM_TOKENS, 0), choice.token_ids].tolist()
@@ -138,19 +138,19 @@ def test_chat_matches_transformers(seeing, folder):
 
 @pytest.mark.parametrize("history", [user, after_call])
 def test_the_apis_agree_with_each_other_and_with_the_counting_routes(seeing, history):
-    given = "Is", PICTURES[0], "like", PICTURES[1]
+    given = "Is", IMAGES[0], "like", IMAGES[1]
     ((text, count),) = {ask(seeing, api, history(api, *given)) for api in APIS}
     assert seeing.call("/tokenize", {"messages": history("chat", *given)})[1]["count"] == count
     counted = claude(seeing).count_tokens(model="tiny", messages=history("messages", *given))
     assert counted.input_tokens == count
-    others = "Is", picture(3), "like", picture(4, 20, 44)
+    others = "Is", random_image(3), "like", random_image(4, 20, 44)
     other_text, other_count = ask(seeing, "chat", history("chat", *others))
     assert other_count == count
     assert other_text != text
 
 
 def test_a_stream_has_the_same_answer(seeing):
-    messages = user("messages", PICTURES[0], "What is it?")
+    messages = user("messages", IMAGES[0], "What is it?")
     extra = {"temperature": 0, "ignore_eos": True}
     with claude(seeing).stream(
         model="tiny", messages=messages, max_tokens=NUM_TOKENS, extra_body=extra
@@ -159,13 +159,13 @@ def test_a_stream_has_the_same_answer(seeing):
 
 
 def test_chat_takes_vllm_s_short_forms(seeing):
-    url, expected = as_url(as_file(PICTURES[0])), ask(seeing, "chat", user("chat", PICTURES[0]))
+    url, expected = as_url(as_file(IMAGES[0])), ask(seeing, "chat", user("chat", IMAGES[0]))
     for kind in ({}, {"type": "image_url"}, {"type": "input_image"}):
         assert ask(seeing, "chat", user("chat", kind | {"image_url": url})) == expected
 
 
 def test_a_request_s_settings_reach_the_processor(seeing):
-    messages, small = user("chat", PICTURES[0]), {"mm_processor_kwargs": {"max_pixels": 256}}
+    messages, small = user("chat", IMAGES[0]), {"mm_processor_kwargs": {"max_pixels": 256}}
     count = ask(seeing, "chat", messages, **small)[1]
     assert count < ask(seeing, "chat", messages)[1]
     assert seeing.call("/tokenize", {"messages": messages, **small})[1]["count"] == count
@@ -173,23 +173,23 @@ def test_a_request_s_settings_reach_the_processor(seeing):
 
 @pytest.mark.parametrize("api", APIS)
 def test_a_file_in_the_allowed_folder_is_read(seeing, folder, api):
-    PICTURES[0].save(path := folder / "picture.webp", lossless=True)
-    assert ask(seeing, api, user(api, path.as_uri())) == ask(seeing, api, user(api, PICTURES[0]))
+    IMAGES[0].save(path := folder / "image.webp", lossless=True)
+    assert ask(seeing, api, user(api, path.as_uri())) == ask(seeing, api, user(api, IMAGES[0]))
 
 
 @pytest.mark.parametrize("api", APIS)
 def test_a_refusal_names_the_part_as_the_client_sent_it(seeing, folder, api):
     earlier = [*user(api, "Hi"), *user(api, "Hi again")]  # two of the APIs merge these
     bad = {
-        as_file(PICTURES[0])[:900]: "cut off",
-        as_file(PICTURES[0], "BMP"): "BMP",
-        f"{seeing.url}/picture.png": "--allowed-media-domains",
-        (folder.parent / "picture.png").as_uri(): "--allowed-local-media-path",
+        as_file(IMAGES[0])[:900]: "cut off",
+        as_file(IMAGES[0], "BMP"): "BMP",
+        f"{seeing.url}/image.png": "--allowed-media-domains",
+        (folder.parent / "image.png").as_uri(): "--allowed-local-media-path",
     }
     for given, words in bad.items():
         message = refusal(seeing, api, earlier + user(api, "See", given))
         assert (place(api, 2, 1) in message, words in message) == (True, True), message
-    assert "--limit-mm-per-prompt" in refusal(seeing, api, user(api, *[PICTURES[0]] * 5))
+    assert "--limit-mm-per-prompt" in refusal(seeing, api, user(api, *[IMAGES[0]] * 5))
     in_result = {
         "chat": "messages[2].content[1]",
         "responses": "input[2].output[1]",
@@ -218,14 +218,14 @@ def test_what_no_model_reads_is_refused_once_and_is_then_a_note(seeing, api, med
 
 
 @pytest.mark.parametrize("api", APIS)
-def test_a_model_for_text_reads_a_note_for_a_tool_s_picture(server, api):
+def test_a_model_for_text_reads_a_note_for_a_tool_s_image(server, api):
     note = "[image left out: this model reads only text]"
-    with_picture, with_note = (after_call(api, "See", each) for each in (PICTURES[0], note))
-    assert ask(server, api, with_picture) == ask(server, api, with_note)
-    assert place(api, 0, 1) in refusal(server, api, user(api, "See", PICTURES[0]))
+    with_image, with_note = (after_call(api, "See", each) for each in (IMAGES[0], note))
+    assert ask(server, api, with_image) == ask(server, api, with_note)
+    assert place(api, 0, 1) in refusal(server, api, user(api, "See", IMAGES[0]))
 
 
-def test_pictures_keep_their_places_in_whatever_can_hold_them():
+def test_images_keep_their_places_in_whatever_can_hold_them():
     def order(path, body):
         return [
             each.get("param") or each["text"]
@@ -255,15 +255,15 @@ def test_pictures_keep_their_places_in_whatever_can_hold_them():
 
 @pytest.mark.parametrize("api", APIS)
 def test_a_body_has_room_for_photos_but_no_more_for_text(seeing, api):
-    photo = as_file(PICTURES[0]) + bytes(8 * 2**20)  # as phones append a short film
-    expected = ask(seeing, api, user(api, *[PICTURES[0]] * 3))
+    photo = as_file(IMAGES[0]) + bytes(8 * 2**20)  # as phones append a short film
+    expected = ask(seeing, api, user(api, *[IMAGES[0]] * 3))
     assert ask(seeing, api, user(api, *[photo] * 3)) == expected
     with pytest.raises((openai.APIStatusError, anthropic.APIStatusError), match="16 MiB"):
-        ask(seeing, api, user(api, PICTURES[0], "a" * 2**24))
+        ask(seeing, api, user(api, IMAGES[0], "a" * 2**24))
 
 
-def test_the_log_has_a_request_s_text_and_not_its_picture(seeing):
-    ask(seeing, "chat", user("chat", PICTURES[0], "Words after it"))
+def test_the_log_has_a_request_s_text_and_not_its_image(seeing):
+    ask(seeing, "chat", user("chat", IMAGES[0], "Words after it"))
     assert re.search("<image>.*Words after it", seeing.log)
 
 
@@ -275,12 +275,12 @@ def test_images_are_described(seeing):
         assert field in schemas[name]["properties"]
 
 
-def test_a_worker_awaits_the_first_picture_and_ends_with_the_server(folder):
+def test_a_worker_awaits_the_first_image_and_ends_with_the_server(folder):
     with Server(folder, *SMALL, "--served-model-name=tiny") as running:
         children = psutil.Process(running.ready().process.pid).children
         [worker] = [each for each in children() if "images.worker" in " ".join(each.cmdline())]
         before = children()
-        ask(running, "chat", user("chat", PICTURES[0]))
+        ask(running, "chat", user("chat", IMAGES[0]))
         assert children() == before
     wait_for(lambda: has_ended(worker))
 

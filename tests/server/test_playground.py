@@ -43,26 +43,26 @@ def say(page, text):
     return sent.value.post_data_json
 
 
-def picture(colour):
+def png(colour):
     file = io.BytesIO()
     Image.new("RGB", (40, 30), colour).save(file, "PNG")
     return file.getvalue()
 
 
 def image_part(colour):
-    url = f"data:image/png;base64,{base64.b64encode(picture(colour)).decode()}"
+    url = f"data:image/png;base64,{base64.b64encode(png(colour)).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}
 
 
 def choose(page, name, content, mime_type="image/png"):
     with page.expect_file_chooser() as chooser:
-        page.get_by_role("button", name="Add a picture").click()
+        page.get_by_role("button", name="Add an image").click()
     chooser.value.set_files({"name": name, "mimeType": mime_type, "buffer": content})
 
 
 def transfer(page, event, colour, texts=()):
-    """Pastes or drops a picture. Returns whether the page took it from the browser."""
-    return page.evaluate(TRANSFER_FILE, [event, f"{colour}.png", [*picture(colour)], [*texts]])
+    """Pastes or drops an image. Returns whether the page took it from the browser."""
+    return page.evaluate(TRANSFER_FILE, [event, f"{colour}.png", [*png(colour)], [*texts]])
 
 
 def test_a_conversation_shows_what_the_api_answers(page, client):
@@ -131,13 +131,13 @@ def test_a_refused_message_goes_back_to_the_box(page):
     expect(page.locator("article")).to_have_count(0)
 
 
-def test_pictures_are_pasted_dropped_or_chosen_and_stay_in_the_conversation(scripted):
+def test_images_are_pasted_dropped_or_chosen_and_stay_in_the_conversation(scripted):
     page = scripted
     assert not transfer(page, "paste", "white", texts=["text/plain", "text/html"])
     assert transfer(page, "paste", "red")
     assert transfer(page, "dragover", "green")
     assert transfer(page, "drop", "green")
-    choose(page, "blue.png", picture("blue"))
+    choose(page, "blue.png", png("blue"))
     expect(page.locator("#tray img")).to_have_count(3)
     page.get_by_role("button", name="Remove green.png").click()
 
@@ -153,9 +153,9 @@ def test_pictures_are_pasted_dropped_or_chosen_and_stay_in_the_conversation(scri
     assert (again, second["content"]) == (first, [image_part("black")])
 
 
-def test_a_refused_picture_goes_back_and_spoils_no_later_turn(page):
+def test_a_refused_image_goes_back_and_spoils_no_later_turn(page):
     steer(page, max_tokens=2)
-    choose(page, "red.png", picture("red"))
+    choose(page, "red.png", png("red"))
     say(page, "Hello")
     expect(page.get_by_role("alert")).to_contain_text("image")
     expect(page.locator("article")).to_have_count(0)
@@ -166,7 +166,7 @@ def test_a_refused_picture_goes_back_and_spoils_no_later_turn(page):
     finished(page)
 
 
-def test_a_file_that_is_no_picture_is_named(page):
+def test_a_file_that_is_no_image_is_named(page):
     choose(page, "notes.pdf", b"%PDF", "application/pdf")
     expect(page.get_by_role("alert")).to_contain_text("notes.pdf is not a JPEG, PNG, WebP or GIF")
     choose(page, "broken.png", b"nothing")
@@ -174,7 +174,7 @@ def test_a_file_that_is_no_picture_is_named(page):
     expect(page.locator("#tray img")).to_have_count(0)
 
 
-def test_wide_code_tables_and_pictures_fit_a_phone(scripted):
+def test_wide_code_tables_and_images_fit_a_phone(scripted):
     scripted.set_viewport_size({"width": 320, "height": 640})
     for _ in range(12):
         transfer(scripted, "paste", "red")

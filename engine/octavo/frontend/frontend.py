@@ -10,15 +10,15 @@ from msgspec.structs import replace
 
 from octavo.constraints import StructuredOutputsConfig
 from octavo.frontend.chat import Conversation, find_template, render_chat
-from octavo.frontend.chat.pictures import Pictures
-from octavo.frontend.chat.rendering import has_pictures, no_images
+from octavo.frontend.chat.image_marks import ImageMarks
+from octavo.frontend.chat.rendering import has_images, no_images
 from octavo.frontend.chat.template import read_template, try_template
 from octavo.frontend.chat_rules import callable_tools, chat_rules
 from octavo.frontend.images.layouts import layout_of
-from octavo.frontend.images.prompts import ImageIntake, Picture, PromptImages
+from octavo.frontend.images.prompts import ImageIntake, ImageSource, PromptImages
 from octavo.frontend.inputs.builder import RequestBuilder, naming_prompt
 from octavo.frontend.inputs.generation_config import read_generation_config
-from octavo.frontend.inputs.prompt import Prompt, pictures_of, unpack_prompt
+from octavo.frontend.inputs.prompt import Prompt, image_sources_of, unpack_prompt
 from octavo.frontend.inputs.validation import check_repetitions
 from octavo.frontend.job import Job
 from octavo.frontend.parsing import AnswerParser, ChatFormat
@@ -100,37 +100,37 @@ class Frontend:
 
     def render(
         self, conversation: Conversation, may_call: bool = True, template: str | None = None
-    ) -> tuple[str, list[Picture]]:
-        """The prompt, which has one placeholder for each picture."""
+    ) -> tuple[str, list[ImageSource]]:
+        """The prompt, which has one placeholder for each image."""
         tokenizer = self.builder.need_tokenizer("messages")
         kwargs = {**self._template_kwargs, **conversation.template_kwargs}
         conversation = dataclasses.replace(conversation, template_kwargs=kwargs)
-        pictures = None
-        if self._intake and has_pictures(conversation):
-            pictures = Pictures(self._intake.layout)
+        marks = None
+        if self._intake and has_images(conversation):
+            marks = ImageMarks(self._intake.layout)
         prompt = render_chat(
             tokenizer,
             conversation,
             template or self._template,
             call_format=self._call_format,
             may_call=may_call,
-            pictures=pictures,
+            image_marks=marks,
         )
-        return pictures.take(prompt) if pictures else (prompt, [])
+        return marks.take(prompt) if marks else (prompt, [])
 
     def expand_images(
         self,
         prompt: Any,
-        pictures: list[Picture],
+        sources: list[ImageSource],
         settings: Mapping[str, Any] | None,
         cache_salt: str | None,
     ) -> tuple[Any, PromptImages | None]:
         """Text stays text, and token ids stay ids."""
-        if not pictures:
+        if not sources:
             return prompt, None
         if self._intake is None:
-            raise no_images(pictures[0].param)
-        return self._intake.expand(prompt, pictures, settings, cache_salt)
+            raise no_images(sources[0].param)
+        return self._intake.expand(prompt, sources, settings, cache_salt)
 
     def plan_prompts(
         self,
@@ -149,7 +149,7 @@ class Frontend:
         ):
             with naming_prompt(index, len(prompts)):
                 content, cache_salt = unpack_prompt(prompt)
-                content, images = self.expand_images(content, *pictures_of(prompt), cache_salt)
+                content, images = self.expand_images(content, *image_sources_of(prompt), cache_salt)
                 if (template := templates.get(id(own))) is None:
                     template = templates[id(own)] = self.builder.template(own)
                 # Requests with one object for their rules share a limit on their grammar's time.
@@ -193,13 +193,13 @@ class Frontend:
             return Plan(build(job.source, params, add_special_tokens=add_special), params)
 
         tools = callable_tools(job, job.source)
-        prompt, pictures = self.render(job.source, may_call=bool(tools))
+        prompt, sources = self.render(job.source, may_call=bool(tools))
         if job.has_grammar or job.thinking_token_budget is not None:
             prompt = self.chat_format.before_rules(prompt)
         if job.tool_choice == "required":
             params.structured_outputs = None  # it describes content, and there will be none
         text, images = self.expand_images(
-            prompt, pictures, job.source.mm_processor_kwargs, job.cache_salt
+            prompt, sources, job.source.mm_processor_kwargs, job.cache_salt
         )
         add_special = bool(job.add_special_tokens)
         requests = build([text], params, add_special_tokens=add_special, images=images)

@@ -6,7 +6,7 @@ from typing import Any
 from octavo.errors import InvalidRequest
 from octavo.frontend.chat import Conversation
 from octavo.frontend.inputs import validation
-from octavo.frontend.inputs.prompt import pictures_of, unpack_prompt
+from octavo.frontend.inputs.prompt import image_sources_of, unpack_prompt
 from octavo.pooling.spec import PoolingSpec
 from octavo.pooling_params import PoolingJob
 from octavo.reports import EngineInfo
@@ -59,7 +59,7 @@ def checked_prompts(job: PoolingJob, vocab_size: int) -> tuple[list[Any], list[s
             continue
         try:
             content, salt = unpack_prompt(prompt)
-            if pictures_of(prompt)[0]:
+            if image_sources_of(prompt)[0]:
                 raise InvalidRequest("A pooling model takes no images.", "multi_modal_data")
             if salt is not None:
                 validation.check_strings("cache_salt", [salt], 1)

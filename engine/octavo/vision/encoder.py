@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from octavo.messages import Image
 from octavo.vision.towers import Tower
 
-ASPECT_MARGIN = 1.25  # A picture that is not square may round to this many times the tokens.
-# Not cuDNN's, which builds a plan for each new size of picture while all streams wait.
+ASPECT_MARGIN = 1.25  # An image that is not square may round to this many times the tokens.
+# Not cuDNN's, which builds a plan for each new size of image while all streams wait.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 

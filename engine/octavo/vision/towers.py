@@ -200,7 +200,7 @@ class Idefics3(Tower):
 
 
 class Phi3V(Tower):
-    """CLIP sees each tile, and the whole picture shrunk to one. Four patches make a token."""
+    """CLIP sees each tile, and the whole image shrunk to one. Four patches make a token."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 
 from octavo.dispatch.threads import Lane
 from octavo.frontend.chat import Conversation
-from octavo.frontend.chat.rendering import has_pictures
+from octavo.frontend.chat.rendering import has_images
 from octavo_server.api.body_limits import IMAGE_SPANS, check_structure
 from octavo_server.api.image_spans import ImageSpans
 from octavo_server.api.invalid import explain_invalid
@@ -68,8 +68,9 @@ def planning_lane(request: Request, source: object) -> Lane:
     """For making tokens of a job's source. Text does not wait for a slow host or a large photo."""
     if request.state.has_much_text or not service_of(request).frontend.takes_images:
         return lane_of(request)
-    has_images = isinstance(source, Conversation) and has_pictures(source)
-    return "images" if has_images else lane_of(request)
+    if isinstance(source, Conversation) and has_images(source):
+        return "images"
+    return lane_of(request)
 
 
 async def in_thread(request: Request, work: Callable[..., _T], *arguments: Any) -> _T:

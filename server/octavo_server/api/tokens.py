@@ -119,9 +119,9 @@ async def chat_tokens(
 def _encode_chat(
     frontend: Frontend, conversation: Conversation, add_special: bool, param: str, salt: str | None
 ) -> list[int]:
-    text, pictures = frontend.render(conversation)
+    text, sources = frontend.render(conversation)
     _check_chars(text, param)
-    text, _ = frontend.expand_images(text, pictures, conversation.mm_processor_kwargs, salt)
+    text, _ = frontend.expand_images(text, sources, conversation.mm_processor_kwargs, salt)
     return _encode(frontend, text, add_special, param)
 
 

@@ -24,7 +24,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class ImageBucket:
-    """A size of picture, and how often it is drawn compared with the other sizes."""
+    """A size of image, and how often it is drawn compared with the other sizes."""
 
     height: int
     width: int
@@ -42,7 +42,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         )
     )
     _add_prompt_flags(parser.add_argument_group("prompts", "Random, unless a source is named."))
-    _add_image_flags(parser.add_argument_group("images", "Any of these adds random pictures."))
+    _add_image_flags(parser.add_argument_group("images", "Any of these adds random images."))
     _add_sampling_flags(parser.add_argument_group("sampling"))
     _add_result_flags(parser.add_argument_group("results"))
 
@@ -156,7 +156,7 @@ def _add_image_flags(group: argparse._ArgumentGroup) -> None:
         "--random-mm-base-items-per-request",
         type=count,
         metavar="N",
-        help="new pictures in each request (default: 1)",
+        help="new images in each request (default: 1)",
     )
     add(
         "--random-mm-num-mm-items-range-ratio",

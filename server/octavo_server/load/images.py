@@ -1,4 +1,4 @@
-"""Adds random pictures to conversations."""
+"""Adds random images to conversations."""
 
 import base64
 import io
@@ -20,7 +20,7 @@ _JPEG_QUALITY = 85
 
 @dataclass
 class WithImages:
-    """Another source's conversations, with new pictures in every turn."""
+    """Another source's conversations, with new images in every turn."""
 
     source: PromptSource
     num_images: int
@@ -46,7 +46,7 @@ class WithImages:
 
 
 def _random_image_url(bucket: ImageBucket, rng: random.Random) -> str:
-    # The extra grain keeps the smallest pictures from being one colour, which could repeat.
+    # The extra grain keeps the smallest images from being one colour, which could repeat.
     columns, rows = (math.ceil(side / _GRAIN_PIXELS) + 1 for side in (bucket.width, bucket.height))
     noise = Image.frombytes("RGB", (columns, rows), rng.randbytes(3 * columns * rows))
     image = noise.resize((bucket.width, bucket.height), Image.Resampling.BILINEAR)

@@ -53,7 +53,7 @@ REFUSED = {
     "beam search does not stream, so leave it out": "--use-beam-search",
     "a file holds one run, so sweep or name another file": "--append-result",
     "a dataset is always shuffled, and repeated as needed": "--disable-shuffle --no-oversample",
-    "only a dataset's text is sent, so use --dataset-name random-mm for pictures": (
+    "only a dataset's text is sent, so use --dataset-name random-mm for images": (
         "--enable-multimodal-chat --custom-ensure-client-side-data"
     ),
     "certificates are always checked, so name the server's in SSL_CERT_FILE": "--insecure",

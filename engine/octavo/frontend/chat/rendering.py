@@ -14,7 +14,7 @@ from octavo.errors import InvalidRequest
 from octavo.frontend.chat.call_formats import call_writer
 from octavo.frontend.chat.fitting import dialects, render_whole
 from octavo.frontend.chat.fitting.template_inputs import TemplateInputs, joined
-from octavo.frontend.chat.pictures import Pictures, is_picture
+from octavo.frontend.chat.image_marks import ImageMarks, is_image_part
 from octavo.frontend.images.refusal import image_refusal
 from octavo.frontend.tokenizer import REPLACEMENT, Tokenizer
 
@@ -50,13 +50,13 @@ def render_chat(
     *,
     call_format: str | None = None,
     may_call: bool = True,
-    pictures: Pictures | None = None,
+    image_marks: ImageMarks | None = None,
 ) -> str:
     """With no `template`, uses the model's own.
 
     Tools that the template leaves out are described if the model `may_call` them. The description
     asks for `call_format`, or else for the format that the template suggests. Any images leave
-    marks in the prompt, for `pictures` to take.
+    marks in the prompt, for `image_marks` to take.
     """
     template = template or find_template(tokenizer, bool(conversation.tools))
     if not template:
@@ -79,7 +79,7 @@ def render_chat(
             f"chat_template_kwargs cannot set {min(clashes)}.", "chat_template_kwargs"
         )
     messages = [
-        _for_template(message, f"messages[{index}]", "developer" in template, pictures)
+        _for_template(message, f"messages[{index}]", "developer" in template, image_marks)
         for index, message in enumerate(conversation.messages)
     ]
     inputs = TemplateInputs(
@@ -109,7 +109,7 @@ def render_chat(
 
     def render(inputs: TemplateInputs) -> str:
         inputs = dialects.adapt(inputs, template)
-        return pictures.render(inputs, fill) if pictures else fill(inputs)
+        return image_marks.render(inputs, fill) if image_marks else fill(inputs)
 
     try:
         # A client that cuts a text by UTF-16 units can leave half a character in its history.
@@ -144,24 +144,26 @@ def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
-def has_pictures(conversation: Conversation) -> bool:
+def has_images(conversation: Conversation) -> bool:
     messages = (each for each in conversation.messages if isinstance(each, Mapping))
     contents = (each.get("content") for each in messages)
-    return any(any(map(is_picture, each)) for each in contents if isinstance(each, list))
+    return any(any(map(is_image_part, each)) for each in contents if isinstance(each, list))
 
 
-def content_text(content: Any, param: str, pictures: Pictures | None = None) -> str:
+def content_text(content: Any, param: str, image_marks: ImageMarks | None = None) -> str:
     """A message's content, which may be null or a list of parts, as one text."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
         raise InvalidRequest(f"{param} must be a string or a list of parts.", param)
-    return "\n".join(_part_text(part, f"{param}[{n}]", pictures) for n, part in enumerate(content))
+    return "\n".join(
+        _part_text(part, f"{param}[{n}]", image_marks) for n, part in enumerate(content)
+    )
 
 
-def _part_text(part: Any, param: str, pictures: Pictures | None) -> str:
-    if pictures and is_picture(part):
-        return pictures.mark(part, param)
+def _part_text(part: Any, param: str, image_marks: ImageMarks | None) -> str:
+    if image_marks and is_image_part(part):
+        return image_marks.mark(part, param)
     match part:
         case (
             str(text)
@@ -170,7 +172,7 @@ def _part_text(part: Any, param: str, pictures: Pictures | None) -> str:
             | {"type": "image_url", "fallback": str(text)}
         ):
             return text
-    if is_picture(part):
+    if is_image_part(part):
         raise no_images(part.get("param", param))
     raise InvalidRequest(
         f"{param} must be a text or an image: audio, video and files are not supported.", param
@@ -186,7 +188,7 @@ def no_images(param: str) -> InvalidRequest:
 
 
 def _for_template(
-    message: Any, param: str, knows_developer: bool, pictures: Pictures | None
+    message: Any, param: str, knows_developer: bool, image_marks: ImageMarks | None
 ) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidRequest(f"{param}.role is required, as a string.", f"{param}.role")
@@ -198,7 +200,8 @@ def _for_template(
     elif result["role"] == "function":  # the API's older name for a result
         result["role"] = "tool"
     result["content"] = joined(
-        content_text(result.get(key), f"{param}.{key}", pictures) for key in ("content", "refusal")
+        content_text(result.get(key), f"{param}.{key}", image_marks)
+        for key in ("content", "refusal")
     )
     reasonings = [result.pop(key, None) for key in ("reasoning", "reasoning_content")]
     if texts := [text for text in reasonings if isinstance(text, str)]:

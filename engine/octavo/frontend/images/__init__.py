@@ -1,1 +1,1 @@
-"""From a request's pictures to the pixels and the placeholder tokens that the engine takes."""
+"""From a request's images to the pixels and the placeholder tokens that the engine takes."""

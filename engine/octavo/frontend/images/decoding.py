@@ -1,4 +1,4 @@
-"""Turns an image, as cameras and programs save it, into the picture that a person would see."""
+"""Turns a file, as cameras and programs save it, into the image that a person would see."""
 
 import io
 import re
@@ -21,7 +21,7 @@ MAX_JPEG_PIXELS = 2**28
 
 # By what a file begins with. `Image.open` has a limit on pixels that only a global can change.
 _READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
-    rb"\xff\xd8\xff": JpegImageFile,  # also the first picture of an MPO
+    rb"\xff\xd8\xff": JpegImageFile,  # also the first image of an MPO
     rb"\x89PNG": PngImageFile,
     rb"RIFF....WEBP": WebPImageFile,
     rb"GIF8[79]a": GifImageFile,
@@ -50,7 +50,7 @@ _TO_UPRIGHT = {
 
 
 def decode_image(source: bytes | Image.Image, param: str) -> Image.Image:
-    """An upright 8-bit RGB picture without metadata. An animation gives its first frame.
+    """An upright 8-bit RGB image without metadata. An animation gives its first frame.
 
     Raises `InvalidRequest` that names `param`. A given `Image` is left as it is.
     """
@@ -59,7 +59,7 @@ def decode_image(source: bytes | Image.Image, param: str) -> Image.Image:
         _check(image, param)
         image.load()
         turn = _turn_of(image)
-        picture = _as_rgb(image)
+        rgb = _as_rgb(image)
     except InvalidRequest:
         raise
     except Image.DecompressionBombError:
@@ -67,11 +67,11 @@ def decode_image(source: bytes | Image.Image, param: str) -> Image.Image:
     except Exception as error:  # Pillow's readers raise many kinds on a damaged file
         raise image_refusal(param, f"the file is cut off or damaged ({error!s:.100})") from None
     if turn is not None:
-        picture = picture.transpose(turn)
-    elif picture is image:  # it may be the caller's, and it keeps its file's tags
-        picture = picture.copy()
-    picture.info = {}
-    return picture
+        rgb = rgb.transpose(turn)
+    elif rgb is image:  # it may be the caller's, and it keeps its file's tags
+        rgb = rgb.copy()
+    rgb.info = {}
+    return rgb
 
 
 def _open(content: bytes, param: str) -> Image.Image:
@@ -103,7 +103,7 @@ def _num_pixels(image: Image.Image) -> int:
 
 
 def _turn_of(image: Image.Image) -> Image.Transpose | None:
-    with suppress(Exception):  # viewers also show a picture whose tags are damaged
+    with suppress(Exception):  # viewers also show an image whose tags are damaged
         return _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return None
 
@@ -119,6 +119,6 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     layer = image if image.mode == "RGBA" else image.convert("RGBA")
-    picture = Image.new("RGB", image.size, "white")
-    picture.paste(layer, mask=layer)
-    return picture
+    rgb = Image.new("RGB", image.size, "white")
+    rgb.paste(layer, mask=layer)
+    return rgb

@@ -1,4 +1,4 @@
-"""How each kind of model cuts up a picture, and what stands for it in the prompt."""
+"""How each kind of model cuts up an image, and what stands for it in the prompt."""
 
 # ruff: noqa: RUF001  (Hunyuan's tokens have wide bars)
 
@@ -21,16 +21,16 @@ class Cut(NamedTuple):
 
 class Layout(NamedTuple):
     processor: str | None  # its class in transformers, which has none for Phi-3.5-vision
-    placeholder: str  # one for each picture in a prompt
+    placeholder: str  # one for each image in a prompt
     token: str  # of those in `Cut.text`, the one that takes the tower's features
     cut: Callable[[Callable[..., Any], Any], Cut]  # given the processor's call and the config
     fixed: Callable[[Any], dict[str, Any]]  # processor settings that the tower's config dictates
     limits: Mapping[str, int]  # the `mm_processor_kwargs` that it takes, with their largest numbers
     frame: str = "{}"  # what the chat template writes around the placeholder
-    costliest: tuple[int, int] = (4096, 4096)  # width and height of a picture with the most tokens
-    numbered: str | None = None  # a pattern for placeholders that carry their picture's number
-    leads: bool = False  # The template knows no pictures, and they go before a message's text.
-    opening: str = ""  # what a conversation with pictures begins with, before the template's text
+    costliest: tuple[int, int] = (4096, 4096)  # width and height of an image with the most tokens
+    numbered: str | None = None  # a pattern for placeholders that carry their image's number
+    leads: bool = False  # The template knows no images, and they go before a message's text.
+    opening: str = ""  # what a conversation with images begins with, before the template's text
 
 
 def _patches(token: str, process: Callable[..., Any], config: Any) -> Cut:
@@ -62,7 +62,7 @@ def _phi3_v(process: Callable[..., Any], config: Any) -> Cut:
     rows, columns = (length // vision.image_size for length in pixels.shape[2:])
     side = vision.image_size // vision.patch_size // 2
     count = rows * side * (columns * side + 1) + 1 + side * (side + 1)
-    # Microsoft's processor tokenizes the text after a picture as a new text, with its own BOS.
+    # Microsoft's processor tokenizes the text after an image as a new text, with its own BOS.
     return Cut(pixels, (rows, columns), "<|image|>" * count + "<s>")
 
 
@@ -201,7 +201,7 @@ LAYOUTS = {
 
 
 def layout_of(checkpoint: Checkpoint) -> Layout | None:
-    """None unless the model has a tower, and settings for preparing its pictures."""
+    """None unless the model has a tower, and settings for preparing its images."""
     config = checkpoint.read_json("config.json")
     if not (config.get("vision_config") or config.get("img_processor")):
         return None

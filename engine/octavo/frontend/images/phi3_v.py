@@ -64,19 +64,19 @@ class Phi3VImageProcessor:
         names = (field.name for field in fields(cls))
         return cls(**{name: settings[name] for name in names if settings.get(name) is not None})
 
-    def __call__(self, pictures: list[Any], **settings: Any) -> dict[str, np.ndarray]:
+    def __call__(self, images: list[Any], **settings: Any) -> dict[str, np.ndarray]:
         num_crops = settings.get("num_crops", self.num_crops)
-        return {"pixel_values": np.stack([self._fill_tiles(each, num_crops) for each in pictures])}
+        return {"pixel_values": np.stack([self._fill_tiles(each, num_crops) for each in images])}
 
-    def _fill_tiles(self, picture: Any, num_crops: int) -> np.ndarray:
+    def _fill_tiles(self, image: Any, num_crops: int) -> np.ndarray:
         """[3, height, width]. The longer side fills its tiles, and the other is padded in white."""
-        if picture.width < picture.height:
-            lying = picture.transpose(PIL.Image.Transpose.TRANSPOSE)
+        if image.width < image.height:
+            lying = image.transpose(PIL.Image.Transpose.TRANSPOSE)
             return self._fill_tiles(lying, num_crops).swapaxes(1, 2)
-        ratio = picture.width / picture.height
+        ratio = image.width / image.height
         columns = max(n for n in range(1, num_crops + 1) if n * math.ceil(n / ratio) <= num_crops)
         width = columns * self.tile_size
-        resized = picture.resize((width, int(width / ratio)), PIL.Image.Resampling.BILINEAR)
+        resized = image.resize((width, int(width / ratio)), PIL.Image.Resampling.BILINEAR)
         spare = -resized.height % self.tile_size
         margins = (0, 0), (spare // 2, spare - spare // 2), (0, 0)
         return np.pad(np.asarray(resized).transpose(2, 0, 1), margins, constant_values=255)

@@ -22,8 +22,8 @@ class Processor:
         kind: Any = getattr(transformers, name) if name else Phi3VImageProcessor
         self._processor = kind.from_dict(settings)
 
-    def __call__(self, picture: Any, settings: Mapping[str, Any]) -> tuple[Image, str]:
-        """An upright RGB picture as the engine takes it, and the text that stands for it."""
+    def __call__(self, rgb: Any, settings: Mapping[str, Any]) -> tuple[Image, str]:
+        """An upright RGB image as the engine takes it, and the text that stands for it."""
         processor, settings = self._processor, dict(settings)
         if {"min_pixels", "max_pixels"} & settings.keys():  # transformers ignores one on its own
             size = dict(settings.get("size") or processor.size)
@@ -34,7 +34,7 @@ class Processor:
         def process(**more: Any) -> Any:
             # The engine scales the pixels, so that they travel as bytes.
             unscaled = {"do_rescale": False, "do_normalize": False}
-            return processor([picture], return_tensors="np", **settings | unscaled | more)
+            return processor([rgb], return_tensors="np", **settings | unscaled | more)
 
         pixels, grid, text = self._layout.cut(process, self._config)
         scales = np.full(3, processor.rescale_factor if processor.do_rescale else 1.0)

@@ -1,4 +1,4 @@
-"""Puts a prompt's pictures in the places of its placeholders."""
+"""Puts a prompt's images in the places of its placeholders."""
 
 import re
 import time
@@ -18,17 +18,17 @@ from octavo.messages import Image
 from octavo.options import EngineOptions, FrontendOptions
 from octavo.reports import EngineInfo
 
-MAX_PIXEL_BYTES = 512 << 20  # of one prompt's pictures after resizing, at three bytes a pixel
-MAX_FETCH_S = 60  # for all of one prompt's pictures
+MAX_PIXEL_BYTES = 512 << 20  # of one prompt's images after resizing, at three bytes a pixel
+MAX_FETCH_S = 60  # for all of one prompt's images
 
 
-class Picture(NamedTuple):
+class ImageSource(NamedTuple):
     source: Any  # a URL, a file's bytes or a Pillow image
     param: str  # where the caller put it
 
 
 class PromptImages(NamedTuple):
-    """A prompt's pictures before it is tokenized."""
+    """A prompt's images before it is tokenized."""
 
     images: list[Image]
     counts: list[int]  # the tokens of each that take features
@@ -74,26 +74,26 @@ class ImageIntake:
     def expand(
         self,
         prompt: str | Iterable[int],
-        pictures: Sequence[Picture],
+        sources: Sequence[ImageSource],
         settings: Mapping[str, Any] | None,
         salt: str | None,
     ) -> tuple[str | list[int], PromptImages]:
-        """The prompt with each picture's tokens for its placeholder."""
-        if len(pictures) > (most := self._engine.max_images):
+        """The prompt with each image's tokens for its placeholder."""
+        if len(sources) > (most := self._engine.max_images):
             raise InvalidRequest(
-                f"The prompt has {len(pictures)} images, and --limit-mm-per-prompt allows {most}.",
-                pictures[most].param,
+                f"The prompt has {len(sources)} images, and --limit-mm-per-prompt allows {most}.",
+                sources[most].param,
             )
         placeholder, token_id = self.layout.placeholder, self._id_of(self.layout.token)
         mark: Any = placeholder if isinstance(prompt, str) else self._id_of(placeholder)
         whole: Any = self._unnumbered(prompt) if isinstance(prompt, str) else list(prompt)
-        if (found := whole.count(mark)) != len(pictures):
+        if (found := whole.count(mark)) != len(sources):
             raise InvalidRequest(
-                f"The prompt has {found} placeholders for {len(pictures)} images: "
+                f"The prompt has {found} placeholders for {len(sources)} images: "
                 f"write {self.layout.frame.format(placeholder)} where each belongs.",
                 "prompt",
             )
-        images, texts, counts = self._process(pictures, settings or {}, salt)
+        images, texts, counts = self._process(sources, settings or {}, salt)
         found_images, rest = PromptImages(images, counts, token_id), iter(texts)
         if isinstance(whole, str):
             first, *pieces = whole.split(placeholder)
@@ -114,7 +114,7 @@ class ImageIntake:
         return re.sub(pattern, placeholder, prompt)
 
     def _process(
-        self, pictures: Sequence[Picture], asked: Mapping[str, Any], salt: str | None
+        self, sources: Sequence[ImageSource], asked: Mapping[str, Any], salt: str | None
     ) -> tuple[list[Image], list[str], list[int]]:
         settings = {**(self._engine.mm_processor_kwargs or {}), **asked}
         try:
@@ -122,7 +122,7 @@ class ImageIntake:
         except ValueError as error:
             raise InvalidRequest(f"{error}.", "mm_processor_kwargs") from None
         images, texts, counts, num_bytes, fetch_s = [], [], [], 0, 0.0
-        for source, param in pictures:
+        for source, param in sources:
             started_at = time.monotonic()
             data = self._sources.read(source, param) if isinstance(source, str) else source
             if (fetch_s := fetch_s + time.monotonic() - started_at) > MAX_FETCH_S:
@@ -136,7 +136,7 @@ class ImageIntake:
         return images, texts, counts
 
     def _check_room(self, counts: list[int], num_bytes: int, param: str) -> None:
-        """After each picture, so that no more are decoded in vain."""
+        """After each image, so that no more are decoded in vain."""
         limit, most = self._info.max_model_len, self._info.max_image_tokens
         if (total := sum(counts)) > limit:
             raise InvalidRequest(

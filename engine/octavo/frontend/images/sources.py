@@ -90,7 +90,7 @@ def _read_regular_file(path: Path) -> bytes | None:
 
 
 def _read_data(url: str, param: str) -> bytes:
-    """The media type is often wrong, so the bytes decide what kind of picture it is."""
+    """The media type is often wrong, so the bytes decide what kind of image it is."""
     if not (header := _DATA_HEADER.match(url)):
         raise image_refusal(param, "a data: URL has the form data:image/png;base64,<the file>")
     media_type, *options = (word.strip() for word in header[1].lower().split(";"))

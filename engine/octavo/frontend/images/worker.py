@@ -1,4 +1,4 @@
-"""A process that decodes and resizes pictures, and so holds up neither server nor engine."""
+"""A process that decodes and resizes images, and so holds up neither server nor engine."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from octavo.frontend.images.refusal import image_refusal
 
 
 def serve(connection: Connection, folder: str) -> None:
-    """Answers with the picture and its text, or with why it was refused."""
+    """Answers with the image and its text, or with why it was refused."""
     processor = Processor(folder)
     while True:
         source, settings, param = connection.recv()

@@ -1,4 +1,4 @@
-"""Hands pictures to worker processes, and remembers the latest, as chats send theirs again."""
+"""Hands images to worker processes, and remembers the latest, as chats send theirs again."""
 
 import os
 import pickle

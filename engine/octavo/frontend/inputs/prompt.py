@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from octavo.errors import InvalidRequest
-from octavo.frontend.images.prompts import Picture
+from octavo.frontend.images.prompts import ImageSource
 
 _PROMPT_KEYS = {
     "prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs",
@@ -23,18 +23,20 @@ def unpack_prompt(prompt: Prompt) -> tuple[str | Iterable[int], str | None]:
     return prompt.get("prompt_token_ids", prompt.get("prompt", ())), prompt.get("cache_salt")
 
 
-def pictures_of(prompt: Prompt) -> tuple[list[Picture], Mapping[str, Any] | None]:
+def image_sources_of(prompt: Prompt) -> tuple[list[ImageSource], Mapping[str, Any] | None]:
     """Those in `multi_modal_data`, and the settings for them."""
     if not isinstance(prompt, Mapping) or not (data := prompt.get("multi_modal_data")):
         return [], None
     if not isinstance(data, Mapping) or set(data) != {"image"}:
         raise InvalidRequest('multi_modal_data must be {"image": ...}.', "multi_modal_data")
     given = data["image"]
-    pictures = [
-        each if isinstance(each, Picture) else Picture(each, f"multi_modal_data.image[{index}]")
+    sources = [
+        each
+        if isinstance(each, ImageSource)
+        else ImageSource(each, f"multi_modal_data.image[{index}]")
         for index, each in enumerate(given if isinstance(given, list | tuple) else [given])
     ]
-    for source, param in pictures:
+    for source, param in sources:
         if not (isinstance(source, str | bytes) or hasattr(source, "getpixel")):
             raise InvalidRequest(f"{param} must be a Pillow image, a file's bytes or a URL.", param)
-    return pictures, prompt.get("mm_processor_kwargs")
+    return sources, prompt.get("mm_processor_kwargs")

@@ -42,7 +42,7 @@ _POLICY = (
     f"script-src {_hash_of(_SCRIPT)}",
     f"style-src {_hash_of(_STYLE)}",
     "connect-src 'self'",
-    "img-src data:",  # the icon and the user's pictures
+    "img-src data:",  # the icon and the user's images
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",

@@ -2,15 +2,15 @@
 
 import { $ } from "./dom.js";
 import { Exchange } from "./exchange.js";
-import { picturesRead, putBackPictures, takePictures } from "./pictures.js";
+import { imagesRead, putBackImages, takeImages } from "./images.js";
 import { call, readEvents, showError } from "./server.js";
 
 let turns = [];
 let running = null; // the AbortController of the answer that is streaming
 
-function userMessage(text, pictures) {
-  if (!pictures.length) return { role: "user", content: text };
-  const content = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+function userMessage(text, images) {
+  if (!images.length) return { role: "user", content: text };
+  const content = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
   if (text) content.push({ type: "text", text });
   return { role: "user", content };
 }
@@ -31,10 +31,10 @@ function requestBody(question) {
   return body;
 }
 
-async function ask(text, pictures) {
-  const question = userMessage(text, pictures);
+async function ask(text, images) {
+  const question = userMessage(text, images);
   const conversation = turns; // "New chat" may replace it before the answer ends
-  const exchange = new Exchange(text, pictures);
+  const exchange = new Exchange(text, images);
   const { signal } = (running = new AbortController());
   $("send").textContent = "Stop";
   showError(null);
@@ -56,7 +56,7 @@ async function ask(text, pictures) {
   } else {
     // A refused message stays out of the conversation, or every later turn would be refused too.
     exchange.remove();
-    putBackPictures(pictures);
+    putBackImages(images);
     $("prompt").value ||= text;
   }
   running = null;
@@ -64,12 +64,12 @@ async function ask(text, pictures) {
 }
 
 async function send() {
-  await picturesRead();
-  if (running) return; // Enter was pressed twice while a picture was being read
-  const [text, pictures] = [$("prompt").value.trim(), takePictures()];
-  if (!text && !pictures.length) return;
+  await imagesRead();
+  if (running) return; // Enter was pressed twice while an image was being read
+  const [text, images] = [$("prompt").value.trim(), takeImages()];
+  if (!text && !images.length) return;
   $("prompt").value = "";
-  ask(text, pictures);
+  ask(text, images);
 }
 
 export function startChat() {

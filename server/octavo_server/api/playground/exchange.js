@@ -2,7 +2,7 @@
 
 import { $, element } from "./dom.js";
 import { MarkdownView } from "./markdown.js";
-import { thumbnail } from "./pictures.js";
+import { thumbnail } from "./images.js";
 
 export class Exchange {
   content = "";
@@ -14,9 +14,9 @@ export class Exchange {
   #reasoningView = new MarkdownView(this.#answer.querySelector(".reasoning"));
   #contentView = new MarkdownView(this.#answer.querySelector(".content"));
 
-  constructor(text, pictures) {
-    if (pictures.length) {
-      this.#question.append(element("div", { className: "pictures" }, pictures.map(thumbnail)));
+  constructor(text, images) {
+    if (images.length) {
+      this.#question.append(element("div", { className: "images" }, images.map(thumbnail)));
     }
     this.#question.append(text);
     $("transcript").append(this.#question, this.#answer);

@@ -1,7 +1,7 @@
-"""Carries a conversation's pictures through the chat template.
+"""Carries a conversation's images through the chat template.
 
 While messages are fitted to the template, their content is text, with a numbered mark for each
-picture. So a picture moves with its text, and is found again wherever that ends up.
+image. So an image moves with its text, and is found again wherever that ends up.
 """
 
 import re
@@ -15,35 +15,35 @@ from octavo.errors import InvalidRequest
 from octavo.frontend.chat.fitting import Render
 from octavo.frontend.chat.fitting.template_inputs import Message, TemplateInputs
 from octavo.frontend.images.layouts import Layout
-from octavo.frontend.images.prompts import Picture
+from octavo.frontend.images.prompts import ImageSource
 
-_OPEN, _CLOSE = f"picture{secrets.token_hex()}n", "x"  # No user's text can spell this.
+_OPEN, _CLOSE = f"image{secrets.token_hex()}n", "x"  # No user's text can spell this.
 _MARK = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
 _BREAKS_AROUND_MARK = re.compile(f"\n?({_OPEN}[0-9]+{_CLOSE})\n?")
 
 
-def is_picture(part: Any) -> bool:
+def is_image_part(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") in ("image_url", "image_pil")
 
 
-class Pictures:
+class ImageMarks:
     def __init__(self, layout: Layout) -> None:
         self._layout, self._framed = layout, layout.frame.format(layout.placeholder)
-        self._given: list[Picture] = []
+        self._given: list[ImageSource] = []
 
     def mark(self, part: Mapping[str, Any], param: str) -> str:
         param = part.get("param", param)
         match part:
             case {"image_url": {"url": str(source)} | str(source)}:
-                self._given.append(Picture(source, param))
+                self._given.append(ImageSource(source, param))
             case {"image_pil": image} if hasattr(image, "getpixel"):
-                self._given.append(Picture(image, param))
+                self._given.append(ImageSource(image, param))
             case _:
                 raise InvalidRequest(f"{param} must hold a URL or a Pillow image.", param)
         return f"{_OPEN}{len(self._given) - 1}{_CLOSE}"
 
     def render(self, inputs: TemplateInputs, render: Render) -> str:
-        """Lets the template place as many pictures as it can, and marks where it put them.
+        """Lets the template place as many images as it can, and marks where it put them.
 
         Templates move, number or frame the parts that they know. Many know none in a tool's result
         or the system message, and there the mark stays in the text.
@@ -62,14 +62,14 @@ class Pictures:
                 return self._render_parts(inputs, render, roles)
         return render(inputs)
 
-    def take(self, prompt: str) -> tuple[str, list[Picture]]:
-        """The prompt with a placeholder for each mark, and the pictures in that order."""
+    def take(self, prompt: str) -> tuple[str, list[ImageSource]]:
+        """The prompt with a placeholder for each mark, and the images in that order."""
         pieces = _MARK.split(self._layout.opening + prompt.removeprefix(self._layout.opening))
-        pictures = [self._given[int(number)] for number in pieces[1::2]]
-        return self._framed.join(self._as_text(pieces[::2])), pictures
+        sources = [self._given[int(number)] for number in pieces[1::2]]
+        return self._framed.join(self._as_text(pieces[::2])), sources
 
     def _render_parts(self, inputs: TemplateInputs, render: Render, roles: frozenset[str]) -> str:
-        """Raises unless the template writes one placeholder for each picture in those roles."""
+        """Raises unless the template writes one placeholder for each image in those roles."""
         messages, marks = [], []
         for message in inputs.messages:
             if message["role"] in roles and _has_marks(message):
@@ -80,7 +80,7 @@ class Pictures:
         return first + "".join(mark + text for mark, text in zip(marks, rest, strict=True))
 
     def _as_text(self, value: Any) -> Any:
-        """What a user or a tool wrote stays text, even if it spells a picture's token."""
+        """What a user or a tool wrote stays text, even if it spells an image's token."""
         if isinstance(value, Mapping):
             return {self._as_text(key): self._as_text(each) for key, each in value.items()}
         if isinstance(value, list):

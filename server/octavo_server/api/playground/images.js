@@ -1,11 +1,11 @@
-// The pictures that wait to be sent with the next message: pasted, dropped or chosen.
+// The images that wait to be sent with the next message: pasted, dropped or chosen.
 
 import { $, element } from "./dom.js";
 import { showError } from "./server.js";
 
-const PICTURE_TYPES = ["image/jpeg", "image/png", "image/webp", "image/gif"];
+const IMAGE_TYPES = ["image/jpeg", "image/png", "image/webp", "image/gif"];
 
-let waitingPictures = []; // each has a name and a data: URL
+let waitingImages = []; // each has a name and a data: URL
 let lastRead = Promise.resolve();
 
 export function thumbnail({ name, url }) {
@@ -13,44 +13,44 @@ export function thumbnail({ name, url }) {
 }
 
 /** Resolves once every file that was added has been read. */
-export function picturesRead() {
+export function imagesRead() {
   return lastRead;
 }
 
-export function takePictures() {
-  const pictures = waitingPictures;
-  setPictures([]);
-  return pictures;
+export function takeImages() {
+  const images = waitingImages;
+  setImages([]);
+  return images;
 }
 
-export function putBackPictures(pictures) {
-  setPictures([...pictures, ...waitingPictures]);
+export function putBackImages(images) {
+  setImages([...images, ...waitingImages]);
 }
 
-function setPictures(pictures) {
-  waitingPictures = pictures;
-  $("tray").replaceChildren(...pictures.map(trayItem));
+function setImages(images) {
+  waitingImages = images;
+  $("tray").replaceChildren(...images.map(trayItem));
 }
 
-function trayItem(picture) {
-  const button = element("button", { type: "button", ariaLabel: `Remove ${picture.name}` }, ["×"]);
+function trayItem(image) {
+  const button = element("button", { type: "button", ariaLabel: `Remove ${image.name}` }, ["×"]);
   button.addEventListener("click", () => {
-    setPictures(waitingPictures.filter((each) => each !== picture));
+    setImages(waitingImages.filter((each) => each !== image));
     showError(null);
     $("prompt").focus();
   });
-  return element("li", {}, [thumbnail(picture), button]);
+  return element("li", {}, [thumbnail(image), button]);
 }
 
-async function readPicture(file) {
-  if (!PICTURE_TYPES.includes(file.type)) {
-    throw new Error(`${file.name} is not a JPEG, PNG, WebP or GIF picture.`);
+async function readImage(file) {
+  if (!IMAGE_TYPES.includes(file.type)) {
+    throw new Error(`${file.name} is not a JPEG, PNG, WebP or GIF image.`);
   }
   return new Promise((resolve, reject) => {
-    const [reader, image] = [new FileReader(), new Image()];
-    reader.onload = () => (image.src = reader.result);
-    image.onload = () => resolve({ name: file.name, url: reader.result });
-    reader.onerror = image.onerror = () => reject(new Error(`${file.name} cannot be read.`));
+    const [reader, decoded] = [new FileReader(), new Image()];
+    reader.onload = () => (decoded.src = reader.result);
+    decoded.onload = () => resolve({ name: file.name, url: reader.result });
+    reader.onerror = decoded.onerror = () => reject(new Error(`${file.name} cannot be read.`));
     reader.readAsDataURL(file);
   });
 }
@@ -60,14 +60,14 @@ function addFiles(files) {
   // One after another, so that they keep their order.
   for (const file of files) {
     lastRead = lastRead
-      .then(() => readPicture(file))
-      .then((picture) => setPictures([...waitingPictures, picture]), showError);
+      .then(() => readImage(file))
+      .then((image) => setImages([...waitingImages, image]), showError);
   }
   $("prompt").focus();
 }
 
-export function acceptPictures() {
-  $("files").accept = PICTURE_TYPES.join();
+export function acceptImages() {
+  $("files").accept = IMAGE_TYPES.join();
   $("choose").addEventListener("click", () => $("files").click());
   $("files").addEventListener("change", () => {
     addFiles($("files").files);
@@ -75,7 +75,7 @@ export function acceptPictures() {
   });
   document.addEventListener("paste", (event) => {
     const { files, types } = event.clipboardData;
-    // Office programs put a picture of the copied text beside the text itself.
+    // Office programs put an image of the copied text beside the text itself.
     if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
     event.preventDefault();
     addFiles(files);
