@@ -44,7 +44,7 @@ def chat_format(name, tokenizer):
 
 
 def new_parser(name, prompt="", tools=TOOLS, tokenizer=TOKENIZER, **options):
-    return chat_format(name, tokenizer).parser(prompt, tools, **options)
+    return chat_format(name, tokenizer).parser_factory(prompt, tools, **options)()
 
 
 def parse(name, pieces, **options):

@@ -89,7 +89,7 @@ def calls_in(parser, text):
     ],
 )
 def test_the_template_tells_the_format(template, text):
-    parser = ChatFormat.recognize(template, TOKENIZER).parser("", TOOLS)
+    parser = ChatFormat.recognize(template, TOKENIZER).parser_factory("", TOOLS)()
     assert calls_in(parser, text) == [("now", {})]
 
 
@@ -108,11 +108,14 @@ def test_the_template_tells_the_format(template, text):
     ],
 )
 def test_the_template_or_a_name_tells_the_think_tags(template, name, text, expected):
-    assert ChatFormat.recognize(template, TOKENIZER, None, name).parser("").feed(text) == expected
+    assert (
+        ChatFormat.recognize(template, TOKENIZER, None, name).parser_factory("")().feed(text)
+        == expected
+    )
 
 
 def test_a_parsers_name_overrides_the_template_and_must_be_known():
-    parser = ChatFormat.recognize("<tool_call>", TOKENIZER, "mistral").parser("", TOOLS)
+    parser = ChatFormat.recognize("<tool_call>", TOKENIZER, "mistral").parser_factory("", TOOLS)()
     assert calls_in(parser, "[TOOL_CALLS]now{}") == [("now", {})]
     with pytest.raises(StartupError, match=r"--tool-call-parser.*hermes"):
         ChatFormat.recognize("", TOKENIZER, "unknown")
@@ -123,10 +126,10 @@ def test_a_parsers_name_overrides_the_template_and_must_be_known():
 def test_special_tokens_are_kept_only_when_a_marker_is_one():
     mistral = ChatFormat.recognize("[TOOL_CALLS]", TOKENIZER)
     qwen = ChatFormat.recognize("<tool_call><think>", TOKENIZER)
-    kept = mistral.parser("", TOOLS).special_token_ids
+    kept = mistral.parser_factory("", TOOLS)().special_token_ids
     assert set(TOKENIZER.convert_ids_to_tokens(kept)) == {"[TOOL_CALLS]", "[ARGS]"}
-    assert not mistral.parser("").special_token_ids
-    assert not qwen.parser("", TOOLS).special_token_ids
+    assert not mistral.parser_factory("")().special_token_ids
+    assert not qwen.parser_factory("", TOOLS)().special_token_ids
 
 
 each_format = pytest.mark.parametrize(
@@ -171,7 +174,7 @@ def test_forced_calls_fit_their_tools(name, vocabulary):
     may_repeat = name not in ("llama3_json", "openai")
     for seed in range(60):
         text = walker.walk(rules, seed, [*FAVORITES, *[TOOLS[seed % 3].name] * 4])
-        calls = calls_in(chat_format.parser("", TOOLS), text)
+        calls = calls_in(chat_format.parser_factory("", TOOLS)(), text)
         assert calls
         for function, arguments in calls:
             jsonschema.validate(arguments, schemas[function])
@@ -184,7 +187,7 @@ def test_forced_calls_fit_their_tools(name, vocabulary):
 
     rules = TokenRules(grammar=chat_format.tool_grammar(TOOLS[:1], parallel=False))
     for seed in range(4):
-        assert calls_in(chat_format.parser("", TOOLS), walker.walk(rules, seed)) == NOW
+        assert calls_in(chat_format.parser_factory("", TOOLS)(), walker.walk(rules, seed)) == NOW
 
 
 @each_format
@@ -200,7 +203,7 @@ def test_beside_a_json_format_the_model_may_still_call(name, vocabulary):
     assert not walker.accepts(grammar, lead + '{"name": "Rome"}')
     texts = (walker.walk(TokenRules(grammar=grammar), seed, FAVORITES) for seed in range(20))
     text = next(text for text in texts if not text.endswith('"Oslo"}'))
-    assert calls_in(chat_format.parser("", TOOLS), text)
+    assert calls_in(chat_format.parser_factory("", TOOLS)(), text)
 
 
 @pytest.mark.parametrize(
@@ -282,7 +285,7 @@ def test_a_grammar_binds_only_harmonys_final_channel(prompt):
     rules = chat_format.with_thinking(TokenRules(grammar=grammar), prompt, budget=9)
     kinds = set()
     for seed in range(10):
-        parser = chat_format.parser(prompt)
+        parser = chat_format.parser_factory(prompt)()
         events = parser.feed(walker.walk(rules, seed, [markup.FINAL])) + parser.finish()
         assert re.fullmatch("(no)*yes", "".join(e.text for e in events if isinstance(e, Content)))
         kinds |= set(map(type, events))
@@ -298,7 +301,7 @@ def test_a_model_thinks_within_its_budget_before_a_named_call(prompt):
     texts = [walker.walk(rules, seed) for seed in range(10)]
     assert any("</think>" in text for text in texts)
     for text in texts:
-        assert calls_in(chat_format.parser(prompt, TOOLS), text) == [("now", {})]
+        assert calls_in(chat_format.parser_factory(prompt, TOOLS)(), text) == [("now", {})]
 
 
 def test_a_grammar_binds_what_follows_any_of_k2_horizon_s_end_tags():
@@ -308,7 +311,7 @@ def test_a_grammar_binds_what_follows_any_of_k2_horizon_s_end_tags():
     for budget, end in (0, "</ifm|think_fast>"), (50, "</ifm|think>"):
         text = walker.walk(chat_format.with_thinking(rules, prompt, budget), 0, ["</ifm|think>"])
         assert re.search(r"</ifm\|think\w*>", text)[0] == end
-        assert calls_in(chat_format.parser(prompt, TOOLS, has_grammar=True), text) == NOW
+        assert calls_in(chat_format.parser_factory(prompt, TOOLS, has_grammar=True)(), text) == NOW
 
 
 def test_thinking_adds_no_rules_where_none_are_needed():

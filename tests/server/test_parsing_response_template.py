@@ -57,7 +57,9 @@ def tokenizer_for(style):
 
 
 def read(style, pieces, prompt=PROMPT, tools=TOOLS):
-    return collect(ChatFormat.recognize("", tokenizer_for(style)).parser(prompt, tools), pieces)
+    return collect(
+        ChatFormat.recognize("", tokenizer_for(style)).parser_factory(prompt, tools)(), pieces
+    )
 
 
 @pytest.mark.parametrize("style", CALLS)
@@ -103,7 +105,7 @@ def test_a_forced_call_follows_the_templates_think_block():
     rules = TokenRules(grammar=chat_format.tool_grammar(TOOLS[1:], parallel=False))
     prompt = PROMPT + "<idea>"
     text = walker.walk(chat_format.with_thinking(rules, prompt, budget=3), 0)
-    parsed = collect(chat_format.parser(prompt, TOOLS, has_grammar=True), text)
+    parsed = collect(chat_format.parser_factory(prompt, TOOLS, has_grammar=True)(), text)
     assert parsed.reasoning and not parsed.content
     assert [(name, json.loads(source)) for name, source in parsed.calls] == [("now", {})]
 
@@ -112,7 +114,7 @@ def test_a_known_or_named_format_goes_first():
     tokenizer, text = tokenizer_for("lines"), "<idea>a</idea>b"
 
     def events(*names):
-        parser = ChatFormat.recognize("[TOOL_CALLS]", tokenizer, *names).parser(PROMPT)
+        parser = ChatFormat.recognize("[TOOL_CALLS]", tokenizer, *names).parser_factory(PROMPT)()
         return parser.feed(text) + parser.finish()
 
     assert events() == events("hermes") == [Content(text)]
@@ -123,7 +125,9 @@ def test_a_template_without_calls_leaves_them_to_the_chat_templates_format():
     tokenizer = make_tokenizer()
     fields = {"thinking": {"open": "<idea>", "close": "</idea>"}, "content": {}}
     tokenizer.response_template = {"start_anchor": "<|turn|>me\n", "fields": fields}
-    parser = ChatFormat.recognize("[TOOL_CALLS]", tokenizer, None, "hf").parser(PROMPT, TOOLS)
+    parser = ChatFormat.recognize("[TOOL_CALLS]", tokenizer, None, "hf").parser_factory(
+        PROMPT, TOOLS
+    )()
     assert collect(parser, "<idea>a</idea>[TOOL_CALLS]now{}") == Parsed("", [NOW], "a")
     with pytest.raises(StartupError, match="describes no tool_calls"):
         ChatFormat.recognize("[TOOL_CALLS]", tokenizer, "hf")
@@ -133,6 +137,6 @@ def test_a_template_without_calls_leaves_them_to_the_chat_templates_format():
 def test_a_missing_or_bad_template_is_refused_only_if_asked_for(template):
     tokenizer = make_tokenizer()
     tokenizer.response_template = template
-    assert ChatFormat.recognize("", tokenizer).parser("").feed("Hi") == [Content("Hi")]
+    assert ChatFormat.recognize("", tokenizer).parser_factory("")().feed("Hi") == [Content("Hi")]
     with pytest.raises(StartupError, match=r"response_template.*leave the flag out"):
         ChatFormat.recognize("", tokenizer, "hf")

@@ -39,7 +39,7 @@ def test_forced_calls_fit_pydantics_models(name):
     rules = TokenRules(grammar=chat_format.tool_grammar(tools, parallel=False))
     for seed, tool in enumerate(tools * 2):
         text = walker.walk(rules, seed, [*FAVORITES, *[tool.name] * 8])
-        ((called, arguments),) = calls_in(chat_format.parser("", tools), text)
+        ((called, arguments),) = calls_in(chat_format.parser_factory("", tools)(), text)
         jsonschema.validate(arguments, next(t.parameters for t in tools if t.name == called))
 
 

@@ -61,10 +61,6 @@ class ChatFormat:
         own = None if has_other_calls else own  # then it gives only the think tags
         return cls(tokenizer, tool_format, tags, config or StructuredOutputsConfig(), own)
 
-    def parser(self, prompt: str, tools: Sequence[Tool] = (), **options: bool) -> AnswerParser:
-        """The parser for a single answer. `options` are those of `parser_factory`."""
-        return self.parser_factory(prompt, tools, **options)()
-
     def parser_factory(
         self,
         prompt: str,
