@@ -5,11 +5,14 @@ import io
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from octavo.reports import EngineStats
+from octavo_server.metrics import Metrics, render
 from server import browsing
 from server.browsing import MARKUP, exchange, finished, home
 from server.serving import SMALL, Server, wait_for
@@ -121,6 +124,17 @@ def test_the_load_is_live_and_stopping_aborts(page, server, by_key):
     expect(finished(page).locator("footer")).to_contain_text("stopped")
     expect(page.locator("#batch")).to_have_text("0")
     assert server.metric("request_success_total", finished_reason="abort") == aborted + 1
+
+
+def test_the_load_is_that_of_all_engines(page):
+    info = SimpleNamespace(max_drafts=0, block_size=64, num_blocks=10)
+    engines = [Metrics("tiny", info, rank) for rank in range(2)]
+    engines[0].record_step(EngineStats(num_running=3, num_waiting=1, kv_usage=0.1))
+    engines[1].record_step(EngineStats(num_running=4, num_waiting=5, kv_usage=0.6))
+    page.route("**/metrics", lambda route: route.fulfill(body=render(engines)))
+    expect(page.locator("#waiting")).to_have_text(re.compile("[1-9]"))
+    shown = page.locator("#batch, #waiting, #kv").all_text_contents()
+    assert shown == ["7", "6 waiting", "35.0%"]
 
 
 def test_a_refused_message_goes_back_to_the_box(page):

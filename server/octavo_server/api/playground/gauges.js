@@ -14,13 +14,25 @@ function plot(id, value, leastTop) {
   $(id).setAttribute("points", points.join(" "));
 }
 
+/** A gauge has one value for each engine. */
+function valuesOf(name, metrics) {
+  const lines = metrics.split("\n").filter((line) => line.startsWith(`vllm:${name}{`));
+  if (!lines.length) throw new Error(`The metrics lack ${name}.`);
+  return lines.map((line) => Number(line.split(" ").at(-1)));
+}
+
+function sum(values) {
+  return values.reduce((total, value) => total + value);
+}
+
 async function showLoad() {
   try {
     const text = await (await fetch("metrics", { signal: AbortSignal.timeout(5000) })).text();
-    const gauge = (name) => Number(text.match(new RegExp(`^vllm:${name}\\{.* (\\S+)$`, "m"))[1]);
-    const [batch, kv] = [gauge("num_requests_running"), gauge("kv_cache_usage_perc")];
+    const batch = sum(valuesOf("num_requests_running", text));
+    const usages = valuesOf("kv_cache_usage_perc", text);
+    const kv = sum(usages) / usages.length;
     $("batch").textContent = batch;
-    $("waiting").textContent = `${gauge("num_requests_waiting")} waiting`;
+    $("waiting").textContent = `${sum(valuesOf("num_requests_waiting", text))} waiting`;
     $("kv").textContent = `${(100 * kv).toFixed(1)}%`;
     plot("batch-line", batch, 4);
     plot("kv-line", kv, 0.01);
