@@ -101,6 +101,12 @@ def test_a_header_is_sent_and_may_replace_the_key(send, server, monkeypatch):
     assert len(send("--input-len 4 --output-len 2 --header 'Authorization=Bearer right'")) == 4
 
 
+def test_repeated_headers_and_limits_add_up():
+    args = parsed("--header a=1 b=2 --header c=3 --goodput ttft:5 --goodput tpot:6")
+    assert args.header == [("a", "1"), ("b", "2"), ("c", "3")]
+    assert args.goodput == [("ttft", 5), ("tpot", 6)]
+
+
 @pytest.mark.parametrize(
     ("line", "url"),
     [

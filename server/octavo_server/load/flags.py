@@ -72,7 +72,14 @@ def _add_server_flags(group: argparse._ArgumentGroup) -> None:
         help="default: chat for a dataset, images or several turns, otherwise completions",
     )
     add("--model", metavar="NAME", help="default: the first that the server lists")
-    add("--header", type=_header, nargs="+", metavar="NAME=VALUE", help="sent with every request")
+    add(
+        "--header",
+        type=_header,
+        nargs="+",
+        action="extend",
+        metavar="NAME=VALUE",
+        help="sent with every request",
+    )
     add(
         "--request-timeout",
         type=_seconds,
@@ -191,6 +198,7 @@ def _add_result_flags(group: argparse._ArgumentGroup) -> None:
         "--goodput",
         type=_limit,
         nargs="+",
+        action="extend",
         metavar="NAME:MS",
         help="limits that a good request meets, on ttft, tpot or e2el",
     )
