@@ -68,11 +68,13 @@ class MockServer:
         self.word_level = False
         self.script: Script = answer
         self.bodies: list[Body] = []
+        self.metrics: list[str | None] = []  # a page for each scrape, where None fails
 
     @contextlib.asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
         app = web.Application(client_max_size=16 * 2**20)
         app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/metrics", self._metrics)
         app.router.add_post("/detokenize", self._detokenize)
         app.router.add_post("/v1/completions", self._generate)
         app.router.add_post("/v1/chat/completions", self._generate)
@@ -86,6 +88,10 @@ class MockServer:
     async def _models(self, request: web.Request) -> web.Response:
         self._authorize(request)
         return web.json_response({"data": [{"id": self.model}]})
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        page = self.metrics.pop(0) if self.metrics else None
+        return web.Response(text=page, status=200 if page else 503)
 
     async def _detokenize(self, request: web.Request) -> web.Response:
         separator = " " if self.word_level else ""

@@ -151,6 +151,17 @@ def test_failures_never_count_as_served(server, serve, capsys, script, reason):
     assert f"2 failed: {reason}" in capsys.readouterr().out
 
 
+def test_the_accepted_length_never_counts_earlier_traffic(server, serve):
+    def page(drafts, accepted):
+        counts = {"drafts_total": drafts, "accepted_tokens_total": accepted}
+        lines = "# TYPE vllm:spec_decode_num_{0} counter\nvllm:spec_decode_num_{0} {1}\n"
+        return "".join(lines.format(*each) for each in counts.items())
+
+    server.metrics = [page(100, 100), page(110, 130), None, page(120, 160)]
+    points = serve(f"{SMALL} --num-prompts 1 --max-concurrency 1 2").points
+    assert [point.accepted_length for point in points] == [4, None]
+
+
 def test_a_stalled_stream_times_out_and_ends_the_sweep(server, serve, tmp_path):
     async def stall(request, body):
         await stream(request, [token_event(body, "a")])

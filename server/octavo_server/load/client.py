@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -24,6 +24,13 @@ from octavo_server.load.stream import (
 
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=15)
 _JSON_HEADERS = {"Content-Type": "application/json"}
+
+
+class DraftCounts(NamedTuple):
+    """Since the server started."""
+
+    num_verified: float  # the times that a sequence's step had drafts
+    num_accepted: float
 
 
 def server_root(base_url: str) -> str:
@@ -94,16 +101,18 @@ async def word_level_vocabulary(
     return None
 
 
-async def draft_counts(session: aiohttp.ClientSession, root: str) -> tuple[float, float]:
-    """How often the server has verified drafts, and how many it accepted. Zeros if it is silent."""
+async def draft_counts(session: aiohttp.ClientSession, root: str) -> DraftCounts | None:
+    """None if the server's metrics cannot be read."""
     try:
         async with session.get(f"{root}/metrics", timeout=_PROBE_TIMEOUT) as response:
+            response.raise_for_status()
             families = text_string_to_metric_families(await response.text())
         totals = {each.name: sum(sample.value for sample in each.samples) for each in families}
     except (aiohttp.ClientError, TimeoutError, ValueError):
-        totals = {}
+        return None
     prefix = "vllm:spec_decode_num"
-    return totals.get(f"{prefix}_drafts", 0), totals.get(f"{prefix}_accepted_tokens", 0)
+    verified, accepted = (totals.get(f"{prefix}_{n}", 0) for n in ("drafts", "accepted_tokens"))
+    return DraftCounts(verified, accepted)
 
 
 @dataclass

@@ -9,7 +9,6 @@ import secrets
 import sys
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-from operator import sub
 from pathlib import Path
 
 import uvloop
@@ -30,7 +29,7 @@ from octavo_server.load.plan import Plan
 from octavo_server.load.prompts import COMMON_WORDS, PromptSource
 from octavo_server.load.results import Load, Run, save_run
 from octavo_server.load.stream import Outcome
-from octavo_server.load.summary import summarize
+from octavo_server.load.summary import accepted_length, summarize
 from octavo_server.load.tables import print_run
 from octavo_server.load.traffic import Recording, send_traffic
 from octavo_server.load.vllm_line import translate
@@ -66,17 +65,16 @@ async def _sweep(args: argparse.Namespace, plan: Plan) -> None:
         )
         if plan.num_warmups:
             await _warm_up(client, source, plan.num_warmups)
-        # Saved and printed in a way that keeps the finished loads if the sweep is interrupted.
+        # An interrupted sweep still saves and prints the loads that it finished.
         try:
             for load in plan.loads:
                 before = await draft_counts(session, root)
                 recording = await _measure(client, source, plan.num_prompts(load), load, args)
                 run.points.append(point := summarize(load, recording, run.goodput_limits_ms))
-                verified, accepted = map(sub, await draft_counts(session, root), before)
-                point.accepted_length = 1 + accepted / verified if verified > 0 else None
+                point.accepted_length = accepted_length(before, await draft_counts(session, root))
                 if args.result_filename:
                     save_run(run, args.result_filename)
-                if not run.points[-1].num_served:
+                if not point.num_served:
                     raise BenchError(f"no request was served ({load})")
         finally:
             if run.points:

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from octavo_server.load.client import DraftCounts
 from octavo_server.load.results import Distribution, Load, Point
 from octavo_server.load.stream import Outcome
 from octavo_server.load.traffic import Recording
@@ -52,6 +53,14 @@ def summarize(load: Load, recording: Recording, limits_ms: Mapping[str, float]) 
         client_lag_ms=lag_ms,
         warnings=_warnings(served, cpu_share, lag_ms),
     )
+
+
+def accepted_length(before: DraftCounts | None, after: DraftCounts | None) -> float | None:
+    """The mean tokens of a step with drafts, between two readings of the server's metrics."""
+    if before is None or after is None or after.num_verified <= before.num_verified:
+        return None
+    num_accepted = after.num_accepted - before.num_accepted
+    return 1 + num_accepted / (after.num_verified - before.num_verified)
 
 
 def distribution(values: Iterable[float]) -> Distribution | None:
