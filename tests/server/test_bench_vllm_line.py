@@ -95,6 +95,11 @@ def test_random_mm_sends_an_image(send):
     assert [part["type"] for part in bodies[0]["messages"][0]["content"]] == ["text", "image_url"]
 
 
+def test_a_limit_on_images_that_is_just_enough_is_taken():
+    line = "--random-mm-base-items-per-request 50 --random-mm-num-mm-items-range-ratio 0.1"
+    assert translate(parsed(f"""{line} --random-mm-limit-mm-per-prompt '{{"image": 55}}'""")) == []
+
+
 def test_a_header_is_sent_and_may_replace_the_key(send, server, monkeypatch):
     server.api_key = "right"
     monkeypatch.setenv("OPENAI_API_KEY", "wrong")

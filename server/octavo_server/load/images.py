@@ -31,8 +31,7 @@ class WithImages:
     def conversations(self, count: int, content_seed: int) -> list[Conversation]:
         sizes = random.Random(f"image sizes/{self.seed}")
         content = random.Random(f"images/{content_seed}")
-        # Rounded first, or the error in 25 * 0.28 would widen the range by one.
-        spread = math.ceil(round(self.num_images * self.range_ratio, 6))
+        spread = spread_of(self.num_images, self.range_ratio)
         weights = [bucket.weight for bucket in self.buckets]
 
         def with_images(turn: Turn) -> Turn:
@@ -43,6 +42,12 @@ class WithImages:
 
         conversations = self.source.conversations(count, content_seed)
         return [[with_images(turn) for turn in conversation] for conversation in conversations]
+
+
+def spread_of(num_images: int, range_ratio: float) -> int:
+    """How many images more or fewer than `num_images` a turn may have."""
+    # Rounded first, or the error in 25 * 0.28 would widen the range by one.
+    return math.ceil(round(num_images * range_ratio, 6))
 
 
 def _random_image_url(bucket: ImageBucket, rng: random.Random) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from octavo.bench import BenchError
 from octavo_server.load.flags import CHAT, COMPLETIONS, DEFAULT_HOST, DEFAULT_PORT, flag
+from octavo_server.load.images import spread_of
 from octavo_server.load.vllm_flags import (
     BACKENDS,
     DATASETS,
@@ -98,10 +99,10 @@ def _set_dataset(args: argparse.Namespace) -> Iterator[str]:
 
 
 def _check_image_limit(args: argparse.Namespace) -> None:
-    """The limit is taken only where it changes nothing."""
+    """vLLM would cap a request's images at the limit. Here a limit that would bind is refused."""
     limit = (args.random_mm_limit_mm_per_prompt or {}).get("image", math.inf)
-    spread = args.random_mm_num_mm_items_range_ratio or 0
-    most = math.ceil((args.random_mm_base_items_per_request or 0) * (1 + spread))
+    num_images = args.random_mm_base_items_per_request or 0
+    most = num_images + spread_of(num_images, args.random_mm_num_mm_items_range_ratio or 0)
     if not isinstance(limit, int | float) or limit < most:
         raise BenchError(
             f"--random-mm-limit-mm-per-prompt must allow {most} images: "
