@@ -6,7 +6,9 @@ import random
 import pytest
 
 from octavo_server.cluster import outboxes
+from octavo_server.cluster.client_answer import ClientAnswer
 from octavo_server.cluster.link import Call, Link, ReplicaLost
+from octavo_server.errors import ApiError
 
 
 class Replica:
@@ -126,3 +128,28 @@ def test_only_a_call_that_a_lost_replica_never_had_may_be_sent_again(failure):
 
     replica = Replica()
     assert asyncio.run(run()) == [False, failure is ConnectionError]
+
+
+@pytest.mark.parametrize(
+    ("content_type", "more_body", "gets_event"),
+    [
+        (b"text/event-stream; charset=utf-8", True, True),
+        (b"text/event-stream; charset=utf-8", False, False),
+        (b"application/json", True, False),
+    ],
+)
+def test_only_an_open_stream_gets_an_event_for_a_lost_replica(content_type, more_body, gets_event):
+    async def run():
+        sent, error = asyncio.Queue(), ApiError(503, "It has stopped.")
+        answer = ClientAnswer(sent.put, "/v1/completions")
+        with pytest.raises(ApiError):
+            await answer.fail(error)
+        headers = [(b"content-type", content_type)]
+        await answer.send({"type": "http.response.start", "status": 200, "headers": headers})
+        await answer.send({"type": "http.response.body", "body": b"{", "more_body": more_body})
+        await answer.fail(error)
+        return [sent.get_nowait() for _ in range(sent.qsize())][2:]
+
+    assert [b"It has stopped." in each["body"] for each in asyncio.run(run())] == [
+        True
+    ] * gets_event

@@ -7,6 +7,7 @@ ray_patches  the two changes inside Ray that keep that one private
 proxy        gives Ray's HTTP proxy the connections of `octavo serve`
 application  the two deployments, and what they ask of Ray
 ingress      guards the API, and passes each request to a replica
+client_answer  ends an answer whose replica is lost
 links        has Serve choose that replica, and keeps a link to each
 link         carries many requests and answers in each of Ray's calls
 replica      the ordinary app and engine process, inside an actor

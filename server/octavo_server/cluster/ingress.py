@@ -10,14 +10,12 @@ from ray import serve
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import ClientDisconnect
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from octavo_server.api.anthropic.answers import MessagesError
 from octavo_server.api.app import add_guards
 from octavo_server.api.auth import TENANT
-from octavo_server.api.openai.answers import ErrorResponse
 from octavo_server.api.root_path import route_path
-from octavo_server.api.sending import data_event
+from octavo_server.cluster.client_answer import ClientAnswer
 from octavo_server.cluster.link import Call, ReplicaLost
 from octavo_server.cluster.links import Links
 from octavo_server.cluster.prefixes import prefix_keys
@@ -104,27 +102,16 @@ class Ingress:
 
     async def _relay(self, call: Call, send: Send) -> None:
         """When the client leaves, Ray cancels this."""
-        last: Message | None = None
-
-        async def pass_back(message: Message) -> None:
-            nonlocal last
-            await send(last := message)
-
+        answer = ClientAnswer(send, route_path(call.scope))
         try:
             keys = prefix_keys(call.body, call.scope.get(TENANT, b""))
-            await self._links.relay(call, keys, pass_back)
+            await self._links.relay(call, keys, answer.send)
         except BackPressureError:
             raise ApiError(503, "The server's queue is full: try again shortly.") from None
         except DeploymentUnavailableError:
             raise ApiError(503, _NO_REPLICA) from None
         except ReplicaLost:
-            error = ApiError(503, "The replica that had this request has stopped.")
-            if last is None:
-                raise error from None
-            # Only a stream can be unfinished: any other answer comes in one batch.
-            if last["type"] == "http.response.start" or last.get("more_body"):
-                ending = _ending(error, route_path(call.scope))
-                await send({"type": "http.response.body", "body": ending})
+            await answer.fail(ApiError(503, "The replica that had this request has stopped."))
 
 
 def _for_replica(scope: Scope) -> dict[str, Any]:
@@ -133,14 +120,3 @@ def _for_replica(scope: Scope) -> dict[str, Any]:
     settled = b"origin", b"x-data-parallel-rank"
     headers = [(name, value) for name, value in scope["headers"] if name not in settled]
     return {name: scope[name] for name in _SCOPE_FIELDS if name in scope} | {"headers": headers}
-
-
-def _ending(error: ApiError, path: str) -> bytes:
-    """The last event of a stream whose own writer is gone."""
-    if path == "/v1/messages":
-        return b"event: error\n" + data_event(MessagesError.of(error))
-    body = ErrorResponse.of(error).members()
-    if path == "/v1/responses":
-        problem = {"type": "error", "code": "server_error", "message": str(error), "param": None}
-        return b"event: error\n" + data_event(problem | body)
-    return data_event(body) + b"data: [DONE]\n\n"
