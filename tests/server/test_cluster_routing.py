@@ -4,9 +4,12 @@ import asyncio
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 from collections import Counter
+from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +17,7 @@ import pytest
 from octavo.dispatch.placement import MAX_KEYS, Placement
 from octavo.errors import StartupError
 from octavo_server.cli import main, parse_args
-from octavo_server.cluster import batches
+from octavo_server.cluster import batches, serve_check
 from octavo_server.cluster.flags import read_args, read_mapping
 from octavo_server.cluster.local_ray import start_local_ray
 from octavo_server.cluster.pace import Pace
@@ -140,6 +143,25 @@ def test_a_ray_that_cannot_be_kept_private_is_not_started(monkeypatch, change):
         with pytest.raises(StartupError, match="cannot be kept off the network"):
             start_local_ray(1)
         assert started == []
+
+
+@pytest.mark.parametrize("source", ["class Router:\n    _reserved = _router = 1\n", ""])
+def test_a_serve_without_a_private_part_is_refused(monkeypatch, tmp_path, source):
+    (tmp_path / "other_serve.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    parts = {("other_serve", "Router"): "_router _reserve"}
+    monkeypatch.setattr(serve_check, "PRIVATE_PARTS", parts)
+    ray = SimpleNamespace(init=lambda **_: None, __spec__=ModuleSpec("ray", None))
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    with pytest.raises(SystemExit, match=r"lacks Router\._reserve, .* pip install"):
+        main(["cluster", "m", "--ray-address=auto"])
+    del sys.modules["other_serve"]
+
+
+def test_the_check_knows_every_private_name_that_the_links_use():
+    source = Path(serve_check.__file__).with_name("links.py").read_text()
+    used = re.findall(r"(?<!self)\.(_\w+)", source) + re.findall(r"\b(_\w+)=", source)
+    assert used and set(used) <= set(" ".join(serve_check.PRIVATE_PARTS.values()).split())
 
 
 def test_a_serve_config_gives_the_same_flags():

@@ -13,6 +13,7 @@ from octavo_server.cluster.ingress import Ingress
 from octavo_server.cluster.local_ray import ONE_LOOP
 from octavo_server.cluster.replica import Replica
 from octavo_server.cluster.router import PrefixRouter
+from octavo_server.cluster.serve_check import check_serve
 from octavo_server.settings import Settings
 
 _ROOM_FOR_REFUSALS = 64  # so that a full replica still gets the requests that it answers with 503
@@ -21,6 +22,7 @@ _MOST_AT_AN_INGRESS = 2**20  # the replicas' queues are the limit
 
 def build(args: dict[str, Any]) -> serve.Application:
     """For `import_path` in a Serve config, whose `args` are the lines of a `--config` file."""
+    check_serve()
     return bind(*read_mapping(args))
 
 

@@ -17,6 +17,7 @@ from octavo.options import EngineOptions
 from octavo_server.cluster.flags import read_args
 from octavo_server.cluster.local_ray import start_local_ray
 from octavo_server.cluster.ray_patches import TESTED_VERSION
+from octavo_server.cluster.serve_check import check_serve
 from octavo_server.commands.serve import listen
 from octavo_server.settings import Settings
 
@@ -108,6 +109,8 @@ def _deploy(
     options: EngineOptions, settings: Settings, num_replicas: int, host: str, port: int
 ) -> "DeploymentHandle":
     """Returns when every replica has loaded."""
+    check_serve()  # first, since the imports below also fail on an old Ray
+
     from ray import serve
 
     from octavo_server.cluster.application import bind

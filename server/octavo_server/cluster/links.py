@@ -1,7 +1,7 @@
 """An ingress's links to the replicas. Serve chooses a request's replica, and a link carries it.
 
 Serve has no public way to choose without a call, nor to call a given replica. This file holds
-every use of its private parts for that.
+every use of its private parts for that, and `serve_check.py` lists them.
 """
 
 import asyncio
