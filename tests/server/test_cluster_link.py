@@ -7,7 +7,7 @@ import pytest
 
 from octavo_server.cluster import outboxes
 from octavo_server.cluster.client_answer import ClientAnswer
-from octavo_server.cluster.link import Call, Link, ReplicaLost
+from octavo_server.cluster.link import HttpRequest, Link, ReplicaLost
 from octavo_server.errors import ApiError
 
 
@@ -33,12 +33,12 @@ class Replica:
         finally:
             self.running.remove(body)
 
-    async def submit(self, link, calls, _):
+    async def submit(self, link, requests, _):
         await self.delay()
         if self.failure:
             raise self.failure
-        self.submitted.append(len(calls))
-        self.outboxes.submit(link, calls)
+        self.submitted.append(len(requests))
+        self.outboxes.submit(link, requests)
         await self.delay()
 
     async def answers(self, link):
@@ -55,7 +55,7 @@ async def ask(link, text):
     async def send(message):
         pieces.append(message["body"])
 
-    await link.relay(Call({}, text.encode()), send)
+    await link.relay(HttpRequest({}, text.encode()), send)
     return b"".join(pieces).decode()
 
 
@@ -81,7 +81,7 @@ def test_a_burst_shares_one_call():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_calls_that_come_and_go_get_their_own_answers_and_leave_nothing(seed):
+def test_requests_that_come_and_go_get_their_own_answers_and_leave_nothing(seed):
     async def client(name):
         for number in range(15):
             await replica.delay()
@@ -103,7 +103,7 @@ def test_calls_that_come_and_go_get_their_own_answers_and_leave_nothing(seed):
     async def run():
         await asyncio.gather(*map(client, "ab"))
         await until(lambda: all(link.is_closed for link in links))
-        assert (replica.running, replica.outboxes.num_calls) == (set(), 0)
+        assert (replica.running, replica.outboxes.num_requests) == (set(), 0)
         assert not replica.outboxes._by_link
 
     replica, links = Replica(rng := random.Random(seed)), []
@@ -111,7 +111,7 @@ def test_calls_that_come_and_go_get_their_own_answers_and_leave_nothing(seed):
 
 
 @pytest.mark.parametrize("failure", [ConnectionError, TypeError])
-def test_only_a_call_that_a_lost_replica_never_had_may_be_sent_again(failure):
+def test_only_a_request_that_a_lost_replica_never_had_may_be_sent_again(failure):
     async def run():
         async def call(text):
             with pytest.raises(ReplicaLost) as lost:

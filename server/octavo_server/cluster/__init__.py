@@ -7,10 +7,10 @@ ray_patches    the two changes inside Ray that keep that one private
 proxy          gives Ray's HTTP proxy the connections of `octavo serve`
 application    the two deployments, and what they ask of Ray
 ingress        guards the API, and passes each request to a replica
-client_answer  ends an answer whose replica is lost
 links          has Serve choose that replica, and keeps a link to each
 serve_check    refuses a Ray that lacks what those need
 link           carries many requests and answers in each of Ray's calls
+client_answer  ends an answer whose replica is lost
 replica        the ordinary app and engine process, inside an actor
 outboxes       its end of the links
 batches        gathers an answer into few messages

@@ -77,7 +77,7 @@ def _run_locally(
 
     from octavo_server.cluster.application import resources_of_replica
 
-    for number in (signal.SIGTERM, signal.SIGINT):  # a script's background job ignores the second
+    for number in (signal.SIGTERM, signal.SIGINT):  # a shell's background job ignores SIGINT
         signal.signal(number, signal.default_int_handler)
     try:
         needed = num_replicas * resources_of_replica(options)["num_gpus"]

@@ -53,7 +53,7 @@ def read_args(args: argparse.Namespace) -> tuple[EngineOptions, Settings, int]:
             "A cluster cannot take the --ssl flags, as Ray's proxy holds its connections: "
             "put a proxy that ends TLS in front of it."
         )
-    # Ray's proxy always sends that header, and a second one would be joined to it.
+    # Ray's proxy always sends x-request-id, and a second one would be joined to it.
     return options, replace(settings, enable_request_id_headers=False), args.num_replicas
 
 

@@ -16,7 +16,7 @@ from octavo_server.api.app import add_guards
 from octavo_server.api.auth import TENANT
 from octavo_server.api.root_path import route_path
 from octavo_server.cluster.client_answer import ClientAnswer
-from octavo_server.cluster.link import Call, ReplicaLost
+from octavo_server.cluster.link import HttpRequest, ReplicaLost
 from octavo_server.cluster.links import Links
 from octavo_server.cluster.prefixes import prefix_keys
 from octavo_server.cluster.ray_patches import keep_actor_on_loopback
@@ -45,7 +45,8 @@ class Ingress:
         app.add_route("/health", self._health)
         app.add_route("/metrics", self._metrics)
         app.router.default = self._pass_on
-        add_guards(app, self._settings, takes_images=True)  # if not, a replica has the lower limit
+        # The ingress does not know the model. A replica without images has a lower limit on bodies.
+        add_guards(app, self._settings, takes_images=True)
         return app
 
     async def drain(self) -> None:
@@ -94,18 +95,18 @@ class Ingress:
         self._num_open += 1
         try:
             body = await Request(scope, receive).body()
-            await self._relay(Call(_for_replica(scope), body), send)
+            await self._relay(HttpRequest(_for_replica(scope), body), send)
         except ClientDisconnect:
             raise ApiError(499, "The client closed the connection.") from None
         finally:
             self._num_open -= 1
 
-    async def _relay(self, call: Call, send: Send) -> None:
+    async def _relay(self, request: HttpRequest, send: Send) -> None:
         """When the client leaves, Ray cancels this."""
-        answer = ClientAnswer(send, route_path(call.scope))
+        answer = ClientAnswer(send, route_path(request.scope))
         try:
-            keys = prefix_keys(call.body, call.scope.get(TENANT, b""))
-            await self._links.relay(call, keys, answer.send)
+            keys = prefix_keys(request.body, request.scope.get(TENANT, b""))
+            await self._links.relay(request, keys, answer.send)
         except BackPressureError:
             raise ApiError(503, "The server's queue is full: try again shortly.") from None
         except DeploymentUnavailableError:
@@ -115,8 +116,7 @@ class Ingress:
 
 
 def _for_replica(scope: Scope) -> dict[str, Any]:
-    """The origin has been judged here, where the keys and the list of origins are known. And
-    the replica has been chosen here."""
-    settled = b"origin", b"x-data-parallel-rank"
-    headers = [(name, value) for name, value in scope["headers"] if name not in settled]
+    """Without the headers that the ingress has dealt with: it checks origins and picks replicas."""
+    handled = b"origin", b"x-data-parallel-rank"
+    headers = [(name, value) for name, value in scope["headers"] if name not in handled]
     return {name: scope[name] for name in _SCOPE_FIELDS if name in scope} | {"headers": headers}

@@ -19,20 +19,21 @@ from octavo.logs import logger
 
 
 @dataclass(frozen=True)
-class Call:
+class HttpRequest:
     """An HTTP request that has passed the ingress's guards."""
 
     scope: dict[str, Any]
     body: bytes
 
 
-Calls = dict[int, Call | None]  # by number, where None cancels
-Parts = list[tuple[int, list[Message] | None]]  # of the answers, where None ends one
+Submission = dict[int, HttpRequest | None]  # by the request's number; None cancels it
+Parts = list[tuple[int, list[Message] | None]]  # more of each answer; None ends it
 
 
 class ReplicaLost(Exception):
     def __init__(self, can_retry: bool) -> None:
-        self.can_retry = can_retry  # It had not accepted the call, so the call did not end it.
+        # Only if the replica never accepted it: a request that kills one must not kill the next.
+        self.can_retry = can_retry
 
 
 @dataclass
@@ -50,13 +51,13 @@ class Link:
 
     def __init__(
         self,
-        submit: Callable[[str, Calls, float], Awaitable[None]],
+        submit: Callable[[str, Submission, float], Awaitable[None]],
         answers: Callable[[str], AsyncGenerator[Parts, None]],
     ) -> None:
         self._submit, self._answers = submit, answers
         self._id, self._numbers = uuid.uuid4().hex, itertools.count()
         self._open: dict[int, _Answer] = {}  # until the replica ends them, even if cancelled
-        self._unsent: Calls = {}
+        self._unsent: Submission = {}
         self._has_unsent = asyncio.Event()
         self._running: asyncio.Task[None] | None = None
         self.is_closed = False
@@ -65,14 +66,14 @@ class Link:
     def num_open(self) -> int:
         return len(self._open)
 
-    async def relay(self, call: Call, send: Send) -> None:
+    async def relay(self, request: HttpRequest, send: Send) -> None:
         """Raises `ReplicaLost`. Cancelling this aborts the job."""
         if not self._running:
             # In a request's context, Serve would cancel the link's calls with that request.
             self._running = asyncio.create_task(self._run(), context=contextvars.Context())
         number = next(self._numbers)
         answer = self._open[number] = _Answer()
-        self._unsent[number] = call
+        self._unsent[number] = request
         self._has_unsent.set()
         try:
             while messages := await answer.parts.get():
@@ -93,7 +94,7 @@ class Link:
             async with asyncio.TaskGroup() as tasks:
                 sending = tasks.create_task(self._keep_sending())
                 try:
-                    # The replica ends an idle stream, and may not yet have heard of a new call.
+                    # The replica ends an idle stream, and may not yet have heard of a new request.
                     while self._open:
                         async for parts in self._answers(self._id):
                             self._deliver(parts)
@@ -112,11 +113,11 @@ class Link:
         delay_s = 0.0
         while await self._has_unsent.wait():
             self._has_unsent.clear()
-            calls, self._unsent = self._unsent, {}
+            requests, self._unsent = self._unsent, {}
             sent_at = time.monotonic()
-            await self._submit(self._id, calls, delay_s)
+            await self._submit(self._id, requests, delay_s)
             delay_s = time.monotonic() - sent_at
-            for number in calls.keys() & self._open.keys():
+            for number in requests.keys() & self._open.keys():
                 self._open[number].is_accepted = True
 
     def _deliver(self, parts: Parts) -> None:

@@ -17,7 +17,7 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, ReplicaID
 from starlette.types import Send
 
-from octavo_server.cluster.link import Call, Calls, Link, Parts, ReplicaLost
+from octavo_server.cluster.link import HttpRequest, Link, Parts, ReplicaLost, Submission
 from octavo_server.cluster.router import Query
 
 _RETRY_S = 0.1
@@ -28,8 +28,8 @@ class Links:
         self._replicas: Any = replicas
         self._links: dict[ReplicaID, Link] = {}
 
-    async def relay(self, call: Call, prefix_keys: list[bytes], send: Send) -> None:
-        """Raises `ReplicaLost` unless the call can go to another replica."""
+    async def relay(self, request: HttpRequest, prefix_keys: list[bytes], send: Send) -> None:
+        """Raises `ReplicaLost` unless the request can go to another replica."""
         query = Query(prefix_keys, self._load_of)
         while True:
             async with self._replicas.choose_replica(query, _reserve=False) as selection:
@@ -38,7 +38,7 @@ class Links:
             counts = self._replicas._router._asyncio_router._metrics_manager
             counts.inc_num_running_requests_for_replica(replica_id)
             try:
-                return await self._link_to(replica_id, selection).relay(call, send)
+                return await self._link_to(replica_id, selection).relay(request, send)
             except ReplicaLost as lost:
                 if not lost.can_retry:
                     raise
@@ -59,8 +59,8 @@ class Links:
         return self._links[replica_id]
 
 
-async def _submit(selection: Any, link: str, calls: Calls, delay_s: float) -> None:
-    with _call(selection, "submit", link, calls, delay_s, is_streaming=False) as result:
+async def _submit(selection: Any, link: str, requests: Submission, delay_s: float) -> None:
+    with _call(selection, "submit", link, requests, delay_s, is_streaming=False) as result:
         await result.get_async()
 
 

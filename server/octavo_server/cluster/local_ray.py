@@ -48,7 +48,8 @@ def start_local_ray(num_cpus: int) -> str:
 
     check_ray()
     leave_out_dashboard()
-    # This is for the proxy. Our own process has no loop, and `check_ray` has read its settings.
+    # The proxy inherits these. This process has no event loop and must not use them, so they are
+    # set after `check_ray` has imported Serve.
     os.environ.update(ONE_LOOP | os.environ)
     try:
         context = ray.init(

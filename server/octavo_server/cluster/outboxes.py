@@ -1,4 +1,4 @@
-"""The replica's end of its links: runs their calls through the app, and gathers the answers."""
+"""The replica's end of its links: runs their requests through the app, and gathers the answers."""
 
 import asyncio
 from collections import defaultdict
@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message
 
 from octavo.logs import logger
 from octavo_server.cluster.batches import in_batches
-from octavo_server.cluster.link import Call, Calls, Parts
+from octavo_server.cluster.link import HttpRequest, Parts, Submission
 
 # Serve stops a replica once it has no call of Serve's own, so a stream must not outlast its work
 # by much.
@@ -38,14 +38,14 @@ class Outboxes:
         self._by_link: defaultdict[str, _Outbox] = defaultdict(_Outbox)
 
     @property
-    def num_calls(self) -> int:
+    def num_requests(self) -> int:
         return sum(len(outbox.running) for outbox in self._by_link.values())
 
-    def submit(self, link: str, calls: Calls) -> None:
-        for number, call in calls.items():
-            if call:
+    def submit(self, link: str, requests: Submission) -> None:
+        for number, request in requests.items():
+            if request:
                 outbox = self._by_link[link]
-                task = asyncio.create_task(self._answer(call, partial(outbox.put, number)))
+                task = asyncio.create_task(self._answer(request, partial(outbox.put, number)))
                 task.add_done_callback(partial(outbox.end, number))
                 outbox.running[number] = task
             elif link in self._by_link and number in self._by_link[link].running:
@@ -70,11 +70,11 @@ class Outboxes:
             for task in outbox.running.values():
                 task.cancel()
 
-    async def _answer(self, call: Call, put: Callable[[list[Message]], None]) -> None:
+    async def _answer(self, request: HttpRequest, put: Callable[[list[Message]], None]) -> None:
         incoming: asyncio.Queue[Message] = asyncio.Queue()
-        incoming.put_nowait({"type": "http.request", "body": call.body})
+        incoming.put_nowait({"type": "http.request", "body": request.body})
         outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
-        answering = asyncio.ensure_future(self._app(call.scope, incoming.get, outgoing.put))
+        answering = asyncio.ensure_future(self._app(request.scope, incoming.get, outgoing.put))
         try:
             async for messages in in_batches(outgoing, answering, self._pause_s):
                 put(messages)

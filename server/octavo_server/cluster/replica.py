@@ -11,7 +11,7 @@ from ray import serve
 from octavo.logs import log_to_stderr, logger
 from octavo.options import EngineOptions
 from octavo.process.replicas import Replicas
-from octavo_server.cluster.link import Calls, Parts
+from octavo_server.cluster.link import Parts, Submission
 from octavo_server.cluster.outboxes import Outboxes
 from octavo_server.cluster.pace import Pace
 from octavo_server.cluster.ray_patches import keep_actor_on_loopback
@@ -44,9 +44,9 @@ class Replica:
             self._service.llm.shutdown()
             self._service.flush_traces()
 
-    async def submit(self, link: str, calls: Calls, delay_s: float) -> None:
+    async def submit(self, link: str, requests: Submission, delay_s: float) -> None:
         self._pace.note_delay(delay_s)
-        self._outboxes.submit(link, calls)
+        self._outboxes.submit(link, requests)
 
     async def answers(self, link: str) -> AsyncIterator[Parts]:
         async with contextlib.aclosing(self._outboxes.answers(link)) as answers:
@@ -68,7 +68,7 @@ class Replica:
             self._running.result()
 
     def _pause_s(self) -> float:
-        num_streams = self._outboxes.num_calls * serve.get_replica_context().world_size
+        num_streams = self._outboxes.num_requests * serve.get_replica_context().world_size
         return self._pace.pause_s(num_streams)
 
     async def _exit_with_engine(self) -> None:

@@ -13,7 +13,7 @@ from octavo_server.load.results import Load
 from octavo_server.load.stream import Outcome
 
 _LAG_PROBE_INTERVAL_S = 0.01
-# Below the first, gaps round to zero. At the second, they are even.
+# The gamma distribution's shape. Below the least, gaps round to zero. At the most, they are even.
 _LEAST_SHAPE, _MOST_SHAPE = 0.02, 1e12
 
 
