@@ -151,6 +151,17 @@ def test_failures_never_count_as_served(server, serve, capsys, script, reason):
     assert f"2 failed: {reason}" in capsys.readouterr().out
 
 
+def test_the_accepted_length_never_counts_earlier_traffic(server, serve):
+    def page(drafts, accepted):
+        counts = {"drafts_total": drafts, "accepted_tokens_total": accepted}
+        lines = "# TYPE vllm:spec_decode_num_{0} counter\nvllm:spec_decode_num_{0} {1}\n"
+        return "".join(lines.format(*each) for each in counts.items())
+
+    server.metrics = [page(100, 100), page(110, 130), None, page(120, 160)]
+    points = serve(f"{SMALL} --num-prompts 1 --max-concurrency 1 2").points
+    assert [point.accepted_length for point in points] == [4, None]
+
+
 def test_a_stalled_stream_times_out_and_ends_the_sweep(server, serve, tmp_path):
     async def stall(request, body):
         await stream(request, [token_event(body, "a")])
@@ -198,7 +209,7 @@ def images_in(message):
 
 
 @pytest.mark.parametrize("sizes", ["{(30, 50, 1): 1, (9, 9, 16): 0.0}", '{"(30, 50, 1)": 1.0}'])
-def test_no_picture_is_sent_twice_in_a_sweep_or_by_a_second_run(server, serve, sizes):
+def test_no_image_is_sent_twice_in_a_sweep_or_by_a_second_run(server, serve, sizes):
     flags = "--output-len 1 --num-prompts 3 --max-concurrency 1 2"
     for _ in range(2):
         run = serve(
@@ -211,7 +222,7 @@ def test_no_picture_is_sent_twice_in_a_sweep_or_by_a_second_run(server, serve, s
     assert run.prompts["random_mm_bucket_config"] == [{"height": 30, "width": 50, "weight": 1}]
 
 
-def test_later_turns_keep_their_pictures_and_add_new_ones(server, serve):
+def test_later_turns_keep_their_images_and_add_new_ones(server, serve):
     serve(f"{SMALL} --num-prompts 1 --num-turns 2 --random-mm-base-items-per-request 1")
     (first,), (again, _, second) = (body["messages"] for body in server.bodies)
     assert again == first
@@ -221,7 +232,7 @@ def test_later_turns_keep_their_pictures_and_add_new_ones(server, serve):
     assert one.tobytes() != other.tobytes()
 
 
-def test_pictures_join_the_last_message_of_a_dataset(server, serve, tmp_path):
+def test_images_join_the_last_message_of_a_dataset(server, serve, tmp_path):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What?"}]
     path = tmp_path / "data.jsonl"
     path.write_text(json.dumps({"messages": messages}))
@@ -239,7 +250,7 @@ def test_pictures_join_the_last_message_of_a_dataset(server, serve, tmp_path):
         *["{(0, 8, 1): 1}", "{(8, 99999, 1): 1}", "{(8, 8, 1): 0}", "{(8, 8, 1): -1}"],
     ],
 )
-def test_bad_picture_sizes_are_explained(serve, capsys, sizes):
+def test_bad_image_sizes_are_explained(serve, capsys, sizes):
     with pytest.raises(SystemExit):
         serve("--random-mm-bucket-config", sizes)
     assert "expected {(HEIGHT, WIDTH, 1): WEIGHT, ...}" in capsys.readouterr().err

@@ -87,7 +87,7 @@ def test_prefix_repetition(send):
     assert len({tuple(body["prompt"][:6]) for body in bodies}) == 1
 
 
-def test_random_mm_sends_a_picture(send):
+def test_random_mm_sends_an_image(send):
     bodies = send(
         "--dataset-name random-mm --input-len 4 --output-len 2 --random-mm-bucket-config "
         """'{(8, 8, 1): 1}' --random-mm-limit-mm-per-prompt '{"image": 1, "video": 0}'"""
@@ -95,10 +95,21 @@ def test_random_mm_sends_a_picture(send):
     assert [part["type"] for part in bodies[0]["messages"][0]["content"]] == ["text", "image_url"]
 
 
+def test_a_limit_on_images_that_is_just_enough_is_taken():
+    line = "--random-mm-base-items-per-request 50 --random-mm-num-mm-items-range-ratio 0.1"
+    assert translate(parsed(f"""{line} --random-mm-limit-mm-per-prompt '{{"image": 55}}'""")) == []
+
+
 def test_a_header_is_sent_and_may_replace_the_key(send, server, monkeypatch):
     server.api_key = "right"
     monkeypatch.setenv("OPENAI_API_KEY", "wrong")
     assert len(send("--input-len 4 --output-len 2 --header 'Authorization=Bearer right'")) == 4
+
+
+def test_repeated_headers_and_limits_add_up():
+    args = parsed("--header a=1 b=2 --header c=3 --goodput ttft:5 --goodput tpot:6")
+    assert args.header == [("a", "1"), ("b", "2"), ("c", "3")]
+    assert args.goodput == [("ttft", 5), ("tpot", 6)]
 
 
 @pytest.mark.parametrize(

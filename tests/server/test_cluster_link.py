@@ -6,7 +6,9 @@ import random
 import pytest
 
 from octavo_server.cluster import outboxes
-from octavo_server.cluster.link import Call, Link, ReplicaLost
+from octavo_server.cluster.client_answer import ClientAnswer
+from octavo_server.cluster.link import HttpRequest, Link, ReplicaLost
+from octavo_server.errors import ApiError
 
 
 class Replica:
@@ -31,12 +33,12 @@ class Replica:
         finally:
             self.running.remove(body)
 
-    async def submit(self, link, calls, _):
+    async def submit(self, link, requests, _):
         await self.delay()
         if self.failure:
             raise self.failure
-        self.submitted.append(len(calls))
-        self.outboxes.submit(link, calls)
+        self.submitted.append(len(requests))
+        self.outboxes.submit(link, requests)
         await self.delay()
 
     async def answers(self, link):
@@ -53,7 +55,7 @@ async def ask(link, text):
     async def send(message):
         pieces.append(message["body"])
 
-    await link.relay(Call({}, text.encode()), send)
+    await link.relay(HttpRequest({}, text.encode()), send)
     return b"".join(pieces).decode()
 
 
@@ -79,7 +81,7 @@ def test_a_burst_shares_one_call():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_calls_that_come_and_go_get_their_own_answers_and_leave_nothing(seed):
+def test_requests_that_come_and_go_get_their_own_answers_and_leave_nothing(seed):
     async def client(name):
         for number in range(15):
             await replica.delay()
@@ -101,7 +103,7 @@ def test_calls_that_come_and_go_get_their_own_answers_and_leave_nothing(seed):
     async def run():
         await asyncio.gather(*map(client, "ab"))
         await until(lambda: all(link.is_closed for link in links))
-        assert (replica.running, replica.outboxes.num_calls) == (set(), 0)
+        assert (replica.running, replica.outboxes.num_requests) == (set(), 0)
         assert not replica.outboxes._by_link
 
     replica, links = Replica(rng := random.Random(seed)), []
@@ -109,7 +111,7 @@ def test_calls_that_come_and_go_get_their_own_answers_and_leave_nothing(seed):
 
 
 @pytest.mark.parametrize("failure", [ConnectionError, TypeError])
-def test_only_a_call_that_a_lost_replica_never_had_may_be_sent_again(failure):
+def test_only_a_request_that_a_lost_replica_never_had_may_be_sent_again(failure):
     async def run():
         async def call(text):
             with pytest.raises(ReplicaLost) as lost:
@@ -126,3 +128,28 @@ def test_only_a_call_that_a_lost_replica_never_had_may_be_sent_again(failure):
 
     replica = Replica()
     assert asyncio.run(run()) == [False, failure is ConnectionError]
+
+
+@pytest.mark.parametrize(
+    ("content_type", "more_body", "gets_event"),
+    [
+        (b"text/event-stream; charset=utf-8", True, True),
+        (b"text/event-stream; charset=utf-8", False, False),
+        (b"application/json", True, False),
+    ],
+)
+def test_only_an_open_stream_gets_an_event_for_a_lost_replica(content_type, more_body, gets_event):
+    async def run():
+        sent, error = asyncio.Queue(), ApiError(503, "It has stopped.")
+        answer = ClientAnswer(sent.put, "/v1/completions")
+        with pytest.raises(ApiError):
+            await answer.fail(error)
+        headers = [(b"content-type", content_type)]
+        await answer.send({"type": "http.response.start", "status": 200, "headers": headers})
+        await answer.send({"type": "http.response.body", "body": b"{", "more_body": more_body})
+        await answer.fail(error)
+        return [sent.get_nowait() for _ in range(sent.qsize())][2:]
+
+    assert [b"It has stopped." in each["body"] for each in asyncio.run(run())] == [
+        True
+    ] * gets_event

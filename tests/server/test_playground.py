@@ -5,11 +5,14 @@ import io
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from octavo.reports import EngineStats
+from octavo_server.metrics import Metrics, render
 from server import browsing
 from server.browsing import MARKUP, exchange, finished, home
 from server.serving import SMALL, Server, wait_for
@@ -43,26 +46,26 @@ def say(page, text):
     return sent.value.post_data_json
 
 
-def picture(colour):
+def png(colour):
     file = io.BytesIO()
     Image.new("RGB", (40, 30), colour).save(file, "PNG")
     return file.getvalue()
 
 
 def image_part(colour):
-    url = f"data:image/png;base64,{base64.b64encode(picture(colour)).decode()}"
+    url = f"data:image/png;base64,{base64.b64encode(png(colour)).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}
 
 
 def choose(page, name, content, mime_type="image/png"):
     with page.expect_file_chooser() as chooser:
-        page.get_by_role("button", name="Add a picture").click()
+        page.get_by_role("button", name="Add an image").click()
     chooser.value.set_files({"name": name, "mimeType": mime_type, "buffer": content})
 
 
 def transfer(page, event, colour, texts=()):
-    """Pastes or drops a picture. Returns whether the page took it from the browser."""
-    return page.evaluate(TRANSFER_FILE, [event, f"{colour}.png", [*picture(colour)], [*texts]])
+    """Pastes or drops an image. Returns whether the page took it from the browser."""
+    return page.evaluate(TRANSFER_FILE, [event, f"{colour}.png", [*png(colour)], [*texts]])
 
 
 def test_a_conversation_shows_what_the_api_answers(page, client):
@@ -123,6 +126,17 @@ def test_the_load_is_live_and_stopping_aborts(page, server, by_key):
     assert server.metric("request_success_total", finished_reason="abort") == aborted + 1
 
 
+def test_the_load_is_that_of_all_engines(page):
+    info = SimpleNamespace(max_drafts=0, block_size=64, num_blocks=10)
+    engines = [Metrics("tiny", info, rank) for rank in range(2)]
+    engines[0].record_step(EngineStats(num_running=3, num_waiting=1, kv_usage=0.1))
+    engines[1].record_step(EngineStats(num_running=4, num_waiting=5, kv_usage=0.6))
+    page.route("**/metrics", lambda route: route.fulfill(body=render(engines)))
+    expect(page.locator("#waiting")).to_have_text(re.compile("[1-9]"))
+    shown = page.locator("#batch, #waiting, #kv").all_text_contents()
+    assert shown == ["7", "6 waiting", "35.0%"]
+
+
 def test_a_refused_message_goes_back_to_the_box(page):
     page.get_by_label("Top p").fill("3")
     say(page, "Hello")
@@ -131,13 +145,13 @@ def test_a_refused_message_goes_back_to_the_box(page):
     expect(page.locator("article")).to_have_count(0)
 
 
-def test_pictures_are_pasted_dropped_or_chosen_and_stay_in_the_conversation(scripted):
+def test_images_are_pasted_dropped_or_chosen_and_stay_in_the_conversation(scripted):
     page = scripted
     assert not transfer(page, "paste", "white", texts=["text/plain", "text/html"])
     assert transfer(page, "paste", "red")
     assert transfer(page, "dragover", "green")
     assert transfer(page, "drop", "green")
-    choose(page, "blue.png", picture("blue"))
+    choose(page, "blue.png", png("blue"))
     expect(page.locator("#tray img")).to_have_count(3)
     page.get_by_role("button", name="Remove green.png").click()
 
@@ -153,9 +167,9 @@ def test_pictures_are_pasted_dropped_or_chosen_and_stay_in_the_conversation(scri
     assert (again, second["content"]) == (first, [image_part("black")])
 
 
-def test_a_refused_picture_goes_back_and_spoils_no_later_turn(page):
+def test_a_refused_image_goes_back_and_spoils_no_later_turn(page):
     steer(page, max_tokens=2)
-    choose(page, "red.png", picture("red"))
+    choose(page, "red.png", png("red"))
     say(page, "Hello")
     expect(page.get_by_role("alert")).to_contain_text("image")
     expect(page.locator("article")).to_have_count(0)
@@ -166,7 +180,7 @@ def test_a_refused_picture_goes_back_and_spoils_no_later_turn(page):
     finished(page)
 
 
-def test_a_file_that_is_no_picture_is_named(page):
+def test_a_file_that_is_no_image_is_named(page):
     choose(page, "notes.pdf", b"%PDF", "application/pdf")
     expect(page.get_by_role("alert")).to_contain_text("notes.pdf is not a JPEG, PNG, WebP or GIF")
     choose(page, "broken.png", b"nothing")
@@ -174,7 +188,7 @@ def test_a_file_that_is_no_picture_is_named(page):
     expect(page.locator("#tray img")).to_have_count(0)
 
 
-def test_wide_code_tables_and_pictures_fit_a_phone(scripted):
+def test_wide_code_tables_and_images_fit_a_phone(scripted):
     scripted.set_viewport_size({"width": 320, "height": 640})
     for _ in range(12):
         transfer(scripted, "paste", "red")

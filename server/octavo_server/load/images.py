@@ -1,4 +1,4 @@
-"""Adds random pictures to conversations."""
+"""Adds random images to conversations."""
 
 import base64
 import io
@@ -20,7 +20,7 @@ _JPEG_QUALITY = 85
 
 @dataclass
 class WithImages:
-    """Another source's conversations, with new pictures in every turn."""
+    """Another source's conversations, with new images in every turn."""
 
     source: PromptSource
     num_images: int
@@ -31,8 +31,7 @@ class WithImages:
     def conversations(self, count: int, content_seed: int) -> list[Conversation]:
         sizes = random.Random(f"image sizes/{self.seed}")
         content = random.Random(f"images/{content_seed}")
-        # Rounded first, or the error in 25 * 0.28 would widen the range by one.
-        spread = math.ceil(round(self.num_images * self.range_ratio, 6))
+        spread = spread_of(self.num_images, self.range_ratio)
         weights = [bucket.weight for bucket in self.buckets]
 
         def with_images(turn: Turn) -> Turn:
@@ -45,8 +44,14 @@ class WithImages:
         return [[with_images(turn) for turn in conversation] for conversation in conversations]
 
 
+def spread_of(num_images: int, range_ratio: float) -> int:
+    """How many images more or fewer than `num_images` a turn may have."""
+    # Rounded first, or the error in 25 * 0.28 would widen the range by one.
+    return math.ceil(round(num_images * range_ratio, 6))
+
+
 def _random_image_url(bucket: ImageBucket, rng: random.Random) -> str:
-    # The extra grain keeps the smallest pictures from being one colour, which could repeat.
+    # The extra grain keeps the smallest images from being one colour, which could repeat.
     columns, rows = (math.ceil(side / _GRAIN_PIXELS) + 1 for side in (bucket.width, bucket.height))
     noise = Image.frombytes("RGB", (columns, rows), rng.randbytes(3 * columns * rows))
     image = noise.resize((bucket.width, bucket.height), Image.Resampling.BILINEAR)
