@@ -82,7 +82,7 @@ def _spellings(tower: Tower, prefix: str, name: str) -> list[str]:
 def _largest(
     folder: str, layout: Layout, settings: dict[str, Any], max_length: int
 ) -> tuple[Image, int]:
-    """A blank picture of the most tokens that the settings and the context allow, and how many."""
+    """A blank image of the most tokens that the settings and the context allow, and how many."""
     import PIL.Image
 
     from octavo.frontend.images.processing import Processor

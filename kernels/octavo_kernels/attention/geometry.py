@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 
 from octavo_kernels.checks import FLOAT_TYPES
-from octavo_kernels.classes import check_fields
 from octavo_kernels.fp8 import FP8
 from octavo_kernels.launching import padded_width, power_of_two
+from octavo_kernels.type_checks import check_fields
 
 MAX_WIDTH = 512
 _MAX_TAIL, _MAX_WIDE_GROUP = 128, 16

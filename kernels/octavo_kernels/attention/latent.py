@@ -10,7 +10,6 @@ from torch import Tensor
 from octavo_kernels import launching
 from octavo_kernels.attention.qkv import check_store, heads_per_program, store_twin
 from octavo_kernels.checks import check_activations, check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.fp8 import FP8, to_fp8_twin
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.positions.rotation import (
@@ -23,6 +22,7 @@ from octavo_kernels.positions.rotation import (
     store_pairs,
     turn,
 )
+from octavo_kernels.type_checks import checks_classes
 
 _Parts = tuple[Tensor, Tensor, Tensor, Tensor]
 

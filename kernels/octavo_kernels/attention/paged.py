@@ -19,8 +19,8 @@ from octavo_kernels.attention.invariant import InvariantLauncher
 from octavo_kernels.attention.launcher import Launcher
 from octavo_kernels.attention.plan import Chunk, Planner, PlanViews, SharedPrefix
 from octavo_kernels.checks import MAX_WINDOW, check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.fp8 import FP8
+from octavo_kernels.type_checks import checks_classes
 
 _TWIN_TILE_TOKENS = 256
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.dense.norm import Norm, normalize_twin
 from octavo_kernels.fp8 import FP8, to_fp8_twin
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
@@ -25,6 +24,7 @@ from octavo_kernels.positions.rotation import (
     store_pairs,
     turn,
 )
+from octavo_kernels.type_checks import checks_classes
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import FLOAT_TYPES, check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.positions.rotation import load_channels, store_channels
+from octavo_kernels.type_checks import checks_classes
 
 
 @checks_classes

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import MAX_WINDOW, check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.compressed import gathered
 from octavo_kernels.compressed.gathered import HIDDEN, Call
 from octavo_kernels.compressed.rounding import Packing, unpack_rows
 from octavo_kernels.compressed.rows import PagedRows, Ring, Source, check_queries, stored
 from octavo_kernels.fp8 import FP8
+from octavo_kernels.type_checks import checks_classes
 
 MAX_VALUE_DIM, MAX_KEY_ONLY = 512, 64
 _TWIN_ELEMENTS = 1 << 22

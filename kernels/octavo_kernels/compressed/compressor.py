@@ -14,11 +14,11 @@ from torch import Tensor
 from octavo_kernels import launching
 from octavo_kernels.attention.softmax import LOG2_E, NO_LOGIT, weigh
 from octavo_kernels.checks import FLOAT_TYPES, check_activations, check_starts, check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.dense.norm import Norm, normalize_twin, standardized
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.positions.rotation import check_angles, rotate_twin, turn
 from octavo_kernels.recurrent.batch import Drafts, count_of
+from octavo_kernels.type_checks import checks_classes
 
 _SEQUENCES_PER_STEP = tl.constexpr(512)
 

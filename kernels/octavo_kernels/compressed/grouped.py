@@ -11,8 +11,8 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_heads, check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
+from octavo_kernels.type_checks import checks_classes
 
 _CODES, _BLOCK_BYTES = 32, 34
 _MAX_KERNEL_TOKENS = 16  # for float weights; more go to cuBLAS

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.compressed.rows import PagedRows, Source, check_queries, load_place, locate
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.launching import padded_width
+from octavo_kernels.type_checks import checks_classes
 
 _SCRATCH_SCORES = 1 << 26
 _TWIN_PRODUCTS = 1 << 22

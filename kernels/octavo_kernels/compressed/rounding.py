@@ -15,10 +15,10 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.fp8 import FP8, FP8_MAX, from_fp8, to_fp8, to_fp8_twin
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.launching import padded_width
+from octavo_kernels.type_checks import checks_classes
 
 # A block of channels is scaled so that its peak, or the floor if that is more, fits in the format.
 _FP8_BLOCK, _FP8_MAX, _FP8_FLOOR = tl.constexpr(64), tl.constexpr(FP8_MAX), tl.constexpr(1e-4)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_heads, check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.compressed.rounding import Packing, pack_row, pack_rows_twin
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
+from octavo_kernels.type_checks import checks_classes
 
 
 class PagedRows(NamedTuple):

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_heads, check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.launching import padded_width
+from octavo_kernels.type_checks import checks_classes
 
 MAX_STREAMS = 8
 _PIECE = 512  # of a token's channels, for one program of the projection

@@ -12,15 +12,15 @@ from octavo_kernels.dense import cpu, gemv, tiled
 from octavo_kernels.dense.activation import activate, activated_width
 from octavo_kernels.dense.epilogue import Epilogue
 from octavo_kernels.dense.fp8_inputs import prepare_inputs, wants_fp8_inputs
-from octavo_kernels.dense.norm import Norm, normalize, normalize_twin
-from octavo_kernels.dense.quantized import Matrix, Quantized, check_matrix, dequantized
-from octavo_kernels.dense.tiles import (
+from octavo_kernels.dense.hopper_tiles import (
     beats_cublas,
     choose_tile,
     operands_of,
     row_class,
     suits_hopper,
 )
+from octavo_kernels.dense.norm import Norm, normalize, normalize_twin
+from octavo_kernels.dense.quantized import Matrix, Quantized, check_matrix, dequantized
 
 # Calling `linear` with each of these token counts compiles all it can need.
 FUSED_ROW_COUNTS = (1, 8, 16, 32, 64, 128, 256, 384, 512, 640, 768, 2304)

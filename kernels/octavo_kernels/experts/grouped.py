@@ -15,15 +15,15 @@ from octavo_kernels.dense import tiled
 from octavo_kernels.dense.codes import Scaling, unpack
 from octavo_kernels.dense.epilogue import Epilogue
 from octavo_kernels.dense.fp8_inputs import prepare_inputs
-from octavo_kernels.dense.norm import Norm, normalize
-from octavo_kernels.dense.quantized import Matrix
-from octavo_kernels.dense.tiled import project_tile
-from octavo_kernels.dense.tiles import (
+from octavo_kernels.dense.hopper_tiles import (
     choose_expert_tile,
     operands_of,
     row_class,
     suits_hopper,
 )
+from octavo_kernels.dense.norm import Norm, normalize
+from octavo_kernels.dense.quantized import Matrix
+from octavo_kernels.dense.tiled import project_tile
 from octavo_kernels.experts.sort import SortedPairs, sort_pairs
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 

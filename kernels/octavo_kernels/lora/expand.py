@@ -7,12 +7,12 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.dense.activation import activate_twin, activated, activated_width, gated_product
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.lora.plan import LoraPlan
 from octavo_kernels.lora.shrink import check_plan, load_tile
 from octavo_kernels.lora.weights import RANK_RUN, LoraWeights
+from octavo_kernels.type_checks import checks_classes
 
 _RUN = tl.constexpr(RANK_RUN)
 _TILES = {16: (256, 8), 64: (128, 8)}  # columns and warps, by a plan's rows

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octavo_kernels.classes import checks_classes
+from octavo_kernels.type_checks import checks_classes
 
 
 class Frequencies(NamedTuple):

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_heads, check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.positions.frequencies import Frequencies
 from octavo_kernels.positions.rotation import (
@@ -23,6 +22,7 @@ from octavo_kernels.positions.rotation import (
     store_pairs,
     turn,
 )
+from octavo_kernels.type_checks import checks_classes
 
 
 class RaggedPositions(NamedTuple):

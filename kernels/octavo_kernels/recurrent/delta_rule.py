@@ -7,7 +7,6 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.dense.norm import Norm
 from octavo_kernels.recurrent import twin
 from octavo_kernels.recurrent.batch import ANY_LENGTH, StateBatch
@@ -15,6 +14,7 @@ from octavo_kernels.recurrent.chunks import advance_by_chunks
 from octavo_kernels.recurrent.gating import norm_and_gate, norm_and_gate_twin
 from octavo_kernels.recurrent.heads import DECAY_WIDTH, DeltaGates, Heads
 from octavo_kernels.recurrent.step import advance_by_tokens
+from octavo_kernels.type_checks import checks_classes
 
 MAX_DELTA_HEAD_DIM = 128
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.dense.activation import activated
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.recurrent.batch import BATCH_ARGUMENTS, StateBatch, count_of, sequence_of
 from octavo_kernels.recurrent.convolution import check_convolution, convolution_twin
+from octavo_kernels.type_checks import checks_classes
 
 _CELLS = 2048
 

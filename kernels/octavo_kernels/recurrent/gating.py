@@ -8,10 +8,10 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.dense.activation import activated
 from octavo_kernels.dense.norm import Norm, standardized
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
+from octavo_kernels.type_checks import checks_classes
 
 _BLOCK = 1024
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.language import tl, triton, wait_for_previous_kernel
 from octavo_kernels.sampling.filters import best_token, load_logits
+from octavo_kernels.type_checks import checks_classes
 
 
 class Logprobs(NamedTuple):

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from octavo_kernels import launching
 from octavo_kernels.checks import MAX_WINDOW, check_heads, check_tensor
-from octavo_kernels.classes import checks_classes
+from octavo_kernels.type_checks import checks_classes
 from octavo_kernels.varlen.backward import backward
 from octavo_kernels.varlen.forward import forward
 from octavo_kernels.varlen.offsets import Offsets

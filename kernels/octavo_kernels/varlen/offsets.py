@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from octavo_kernels.classes import checks_classes
+from octavo_kernels.type_checks import checks_classes
 
 _TILE_SIZES = (16, 32, 64, 128)
 

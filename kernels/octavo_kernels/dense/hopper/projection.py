@@ -11,8 +11,8 @@ from octavo_kernels import launching
 from octavo_kernels.dense.codes import unpack
 from octavo_kernels.dense.epilogue import GATED_RUN, Epilogue
 from octavo_kernels.dense.hopper.matmul import Problem, Work, hopper_matmul_kernel
+from octavo_kernels.dense.hopper_tiles import Tile
 from octavo_kernels.dense.quantized import Matrix, is_interleaved
-from octavo_kernels.dense.tiles import Tile
 from octavo_kernels.tma import tensor_descriptor
 
 

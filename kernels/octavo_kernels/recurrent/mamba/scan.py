@@ -7,7 +7,6 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
-from octavo_kernels.classes import checks_classes
 from octavo_kernels.recurrent.batch import ANY_LENGTH, StateBatch
 from octavo_kernels.recurrent.delta_rule import check_draft_updates
 from octavo_kernels.recurrent.heads import Heads
@@ -15,6 +14,7 @@ from octavo_kernels.recurrent.mamba.chunks import scan_by_chunks
 from octavo_kernels.recurrent.mamba.inputs import MambaGates
 from octavo_kernels.recurrent.mamba.step import scan_by_tokens
 from octavo_kernels.recurrent.mamba.twin import scan_twin
+from octavo_kernels.type_checks import checks_classes
 
 MAX_MAMBA_STATE_DIM, MAX_MAMBA_HEAD_DIM = 256, 128
 
