@@ -5,6 +5,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from octavo_kernels.launching import is_checked
+
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_WINDOW = 2**30  # No sequence is longer, so from here on a window hides nothing.
 
@@ -19,6 +21,8 @@ def check_tensor(
     strided_dims: int = 0,
 ) -> None:
     """None in `shape` is any size. All but the first `strided_dims` dimensions must be dense."""
+    if not is_checked():
+        return
     actual = tensor.shape
     if actual != shape and not _fits(actual, shape):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)

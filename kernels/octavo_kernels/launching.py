@@ -69,7 +69,7 @@ def batch_invariant(enabled: bool = True) -> AbstractContextManager[None]:
 
 
 def unchecked(enabled: bool = True) -> AbstractContextManager[None]:
-    """The commonest ops skip their argument checks, which are a tenth of a small step on a CPU."""
+    """Ops skip most of their argument checks, which are a tenth of a small step on a CPU."""
     return _holding(_checked, not enabled)
 
 

@@ -62,7 +62,8 @@ def test_prompts_alone_take_the_shapes_for_the_most_drafts(model_type, tmp_path)
 def test_a_deferred_graph_is_captured_once_and_not_after_a_clear(monkeypatch):
     monkeypatch.setattr(torch, "cuda", cuda := MagicMock())
     graphs, graph, calls = Graphs(), cuda.CUDAGraph(), []
-    graphs.defer(calls.append, [1, 2])
+    graphs.deferred = {1, 2}
+    graphs.capture(calls.append, [1, 2])
     assert calls == []
     for argument in (1, 1, 3):
         graphs.run(calls.append, argument)

@@ -66,41 +66,41 @@ class Graphs:
     """Each is known by a function and its argument. They run in turn, and so share memory."""
 
     def __init__(self) -> None:
+        # These arguments' graphs are captured at first use, which takes as long as a plain call.
+        self.deferred: set[Hashable] = set()
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
-        self._deferred: set[Hashable] = set()
         self._pool: Any = None
         self._stream: torch.cuda.Stream | None = None  # cuBLAS keeps a workspace for each
 
     def capture(self, function: Callable[[Any], None], arguments: Iterable[Hashable]) -> None:
         """Give the largest first, which then sizes the pool."""
-        self._pool = self._pool or torch.cuda.graph_pool_handle()
-        self._stream = self._stream or torch.cuda.Stream()
-        with torch.cuda.stream(self._stream), unchecked():
-            torch.cuda.current_blas_handle()  # Each thread makes its own, which no capture allows.
-            for argument in arguments:
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                try:
-                    function(argument)
-                finally:  # While a stream captures, the device cannot even be waited for.
-                    graph.capture_end()
-                self._graphs[function.__name__, argument] = graph
-
-    def defer(self, function: Callable[[Any], None], arguments: Iterable[Hashable]) -> None:
-        """Each is captured when it first runs, which takes about as long as a plain call."""
-        self._deferred |= {(function.__name__, argument) for argument in arguments}
+        for argument in arguments:
+            if argument not in self.deferred:
+                self._capture(function, argument)
 
     def run(self, function: Callable[[Any], None], argument: Hashable) -> None:
-        """Replays its graph, or calls it if there is none."""
-        key = function.__name__, argument
-        if key not in self._graphs and key in self._deferred:
-            self.capture(function, [argument])
-        if graph := self._graphs.get(key):
+        """Replays its graph, or calls it if it is to have none."""
+        if graph := self._graphs.get((function.__name__, argument)):
             graph.replay()
+        elif argument in self.deferred:
+            self._capture(function, argument).replay()
         else:
             function(argument)
 
     def clear(self) -> None:
         self._graphs.clear()
-        self._deferred.clear()
-        self._pool = None
+        self.deferred, self._pool = set(), None
+
+    def _capture(self, function: Callable[[Any], None], argument: Hashable) -> torch.cuda.CUDAGraph:
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        self._stream = self._stream or torch.cuda.Stream()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream), unchecked():
+            torch.cuda.current_blas_handle()  # Each thread makes its own, which no capture allows.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                function(argument)
+            finally:  # While a stream captures, the device cannot even be waited for.
+                graph.capture_end()
+        self._graphs[function.__name__, argument] = graph
+        return graph

@@ -118,11 +118,11 @@ class ModelRunner:
         limits = self.cache.config.max_num_seqs, self.max_num_tokens, max_padded
         by_count = [graph_shapes(*limits, count) for count in draft_counts]
         shapes = sorted((shape for each in by_count for shape in each), reverse=True)
-        # Planned steps with fewer drafts than the most have half of the shapes, and few are used.
-        rare = {each for each in shapes if each.planned and each.num_drafts < max(draft_counts)}
-        for run in filter(None, (self.adapters and self.adapters.run_adapted, self.run_model)):
-            self.graphs.capture(run, [each for each in shapes if each not in rare])
-            self.graphs.defer(run, rare)
+        # Planned steps with fewer drafts than the most are seldom run, and have many shapes.
+        self.graphs.deferred = {s for s in shapes if s.planned and s.num_drafts < max(draft_counts)}
+        if self.adapters:
+            self.graphs.capture(self.adapters.run_adapted, shapes)
+        self.graphs.capture(self.run_model, shapes)
         self._padding = Padding(by_count, max_padded)
         with self.computing():
             # In a group, one rank could replay a collective that another launches.

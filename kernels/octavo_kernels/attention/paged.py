@@ -147,7 +147,7 @@ class PagedAttention:
         head's slope times the key's distance. A head's sink is one more logit, with no value.
         `sinks` and `slopes` are fp32 [heads]. `kv_scales`, fp32 [2], multiply keys and values.
         """
-        if (is_checked := launching.is_checked()) and batch.plan is not None:
+        if batch.plan is not None:
             check_tensor("batch.plan", batch.plan, (None,), torch.int32, self.device)
         call = Call(
             q, k_pool, v_pool, out, batch.table, batch.lengths, batch.rows, batch.num_queries,
@@ -155,7 +155,7 @@ class PagedAttention:
             self.geometry.head_dim**-0.5 if scale is None else scale,
             window if window < MAX_WINDOW else 0, soft_cap, sinks, slopes, kv_scales,
         )  # fmt: skip
-        if is_checked:
+        if launching.is_checked():
             self._check_tensors(call)
             self._check_batch(batch, len(q))
             _check_options(call)

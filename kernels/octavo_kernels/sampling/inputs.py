@@ -48,9 +48,8 @@ def prepare_inputs(
     """
     (num_tables, height, width), size = block_tables.shape, outline.size(1)
     device = progress.device
-    if launching.is_checked():
-        check_tensor("outline", outline, (NUM_OUTLINE_FIELDS, size), torch.int32, device)
-        check_tensor("out", out, (NUM_INPUT_FIELDS + num_tables, size), torch.int32, device)
+    check_tensor("outline", outline, (NUM_OUTLINE_FIELDS, size), torch.int32, device)
+    check_tensor("out", out, (NUM_INPUT_FIELDS + num_tables, size), torch.int32, device)
     gpu = launching.gpu_of(device)
     if gpu is None:
         tables = block_tables.numpy()
