@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,7 @@ from octavo.engine_args import read_options
 from octavo.errors import StartupError
 from octavo.kv_cache.publisher import Publisher
 from octavo.kv_events_config import KVEventsConfig
-from server.serving import PATIENCE_S, SMALL, Server, is_readable, wait_for
+from server.serving import FAULTS, PATIENCE_S, SMALL, Server, is_readable, wait_for
 from tiny_chat import Reference
 
 ENDLESS = {"max_tokens": 900, "ignore_eos": True}
@@ -38,9 +39,8 @@ def trainers(folder, endpoints):
     events = json.dumps({"enable_kv_cache_events": True, "topic": "kv@a"} | endpoints)
     flags = ["--num-gpu-blocks-override=16", "--max-num-seqs=3", "--kv-offloading-size=0.05"]
     flags += ["--enable-sleep-mode", "--kv-events-config", events, "--served-model-name=m"]
-    with Server(
-        folder, *SMALL, *flags, "--api-key=k", key="k", env={"VLLM_SERVER_DEV_MODE": "1"}
-    ) as running:
+    env = FAULTS | {"VLLM_SERVER_DEV_MODE": "1"}
+    with Server(folder, *SMALL, *flags, "--api-key=k", key="k", env=env) as running:
         yield running.ready()
         assert "Traceback" not in running.log
 
@@ -137,7 +137,15 @@ def test_the_long_form_of_the_host_tiers_size():
         read_options("m", kv_transfer_config=sized | {"kv_connector": "NixlConnector"})
 
 
-def test_a_pause_ends_every_protocols_answers_and_holds_new_requests(trainers):
+@pytest.fixture
+def slow_steps(trainers):
+    """Otherwise a test's first answer could end before its last request arrives."""
+    trainers.engine.send_signal(signal.SIGWINCH)
+    yield
+    trainers.engine.send_signal(signal.SIGWINCH)
+
+
+def test_a_pause_ends_every_protocols_answers_and_holds_new_requests(trainers, slow_steps):
     client = trainers.client
     other = anthropic.Anthropic(base_url=trainers.url[:-3], api_key="k", max_retries=0)
     options = {"model": "m", "extra_body": ENDLESS}

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from functools import wraps
 
 SLOW_S = 4.5  # over twice the `--engine-timeout` of these tests
 spinning, lingering = threading.Event(), threading.Event()
@@ -57,6 +58,15 @@ def lose_the_thread(*_):
     print("lost", file=sys.stderr, flush=True)
 
 
+def crawl(*_):
+    """Each step takes a tenth of a second, until the signal comes again."""
+    from octavo.engine import Engine
+
+    step = Engine.step
+    slowed = wraps(step)(lambda engine: time.sleep(0.1) or step(engine))
+    Engine.step = getattr(step, "__wrapped__", slowed)
+
+
 def wedge(*_):
     """Never returns and keeps the interpreter's lock, as a deadlock in a library would."""
     print("wedged", file=sys.stderr, flush=True)
@@ -77,6 +87,7 @@ if "octavo.process.main" in sys.orig_argv:
     signal.signal(signal.SIGPROF, spin)
     signal.signal(signal.SIGVTALRM, linger)
     signal.signal(signal.SIGUSR2, wedge)
+    signal.signal(signal.SIGWINCH, crawl)
     signal.signal(signal.SIGALRM, lose_the_thread)
 elif "octavo_server" in sys.orig_argv:
     from octavo_server import connection
