@@ -278,7 +278,8 @@ class Weights:
     def _scheme_of(self, name: str) -> Scheme | None:
         if self._is_stored(name):
             return self._stored.by_name[name].scheme
-        return self.quantization and self.quantization.scheme_of(name.removesuffix(".weight"))
+        module = name.removesuffix(".weight")
+        return self.quantization.scheme_of(module) if self.quantization else None
 
     def _is_transposed(self, name: str, in_floats: bool) -> bool:
         return in_floats and not ((scheme := self._scheme_of(name)) and scheme.is_oriented)
