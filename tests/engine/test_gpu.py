@@ -155,7 +155,9 @@ def check_closeness(case, oracles, specs, answers):
         # Any rounding sends a few tokens to other experts, and luck decides whose they are.
         assert ours.median() < 1.25 * theirs.median()
         large = 2 * theirs.quantile(0.9)
-        assert (ours > large).float().mean() < 0.1 and ours.isfinite().all()
+        # In six requests of LFM2, transformers' own share beside ours is from 6 to 11%.
+        most = 0.15 if len(specs) < 10 else 0.1
+        assert (ours > large).float().mean() < most and ours.isfinite().all()
     else:
         assert ours.mean() < 1.25 * theirs.mean()
         assert ours.max() < 2 * theirs.max()
