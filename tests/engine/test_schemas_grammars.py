@@ -216,6 +216,14 @@ def test_references(reference):
     assert Language(root).draw(random.Random(0)) == ("7", None)
 
 
+@pytest.mark.parametrize("pattern", [r"\s*^a", r"(b|)c?(^a|b)", r"(?!b) *^(a*)+^b?$", r"b+^a"])
+def test_a_caret_matches_after_parts_that_are_empty(pattern):
+    texts = ["", "a", "ab", " a", "ba", "ca", "b", "c"]
+    others = Language({"type": "string", "not": {"pattern": pattern}})
+    for text in texts:
+        assert others.accepts(json.dumps(text)) == (re.search(pattern, text) is None), text
+
+
 def test_a_tagged_union_may_hold_itself_before_its_tag():
     def node(tag):
         child = {"anyOf": [{"$ref": "#"}, {"type": "null"}]}

@@ -7,6 +7,7 @@ they are spelled alike, and Lark's `&` and `~` on spellings are the same as on t
 import json
 from collections.abc import Sequence
 from functools import cache
+from itertools import takewhile
 
 from octavo.schemas import patterns
 from octavo.schemas.patterns import OPPOSITE, Node, Reading
@@ -50,19 +51,29 @@ class PatternWriter:
     def _sequence(
         self, nodes: Sequence[Node], rest: str, reading: Reading, at_start: bool
     ) -> str | None:
-        """`nodes` and then `rest`, or None if they cannot match here.
-
-        It is built from the end, because a lookahead is an intersection with all that follows it.
-        """
+        """`nodes` and then `rest`, or None if they cannot match here."""
         num_leading = 0
         while num_leading < len(nodes) and _has_no_width(nodes[num_leading]):
             num_leading += 1
+        whole = self._from_the_end(nodes, rest, reading, num_leading if at_start else -1)
+        optional = list(takewhile(_may_be_empty, nodes[num_leading:]))
+        later = nodes[num_leading + len(optional) :]
+        if not (at_start and optional and any(map(_has_caret, later))):
+            return whole
+        # A `^` also matches after parts that have matched nothing.
+        skipping = self._sequence([*nodes[:num_leading], *later], rest, reading, at_start)
+        return self._either([whole, skipping])
+
+    def _from_the_end(
+        self, nodes: Sequence[Node], rest: str, reading: Reading, last_at_start: int
+    ) -> str | None:
+        """A lookahead is an intersection with all that follows it, so that is written first."""
         plain: list[str] = []
         for index, node in reversed(list(enumerate(nodes))):
             if not _needs_context(node):
                 plain.append(self._regex(node, reading))
                 continue
-            is_first = at_start and index <= num_leading
+            is_first = index <= last_at_start
             joined = self._before(node, self._prefixed(plain, rest), reading, is_first)
             if joined is None:
                 return None
@@ -109,6 +120,25 @@ class PatternWriter:
 
 def _has_no_width(node: Node) -> bool:
     return isinstance(node, patterns.Anchor | patterns.Lookaround)
+
+
+def _may_be_empty(node: Node) -> bool:
+    match node:
+        case patterns.Repeat(inner, least):
+            return not _needs_context(node) and (not least or _may_be_empty(inner))
+        case patterns.Group(alternatives):
+            is_optional = any(all(map(_may_be_empty, each)) for each in alternatives)
+            return is_optional and not _needs_context(node)
+    return False
+
+
+def _has_caret(node: Node) -> bool:
+    match node:
+        case patterns.Group(alternatives):
+            return any(_has_caret(inner) for each in alternatives for inner in each)
+        case patterns.Repeat(inner) | patterns.Lookaround(inner):
+            return _has_caret(inner)
+    return node == patterns.Anchor("^")
 
 
 def _needs_context(node: Node) -> bool:
