@@ -3,12 +3,10 @@
 import ctypes
 import signal
 import sys
-import threading
 import time
 from functools import wraps
 
 SLOW_S = 4.5  # over twice the `--engine-timeout` of these tests
-spinning, lingering = threading.Event(), threading.Event()
 
 
 def take_a_moment():
@@ -30,24 +28,21 @@ def dawdle(*_):
     take_long()
 
 
-def spin(*_):
-    """Keeps a core busy, as the wait for a hung GPU does, until the signal comes again."""
-    if spinning.is_set():
-        spinning.clear()
-        return
-    spinning.set()
-    while spinning.is_set():
-        pass
+def hold_with(work):
+    """A handler that repeats `work` until its signal comes again."""
+    is_held = False
+
+    def toggle(*_):
+        nonlocal is_held
+        is_held = not is_held
+        while is_held:
+            work()
+
+    return toggle
 
 
-def linger(*_):
-    """Holds the engine until the signal comes again. The watchdog would kill one that was idle."""
-    if lingering.is_set():
-        lingering.clear()
-        return
-    lingering.set()
-    while lingering.is_set():
-        take_a_moment()
+spin = hold_with(lambda: None)  # keeps a core busy, as the wait for a hung GPU does
+linger = hold_with(take_a_moment)  # The watchdog would kill an engine that was idle.
 
 
 def lose_the_thread(*_):
