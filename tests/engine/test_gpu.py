@@ -156,7 +156,7 @@ def check_closeness(case, oracles, specs, answers):
         assert ours.median() < 1.25 * theirs.median()
         large = 2 * theirs.quantile(0.9)
         # In six requests of LFM2, 6 to 11% of transformers' errors are as large beside ours.
-        most = 0.15 if len(specs) < 10 else 0.1
+        most = 0.15 if case.model_type == "lfm2_moe" and len(specs) < 10 else 0.1
         assert (ours > large).float().mean() < most and ours.isfinite().all()
     else:
         assert ours.mean() < 1.25 * theirs.mean()
