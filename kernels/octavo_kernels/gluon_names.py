@@ -16,11 +16,13 @@ NEEDED = {
         BlockedLayout DistributedLinearLayout DotOperandLayout NVMMADistributedLayout
         NVMMASharedLayout SliceLayout SwizzledSharedLayout abs allocate_shared_memory arange
         associative_scan barrier|thread_barrier bfloat16 cdiv constexpr convert_layout dtype exp
-        exp2 float16 float32 float8e4nv full gather inline_asm_elementwise int32 int64 join load
-        log2 max maximum minimum num_programs num_warps pointer_type program_id rsqrt static_range
-        store sum tensor to_tensor tuple uint16 uint32 warp_specialize where zeros
+        exp2 float16 float32 float8e4nv full gather inline_asm_elementwise int16 int32 int64
+        join load log2 max maximum minimum num_programs num_warps pointer_type program_id rsqrt
+        static_range store sum tensor to_tensor tuple uint16 uint32 warp_specialize where zeros
+        zeros_like
     """,
     f"{_GLUON}.nvidia.hopper": "TensorDescriptor",
+    f"{_GLUON}.language.nvidia.ampere": "mma_v2",
     _HOPPER: "fence_async_shared warpgroup_mma warpgroup_mma_init warpgroup_mma_wait",
     f"{_HOPPER}:async_copy": "async_load|async_copy_global_to_shared mbarrier_arrive",
     f"{_HOPPER}:mbarrier": "MBarrierLayout arrive expect init wait",

@@ -18,6 +18,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from octavo_kernels.fp8 import FP8
 
 # Triton 3.6 has only the longer names.
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 copy_to_shared = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 copy_rows_to_shared = (
     getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared

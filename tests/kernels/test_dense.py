@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from compiling import HOPPER, SHARED_KIB, compile_for
 from dense_references import (
     ACTIVATIONS,
     FORMATS,
@@ -189,6 +190,44 @@ def test_quantized_weights(format, rows, fusion, dtype):
 @pytest.mark.parametrize(("fusion", "shape"), [("gated", (4224, 2816)), ("output", (4096, 14336))])
 def test_quantized_weights_at_real_widths(fusion, shape, format, rows):
     check_linear(rows, *shape, torch.bfloat16, format, **FUSIONS[fusion])
+
+
+NIBBLES = {name: format for name, format in FORMATS.items() if format.codes_per_byte == 2} | {
+    "awq": Format("int4", 128, "float16", has_zeros=True),
+    "int4-256": Format("int4", 256),
+}
+# Rows that end inside a group, a span and a pass, and matrices with several tiles for a program.
+ONE_TOKEN_SHAPES = {
+    "plain": (16, 32),
+    "layer-norm": (20000, 1056),
+    "qkv": (7168, 5120),
+    "output": (8192, 8160),
+    "limited": (9008, 2880),
+    "biased-gated": (4112, 18944),
+    "logits": (1200, 28672),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fusion", ONE_TOKEN_SHAPES)
+@pytest.mark.parametrize("name", NIBBLES)
+def test_one_token_with_4_bit_weights(name, fusion):
+    dtype = torch.float16 if name == "awq" else torch.bfloat16
+    check_linear(1, *ONE_TOKEN_SHAPES[fusion], dtype, NIBBLES[name], **FUSIONS[fusion])
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(("name", "fusion"), list(zip(NIBBLES, ONE_TOKEN_SHAPES, strict=True)))
+def test_one_token_with_4_bit_weights_is_one_kernel_on_hopper(name, fusion, monkeypatch):
+    compiled = compile_for(HOPPER, monkeypatch)
+    (out_width, in_width), options = ONE_TOKEN_SHAPES[fusion], FUSIONS[fusion]
+    x = torch.empty(1, in_width, dtype=torch.bfloat16, device="meta")
+    format = replace(NIBBLES[name], interleaved=True)
+    weight = Quantized.empty(format, (out_width, in_width), x.device)
+    gating = {key: options[key] for key in options.keys() & {"activation", "gated"}}
+    linear(x, weight, norm=Norm(x[0], 1e-5), **gating)
+    assert [kernel.name for kernel in compiled] == ["_nibble_gemv_kernel"]
+    assert compiled[0].metadata.shared <= SHARED_KIB[90] << 10
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "int4-zeros"])

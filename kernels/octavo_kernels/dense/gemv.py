@@ -38,7 +38,11 @@ class LowRank(NamedTuple):
 
 
 def suits(x: Tensor, weight: Matrix) -> bool:
-    if len(x) != 1 or launching.is_batch_invariant() or is_interleaved(weight):
+    return suits_token(x) and not is_interleaved(weight)
+
+
+def suits_token(x: Tensor) -> bool:
+    if len(x) != 1 or launching.is_batch_invariant():
         return False
     return x.size(1) * x.element_size() <= MAX_ROW_BYTES
 

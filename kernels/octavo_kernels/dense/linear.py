@@ -74,8 +74,14 @@ def linear(
     if gemv.suits(x, weight):
         gemv.project(x, weight, norm, epilogue, out := output(), gpu)
         return out
+    on_hopper = suits_hopper(x, weight, gated, gpu)
+    if on_hopper and gemv.suits_token(x):  # Its weights are interleaved.
+        from octavo_kernels.dense.hopper import nibble_gemv
+
+        nibble_gemv.project(x, weight, norm, epilogue, out := output(), gpu)
+        return out
     for_cublas = weight if isinstance(weight, Tensor) and not is_invariant else None
-    if suits_hopper(x, weight, gated, gpu):
+    if on_hopper:
         from octavo_kernels.dense.hopper import projection
 
         operands = operands_of(weight)

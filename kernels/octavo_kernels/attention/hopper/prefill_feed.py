@@ -13,10 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from octavo_kernels.attention.hopper.pages import SLOTS, locate
 from octavo_kernels.attention.hopper.prefill_tiling import find_item, step_starts
 from octavo_kernels.attention.prefill import load_tile
-from octavo_kernels.tma import claim, copy_to_shared, give_back, new_ring, take
-
-# Triton 3.6 has only the longer name.
-sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+from octavo_kernels.tma import claim, copy_to_shared, give_back, new_ring, sync_warps, take
 
 
 @gluon.jit

@@ -62,7 +62,10 @@ def _apply(OPERATION: gl.constexpr, values: gl.tensor, terms: gl.tensor) -> gl.t
 def widened(
     words: gl.tensor, scales: gl.tensor, zeros: gl.tensor, like: gl.tensor, FORMAT: gl.constexpr
 ) -> gl.tensor:
-    """The weights of `words` [rows, depth / 4], as `like` [rows, groups, members] is."""
+    """The weights of `words` [rows, depth / 4], as `like` [rows, groups, members] is.
+
+    If `scales` is None, the caller applies them.
+    """
     DTYPE: gl.constexpr = like.dtype
     BASE: gl.constexpr = _integer_base(DTYPE)
     ROWS: gl.constexpr = words.shape[0]
@@ -77,7 +80,7 @@ def widened(
         else:
             origins = gl.full(like.shape, BASE | 8, gl.uint16, like.type.layout)
         values = _apply("sub", values, origins.to(DTYPE, bitcast=True))
-    if FORMAT.group_size:
+    if FORMAT.group_size and scales is not None:
         values = _apply("mul", values, _factors(scales, DTYPE, FORMAT)[:, :, None])
     return values
 

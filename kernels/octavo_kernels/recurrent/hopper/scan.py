@@ -18,7 +18,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from octavo_kernels.attention.hopper.prefill_feed import sync_warps
 from octavo_kernels.language import let_next_kernel_start, wait_for_previous_kernel
 from octavo_kernels.recurrent.batch import (
     ANY_LENGTH,
@@ -34,6 +33,7 @@ from octavo_kernels.tma import (
     copy_to_shared,
     give_back,
     new_ring,
+    sync_warps,
     take,
     tensor_descriptor,
 )
