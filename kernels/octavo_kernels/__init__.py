@@ -55,6 +55,7 @@ from octavo_kernels.compressed.attention import MAX_VALUE_DIM as MAX_VALUE_DIM
 from octavo_kernels.compressed.indexer import MAX_INDEXER_SIZE as MAX_INDEXER_SIZE
 from octavo_kernels.compressed.rounding import INDEXER_WIDTHS as INDEXER_WIDTHS
 from octavo_kernels.compressed.streams import MAX_STREAMS as MAX_STREAMS
+from octavo_kernels.dense.branches import add_branches as add_branches
 from octavo_kernels.dense.cpu import Prepacked as Prepacked
 from octavo_kernels.dense.cpu import prepack_weight as prepack_weight
 from octavo_kernels.dense.formats import FP8_BLOCK as FP8_BLOCK

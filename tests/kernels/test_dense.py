@@ -20,6 +20,7 @@ from octavo_kernels import (
     Norm,
     Quantized,
     activate,
+    add_branches,
     add_normalized,
     allocate_weight,
     batch_invariant,
@@ -78,6 +79,20 @@ def test_add_normalized_with_a_float32_weight(scaled):
     expected = (residual + reference_norm(x, norm)) * (scale if scaled else 1)
     assert add_normalized(x, norm, residual, scale) is residual
     assert_near(residual, expected, HALF)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("width", "scaled"), [(70, False), (2816, True)])
+def test_add_branches(width, scaled, dtype):
+    a, b = randn(5, width + 8, dtype=dtype, scale=30.0)[:, :width], randn(5, width, dtype=dtype)
+    first, second, last = (Norm(randn(width, dtype=dtype), eps) for eps in (100.0, 0.5, 1e-2))
+    residual, scale = randn(5, width, dtype=dtype), randn(1, dtype=dtype) if scaled else None
+    total = reference_norm(a, first) + reference_norm(b, second)
+    expected = (residual + reference_norm(total, last)) * (scale if scaled else 1)
+    assert add_branches((a, first), (b, second), last, residual, scale) is residual
+    assert_near(residual, expected, dtype)
+    with pytest.raises(ValueError, match="must be an RMS norm"):
+        add_branches((a, first), (b, make_norm("layer", width, dtype)), last, residual)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

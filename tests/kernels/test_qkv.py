@@ -50,14 +50,14 @@ def assert_stored(pool, slots, expected, dtype, scale):
     assert raw.min() == 255
 
 
-def check(dtype, sizes, *, extras=False, adjacent=False, fp8=False, num_pages=4):
+def check(dtype, sizes, *, extras=False, adjacent=False, fp8=False, num_pages=4, shared=False):
     heads, kv_heads, key_dim, value_dim, rotated = sizes
     pools = [
         nan_pool(num_pages, kv_heads, width, FP8 if fp8 else dtype) if kv_heads else None
         for width in (key_dim, value_dim)
     ]
     shapes = [(heads, key_dim), (kv_heads, key_dim), (kv_heads, value_dim)]
-    widths = [count * width for count, width in shapes]
+    widths = [count * width for count, width in shapes[: 2 if shared else 3]]
     qkv, slots = randn(5, sum(widths), dtype=dtype), ints([num_pages * 16 - 1, 0, -1, 17, 18])
     (angles, turns), untouched = random_angles(rotated), qkv.clone()
     bias = randn(sum(widths), dtype=dtype) if extras else None
@@ -67,10 +67,11 @@ def check(dtype, sizes, *, extras=False, adjacent=False, fp8=False, num_pages=4)
     actual_q = rotate_and_store(
         qkv, *pools, slots, ints(POSITIONS), angles if rotated else None,
         adjacent=adjacent, bias=bias, q_norm=norms[0], k_norm=norms[1], v_norm=norms[2],
-        kv_scales=torch.tensor(SCALES, device=DEVICE), head_dim=key_dim,
+        kv_scales=torch.tensor(SCALES, device=DEVICE), head_dim=key_dim, keys_are_values=shared,
     )  # fmt: skip
 
     parts = (qkv.double() + (bias if extras else 0)).split(widths, 1)
+    parts = [*parts, parts[1]] if shared else parts
     parts = [part.view(5, *shape) for part, shape in zip(parts, shapes, strict=True)]
     q, k, v = (reference_norm(x, n) if n else x for x, n in zip(parts, norms, strict=True))
     if rotated:
@@ -98,6 +99,7 @@ def test_matches_reference(sizes, extras, dtype):
         ((3, 1, 20, 20, 6), {"adjacent": True}),
         ((4, 4, 64, 64, 0), {"extras": True}),
         ((3, 1, 512, 512, 512), {"extras": True}),
+        ((16, 2, 512, 512, 128), {"extras": True, "shared": True}),
         ((5, 0, 32, 32, 32), {"extras": True}),
         ((5, 0, 32, 32, 0), {}),
         ((4, 2, 128, 128, 128), {"fp8": True}),

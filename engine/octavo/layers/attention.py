@@ -26,6 +26,7 @@ class AttentionOptions:
     k_norm: Norm | None = None
     v_norm: Norm | None = None
     kv_scales: Tensor | None = None  # [2], which only an FP8 cache uses
+    keys_are_values: bool = False  # The projection then gives [q | k].
 
 
 class Attention:
@@ -85,6 +86,7 @@ class Attention:
             v_norm=options.v_norm,
             kv_scales=options.kv_scales,
             head_dim=self._head_dim,
+            keys_are_values=options.keys_are_values,
         )
 
 

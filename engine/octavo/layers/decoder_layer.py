@@ -76,7 +76,10 @@ class SandwichLayer:
 
     def __call__(self, hidden: Tensor, batch: Batch, scale: Tensor | None = None) -> None:
         """`scale` [1] multiplies the hidden states at the end."""
-        before, after = self.attention_norms
-        add_normalized(self.attention(hidden, batch, norm=before), after, hidden)
+        self.attend(hidden, batch)
         before, after = self.mlp_norms
         add_normalized(self.mlp(hidden, norm=before), after, hidden, scale)
+
+    def attend(self, hidden: Tensor, batch: Batch) -> None:
+        before, after = self.attention_norms
+        add_normalized(self.attention(hidden, batch, norm=before), after, hidden)

@@ -27,7 +27,7 @@ from octavo.loading.config import Config, Count, Fields, Rope, Size
 from octavo.loading.weights import Weights
 from octavo.models.base import CausalModel
 from octavo.models.gemma import Gemma, GemmaModel, ropes_by_layer_type
-from octavo_kernels import Norm, Routing, add_normalized, normalize
+from octavo_kernels import Norm, Routing, add_branches, add_normalized, normalize
 
 
 class HeadSizes(Struct, forbid_unknown_fields=True):
@@ -121,16 +121,14 @@ class Gemma4(Gemma, kw_only=True):
         for layer, attention in enumerate(self.attentions(weights, cache)):
             name = f"model.layers.{layer}"
             mlp = self.feed_forward(weights, f"{name}.mlp", layer)
-            if expert_sizes := self.expert_sizes:
-                mlp = self.beside_experts(weights, name, mlp, expert_sizes)
+            plain, sizes = self.decoder_layer(weights, name, attention, mlp), self.expert_sizes
+            sandwich = self.with_experts(weights, name, plain, sizes) if sizes else plain
             gate = None
             if own_width:
-                sizes = self.hidden_size, own_width
-                gate = InputGate(weights, name, *sizes, self.hidden_activation, eps)
+                widths = self.hidden_size, own_width
+                gate = InputGate(weights, name, *widths, self.hidden_activation, eps)
             scale = weights.declare(f"{name}.layer_scalar", 1)
-            layers.append(
-                Gemma4Layer(self.decoder_layer(weights, name, attention, mlp), gate, scale)
-            )
+            layers.append(Gemma4Layer(sandwich, gate, scale))
         final_norm, cap = self.norm(weights, "model.norm"), self.final_logit_softcapping
         rows = self.vocab_size_per_layer_input
         inputs = LayerInputs(weights, self, rows, own_width, eps) if own_width else None
@@ -155,7 +153,7 @@ class Gemma4(Gemma, kw_only=True):
             widths = {f"{name}.q_proj": heads * head_dim}
             q_norm = self.norm(weights, f"{name}.q_norm", head_dim)
             options = AttentionOptions(window=self.window(layer), scale=1.0, q_norm=q_norm)
-            keys_are_values, shares_kv_with = False, None
+            shares_kv_with = None
             if layer >= self.first_sharing_layer:
                 weights.skip(f"{name}.k_", f"{name}.v_")  # Checkpoints hold these unused.
                 shares_kv_with = latest[slides]
@@ -168,16 +166,14 @@ class Gemma4(Gemma, kw_only=True):
                     k_norm=self.norm(weights, f"{name}.k_norm", head_dim),
                     v_norm=Norm(weights.empty(head_dim).fill_(1), self.rms_norm_eps),
                     kv_scales=weights.kv_scales(name),
+                    keys_are_values=keys_are_values,
                 )
             rotary = rotaries[slides, head_dim]
             attend = Attention(cache, heads, kv_heads, head_dim, rotary, options, shares_kv_with)
             latest[slides] = attend
             qkv = Linear.stacked(weights, width, widths, bias)
             out = Linear.named(weights, f"{name}.o_proj", heads * head_dim, width, bias)
-            if keys_are_values:
-                attentions.append(KeysAsValues(qkv, attend, out, kv_heads.held * head_dim))
-            else:
-                attentions.append(SelfAttention(qkv, attend, out))
+            attentions.append(SelfAttention(qkv, attend, out))
         return attentions
 
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
@@ -185,9 +181,9 @@ class Gemma4(Gemma, kw_only=True):
         inner = self.intermediate_size * (2 if doubled else 1)
         return MLP.gated(weights, name, self.hidden_size, inner, self.hidden_activation)
 
-    def beside_experts(
-        self, weights: Weights, name: str, mlp: FeedForward, sizes: ExpertSizes
-    ) -> FeedForward:
+    def with_experts(
+        self, weights: Weights, name: str, plain: SandwichLayer, sizes: ExpertSizes
+    ) -> "LayerWithExperts":
         count, top_k, width, _ = sizes
         activation = activation_named(self.hidden_activation)
         gain = weights.declare(
@@ -199,8 +195,8 @@ class Gemma4(Gemma, kw_only=True):
             Routing(top_k, expert_scales=scales),
             Experts.named(weights, f"{name}.experts", sizes, activation),
         )
-        return MLPBesideMoE(
-            mlp,
+        return LayerWithExperts(
+            plain,
             self.norm(weights, f"{name}.post_feedforward_layernorm_1"),
             Norm(gain, self.rms_norm_eps),
             self.norm(weights, f"{name}.pre_feedforward_layernorm_2"),
@@ -221,35 +217,24 @@ class Gemma4Unified(Gemma4, kw_only=True):
 
 
 @dataclass
-class KeysAsValues(SelfAttention):
-    """The projection gives [q | k], and the keys, before their norm and RoPE, are the values."""
+class LayerWithExperts:
+    """A `SandwichLayer` with experts beside its MLP. Each of the two has a norm after it."""
 
-    key_width: int
-
-    def __call__(
-        self, x: Tensor, batch: Batch, *, norm: Norm, residual: Tensor | None = None
-    ) -> Tensor:
-        qk = self.qkv(x, norm=norm)
-        qkv = torch.cat([qk, qk[:, -self.key_width :]], 1)
-        return self.out(self.attend(qkv, batch), residual=residual)
-
-
-@dataclass
-class MLPBesideMoE:
-    mlp: FeedForward
+    plain: SandwichLayer
     after_mlp: Norm
     before_router: Norm
     before_experts: Norm
     moe: MoE
     after_experts: Norm
 
-    def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, hidden: Tensor, batch: Batch, scale: Tensor | None = None) -> None:
+        self.plain.attend(hidden, batch)
+        before, after = self.plain.mlp_norms
         # In this order, the small kernels run while a projection after them fetches its weights.
-        chosen = self.moe.choose(x, self.before_router)
-        dense = self.mlp(x, norm=norm)
-        routed = self.moe.experts(x, *chosen, norm=self.before_experts)
-        out = add_normalized(routed, self.after_experts, normalize(dense, self.after_mlp))
-        return out if residual is None else residual.add_(out)
+        chosen = self.moe.choose(hidden, self.before_router)
+        dense = self.plain.mlp(hidden, norm=before)
+        routed = self.moe.experts(hidden, *chosen, norm=self.before_experts)
+        add_branches((dense, self.after_mlp), (routed, self.after_experts), after, hidden, scale)
 
 
 class LayerInputs:
@@ -289,7 +274,7 @@ class InputGate:
 
 @dataclass
 class Gemma4Layer:
-    sandwich: SandwichLayer
+    sandwich: SandwichLayer | LayerWithExperts
     input_gate: InputGate | None
     scale: Tensor
 

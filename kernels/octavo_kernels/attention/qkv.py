@@ -45,6 +45,7 @@ def rotate_and_store(
     v_norm: Norm | None = None,
     kv_scales: Tensor | None = None,
     head_dim: int | None = None,
+    keys_are_values: bool = False,
 ) -> Tensor:
     """Add the bias, split, norm each head, apply RoPE, store K and V, and return Q.
 
@@ -52,6 +53,7 @@ def rotate_and_store(
     [pages, page_size, KV heads, width]. Token t goes to `slots[t]`, which is page times page_size
     plus offset, or nowhere if that is -1. Without pools, `qkv` holds Q alone, in heads of
     `head_dim`. FP8 pools get K and V divided by `kv_scales`, fp32 [2]; other pools ignore it.
+    If `keys_are_values`, `qkv` is [tokens, Q | K], and V is K before its norm and RoPE.
 
     `angles` is fp32 [positions, R], cosines then sines, or None for no RoPE. It rotates channel i
     with i + R/2, or 2i with 2i + 1 if `adjacent`, and leaves channels from R on alone. The norms
@@ -75,7 +77,11 @@ def rotate_and_store(
         slots, kv_scales, k_strides, v_strides = None, None, (), ()
     else:
         raise ValueError("give k_pool, v_pool and slots, or else no pool and a positive head_dim")
-    heads, leftover = divmod(width - kv_heads * (key_dim + value_dim), key_dim)
+    if keys_are_values and value_dim != key_dim:
+        raise ValueError(f"keys_are_values needs pools of one width, not {key_dim} and {value_dim}")
+    v_start = width - kv_heads * value_dim
+    qk_end = width if keys_are_values else v_start
+    heads, leftover = divmod(qk_end - kv_heads * key_dim, key_dim)
     if heads < 1 or leftover:
         raise ValueError(f"qkv is {width} wide, which is not whole heads of these sizes")
     if is_checked:
@@ -91,7 +97,7 @@ def rotate_and_store(
     gpu = launching.gpu_of(device)
     if gpu is None:
         qkv = qkv if bias is None else qkv + bias
-        qk, v = qkv.split_with_sizes([(heads + kv_heads) * key_dim, kv_heads * value_dim], 1)
+        qk, v = qkv.narrow(1, 0, qk_end), qkv.narrow(1, v_start, width - v_start)
         qk = qk.view(num_tokens, heads + kv_heads, key_dim)
         if q_norm or k_norm:
             q, k = qk.split_with_sizes([heads, kv_heads], 1)
@@ -113,7 +119,7 @@ def rotate_and_store(
     launching.launch(
         _rotate_and_store_kernel, gpu, (num_tokens * programs,),
         qkv, qkv.stride(0), bias, *norms, positions, angles, slots, kv_scales, q, k_pool, v_pool,
-        K_STRIDES=k_strides, V_STRIDES=v_strides, PAGE_SIZE=page_size,
+        K_STRIDES=k_strides, V_STRIDES=v_strides, PAGE_SIZE=page_size, V_START=v_start,
         HEADS=heads, KV_HEADS=kv_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim,
         ROTATED=0 if angles is None else angles.size(1), ADJACENT=adjacent, BLOCK=block,
         num_warps=2,
@@ -166,8 +172,7 @@ def _places(slots: bytes, page_size: int) -> tuple[np.ndarray | slice, tuple[np.
 def _check_norm(name: str, norm: Norm | None, width: int, qkv: Tensor) -> None:
     if norm is not None:
         norm.check(name, width, qkv)
-        if norm.centered or norm.bias is not None:
-            raise ValueError(f"{name} must be an RMS norm without bias")
+        norm.check_plain(name)
 
 
 def _normed_twin(x: Tensor, norm: Norm | None) -> Tensor:
@@ -218,6 +223,7 @@ def _rotate_and_store_kernel(
     positions: tl.tensor, angles: tl.tensor, slots: tl.tensor, kv_scales: tl.tensor,
     q: tl.tensor, k_pool: tl.tensor, v_pool: tl.tensor,
     K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    V_START: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     ROTATED: tl.constexpr, ADJACENT: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -257,8 +263,7 @@ def _rotate_and_store_kernel(
         else:
             heads = (block - Q_BLOCKS - KV_BLOCKS) * BLOCK + lanes
             target = v_pool + page * V_STRIDES[0] + offset * V_STRIDES[1] + heads * V_STRIDES[2]
-            columns = (HEADS + KV_HEADS) * KEY_DIM + heads * VALUE_DIM
             _move_heads(
-                source, bias, columns, heads < stored_heads, v_gain, v_eps,
+                source, bias, V_START + heads * VALUE_DIM, heads < stored_heads, v_gain, v_eps,
                 cos, sin, v_factor, target, VALUE_DIM, 0, False,
             )  # fmt: skip

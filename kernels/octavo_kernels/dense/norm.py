@@ -33,13 +33,17 @@ class Norm(NamedTuple):
         if self.bias is not None:
             check_tensor(f"{name}.bias", self.bias, (width,), dtype, like.device)
 
+    def check_plain(self, name: str) -> None:
+        if self.centered or self.bias is not None:
+            raise ValueError(f"{name} must be an RMS norm without bias")
+
 
 def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     """Return the norm of each row of `x` [tokens, width].
 
     With `residual`, add `x` into it in place and return the norm of that sum.
     """
-    _check(x, norm, residual)
+    check_norm_inputs(x, norm, residual)
     gpu = launching.gpu_of(x.device)
     if gpu is None or not len(x):
         return normalize_twin(x, norm, residual)
@@ -49,9 +53,7 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
 
 def add_normalized(x: Tensor, norm: Norm, residual: Tensor, scale: Tensor | None = None) -> Tensor:
     """Make `residual` `(residual + norm(x)) * scale` in place, and return it. `scale` is [1]."""
-    _check(x, norm, residual)
-    if scale is not None:
-        check_tensor("scale", scale, (1,), x.dtype, x.device)
+    check_norm_inputs(x, norm, residual, scale)
     gpu = launching.gpu_of(x.device)
     if gpu is None or not len(x):
         residual.add_(normalize_twin(x, norm))
@@ -60,11 +62,15 @@ def add_normalized(x: Tensor, norm: Norm, residual: Tensor, scale: Tensor | None
     return residual
 
 
-def _check(x: Tensor, norm: Norm, residual: Tensor | None) -> None:
+def check_norm_inputs(
+    x: Tensor, norm: Norm, residual: Tensor | None, scale: Tensor | None = None
+) -> None:
     check_activations("x", x)
     norm.check("norm", x.size(1), x)
     if residual is not None:
         check_tensor("residual", residual, x.shape, x.dtype, x.device)
+    if scale is not None:
+        check_tensor("scale", scale, (1,), x.dtype, x.device)
 
 
 def _launch(
