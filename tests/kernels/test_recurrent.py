@@ -363,8 +363,9 @@ def test_compiles_within_shared_memory(gpu, monkeypatch):
     batch, states = batch_and_pool([2], REAL[1:], torch.float32)
     qkv, gates, gated_norm = delta_inputs([2], REAL, torch.bfloat16)
     with overlapped_launches():
-        short_convolution(qkv, qkv.new_empty(4, 8192), qkv.new_empty(2, 3, 8192), batch)
+        for each in (batch, batch._replace(decode_only=True)):
+            short_convolution(qkv, qkv.new_empty(4, 8192), qkv.new_empty(2, 3, 8192), each)
         gated_delta_rule(qkv, gates, states, batch, gated_norm=gated_norm)
         sigmoid_gate(qkv, qkv)
-    assert len(compiled) == 7
+    assert len(compiled) == 8
     assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_KIB[gpu.architecture] << 10

@@ -40,7 +40,6 @@ from octavo_kernels.recurrent.heads import (
 )
 
 _ANY_LENGTH = tl.constexpr(ANY_LENGTH)
-_MAX_REGISTERS = 168  # leaves room for three programs of four warps on an SM
 
 
 class _Tile(NamedTuple):
@@ -91,7 +90,7 @@ def advance_by_chunks(
         from octavo_kernels.recurrent.hopper.scan import describe_inputs, hopper_delta_scan_kernel
 
         launching.launch(
-            hopper_delta_prepare_kernel, gpu, chunk_grid, *preparing, maxnreg=_MAX_REGISTERS
+            hopper_delta_prepare_kernel, gpu, chunk_grid, *preparing, **launching.loads_together()
         )
         copied = describe_inputs(qkv, matrices, factors, heads)
         launching.launch(hopper_delta_scan_kernel, gpu, grid, *copied, factors, *scanning)

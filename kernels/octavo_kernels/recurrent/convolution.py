@@ -1,7 +1,8 @@
 """The short causal convolution before a recurrent layer, with its SiLU.
 
 One kernel convolves the packed tokens as if they were one sequence. A second redoes the first few
-tokens of each sequence from its history, and then replaces that. Decoding needs only the second.
+tokens of each sequence from its history, and then replaces that. Decoding needs only the second,
+or without drafts a third, which takes one token.
 """
 
 from __future__ import annotations
@@ -14,10 +15,16 @@ from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
 from octavo_kernels.dense.activation import activated
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
-from octavo_kernels.recurrent.batch import BATCH_ARGUMENTS, StateBatch, count_of
+from octavo_kernels.recurrent.batch import (
+    BATCH_ARGUMENTS,
+    StateBatch,
+    count_of,
+    source_and_target,
+    stepped_tokens,
+)
 from octavo_kernels.type_checks import checks_classes
 
-_BULK_TOKENS, _BULK_CHANNELS, _EDGE_CELLS = 8, 1024, 2048
+_BULK_TOKENS, _CHANNELS, _EDGE_CELLS = 8, 1024, 2048
 
 
 @checks_classes
@@ -33,13 +40,20 @@ def short_convolution(x: Tensor, weight: Tensor, histories: Tensor, batch: State
     gpu = launching.gpu_of(x.device)
     if gpu is None or not num_tokens or not len(batch.sources):
         return convolution_twin(x, weight, histories, batch)
-    out = x.new_empty(x.shape)
+    out, blocks = x.new_empty(x.shape), launching.ceil_div(width, _CHANNELS)
+    if batch.decode_only and not batch.drafts:
+        launching.launch(
+            _convolve_token_kernel, gpu, (len(batch.sources), blocks),
+            x, x.stride(0), weight, histories, histories.stride(0), out, *batch[:3],
+            WIDTH=width, TAPS=taps, BLOCK=_CHANNELS, **launching.loads_together(),
+        )  # fmt: skip
+        return out
     if not batch.decode_only:
         tiles = launching.ceil_div(num_tokens, _BULK_TOKENS)
         launching.launch(
-            _convolve_bulk_kernel, gpu, (tiles * launching.ceil_div(width, _BULK_CHANNELS),),
+            _convolve_bulk_kernel, gpu, (tiles * blocks,),
             x, x.stride(0), weight, out, num_tokens,
-            WIDTH=width, TAPS=taps, TOKENS=_BULK_TOKENS, BLOCK=_BULK_CHANNELS,
+            WIDTH=width, TAPS=taps, TOKENS=_BULK_TOKENS, BLOCK=_CHANNELS,
         )  # fmt: skip
     rows = launching.power_of_two(taps - 1 + room)
     channels = max(_EDGE_CELLS // rows, 64)
@@ -120,6 +134,39 @@ def _convolve_bulk_kernel(
             total += inputs[offset + tap] * weights[tap]
         place, is_token = out + (first + offset) * WIDTH + channels, first + offset < num_tokens
         tl.store(place, activated(total, "silu"), channels < tl.where(is_token, WIDTH, 0))
+
+
+@triton.jit(do_not_specialize=BATCH_ARGUMENTS)
+def _convolve_token_kernel(
+    x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor,
+    histories: tl.tensor, state_stride: tl.tensor, out: tl.tensor,
+    starts: tl.tensor, sources: tl.tensor, targets: tl.tensor,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """The edges kernel's sums, in the same order. With few registers, a batch runs at once."""
+    let_next_kernel_start(PDL)
+    sequence = tl.program_id(0)
+    start, length = stepped_tokens(starts, sequence, 1)
+    source, target = source_and_target(sources, targets, None, sequence)
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    factors, inputs = (), ()  # type: tl.tuple, tl.tuple
+    for tap in tl.static_range(TAPS):
+        factors += (tl.load(weight + tap * WIDTH + channels, channels < WIDTH, 0.0),)
+    wait_for_previous_kernel(PDL)
+
+    live = channels < tl.where(length > 0, WIDTH, 0)
+    has_past = channels < tl.where(source < 0, 0, WIDTH)
+    past = histories + source * state_stride + channels
+    for tap in tl.static_range(TAPS - 1):
+        inputs += (tl.load(past + tap * WIDTH, live & has_past, 0.0),)
+    inputs += (tl.load(x + start * x_stride + channels, live, 0.0),)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for tap in tl.static_range(TAPS):
+        total += inputs[tap].to(tl.float32) * factors[tap]
+    tl.store(out + start * WIDTH + channels, activated(total, "silu"), live)
+    tl.debug_barrier()  # the target may be the source, which other threads may read
+    for tap in tl.static_range(TAPS - 1):
+        tl.store(histories + target * state_stride + tap * WIDTH + channels, inputs[tap + 1], live)
 
 
 @triton.jit(do_not_specialize=BATCH_ARGUMENTS)

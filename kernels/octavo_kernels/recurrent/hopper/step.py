@@ -134,7 +134,8 @@ def hopper_delta_step_kernel(
         start, length = stepped_tokens(starts, sequence, longest)
         source, target = source_and_target(sources, targets, None, sequence)
         accepted, num_drafts = count_of(accepted_counts, sequence), count_of(draft_counts, sequence)
-        if length + accepted > 0:
+        # The second part always holds. It makes those two loads early, with no trips of their own.
+        if (length + accepted > 0) & ((target >= 0) | (source != target)):
             tokens, replays = (), ()  # type: gl.tuple, gl.tuple
             for each in gl.static_range(1 + ROOM):
                 row = qkv + (start + each) * qkv_stride
