@@ -21,6 +21,7 @@ from octavo_kernels.dense.codes import (
     unpack,
 )
 from octavo_kernels.dense.epilogue import Epilogue, finished, load_row_terms, weight_rows
+from octavo_kernels.dense.formats import Format
 from octavo_kernels.dense.norm import Norm, standardized
 from octavo_kernels.dense.quantized import Matrix, is_interleaved
 from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
@@ -69,8 +70,7 @@ def project(
     elif format is not None and depth <= 2048:
         num_rows, num_warps = _rows_in(16 << 10, depth, 8), 4
     else:
-        has_groups = scaling.groups is not None
-        num_rows, num_warps = _choose_tile(out_width, x.size(1), x.itemsize, has_groups)
+        num_rows, num_warps = _choose_tile(out_width, x.size(1), x.itemsize, format)
     gain, eps, shift, centered = norm or (None, 0.0, None, False)
     launching.launch(
         _gemv_kernel, gpu, (launching.ceil_div(out_width, num_rows), len(out)),
@@ -87,7 +87,7 @@ def depth_for(in_width: int) -> int:
 
 
 def _choose_tile(
-    out_width: int, in_width: int, item_bytes: int, has_groups: bool
+    out_width: int, in_width: int, item_bytes: int, format: Format | None
 ) -> tuple[int, int]:
     """Weight rows and warps for a program, from timing decoder layers 1,024 to 12,288 wide.
 
@@ -99,8 +99,14 @@ def _choose_tile(
         return _rows_in(8 << 10, row_bytes, 4), 2
     if row_bytes > 32 << 10:
         return 2, 16 if in_width * item_bytes > 48 << 10 else 8
+    if format is None and row_bytes == 8 << 10:  # Models 2,304 to 3,584 wide gain up to 3%.
+        if in_width < out_width and in_width < depth_for(in_width):
+            return 4, 4
+        if 2048 < out_width < in_width:
+            return 8, 4
     if out_width > in_width:
         num_rows = _rows_in(64 << 10, row_bytes, 4)
+        has_groups = format is not None and format.group_size > 0
         warp_bytes = 8 << 10 if has_groups else 16 << 10  # groups' scales need registers too
         return num_rows, num_rows * row_bytes // warp_bytes
     return max(min((64 << 10) // row_bytes, launching.power_of_two(out_width // 256)), 2), 8

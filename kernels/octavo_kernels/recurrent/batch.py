@@ -10,7 +10,7 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.checks import check_starts, check_tensor
-from octavo_kernels.language import tl, triton
+from octavo_kernels.language import prefetch, tl, triton
 
 # For `do_not_specialize`: these vary from step to step, in value or in alignment.
 BATCH_ARGUMENTS = [
@@ -139,6 +139,23 @@ def range_of_sequences(
         first = tl.minimum(first, tl.min(tl.where(wanted, sequences, num_sequences)))
         end = tl.maximum(end, tl.max(tl.where(wanted, sequences + 1, 0)))
     return first, end
+
+
+@triton.jit
+def prefetch_state(
+    lanes: tl.tensor, states: tl.tensor, state_stride: tl.tensor, sources: tl.tensor,
+    sequence: tl.tensor, end: tl.tensor, size: tl.tensor,
+) -> None:  # fmt: skip
+    """Have L2 fetch `size` values of a sequence's state, unless the sequence is past the `end`.
+
+    `lanes` is an `arange` from 0, and each warp's worth of it asks for one piece.
+    """
+    source = tl.load(sources + sequence, sequence < end, -1).to(tl.int64)
+    piece = size // (lanes.shape[0] // 32)
+    prefetch(
+        states + source * state_stride + lanes // 32 * piece,
+        tl.where((source >= 0) & (lanes % 32 == 0), piece, 0),
+    )
 
 
 @triton.jit

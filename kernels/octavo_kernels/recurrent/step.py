@@ -6,17 +6,12 @@ from torch import Tensor
 
 from octavo_kernels import launching
 from octavo_kernels.dense.norm import Norm
-from octavo_kernels.language import (
-    let_next_kernel_start,
-    prefetch,
-    tl,
-    triton,
-    wait_for_previous_kernel,
-)
+from octavo_kernels.language import let_next_kernel_start, tl, triton, wait_for_previous_kernel
 from octavo_kernels.recurrent.batch import (
     BATCH_ARGUMENTS,
     StateBatch,
     count_of,
+    prefetch_state,
     range_of_sequences,
     sequences_at_once,
     source_and_target,
@@ -88,21 +83,6 @@ def advance_by_tokens(
 def _suits_hopper(heads: Heads, room: int, longest: int, gpu: launching.Gpu) -> bool:
     fits = heads.KEY_DIM == heads.VALUE_DIM == 128 and longest <= 1 + room <= 8
     return gpu.runs_hopper_kernels and fits
-
-
-@triton.jit
-def _warm_l2(
-    states: tl.tensor, state_stride: tl.tensor, sources: tl.tensor,
-    sequence: tl.tensor, end: tl.tensor, HEADS: Heads,
-) -> None:  # fmt: skip
-    """Ask for a head's state, one piece for each warp, unless `sequence` is past the `end`."""
-    source = tl.load(sources + sequence, sequence < end, -1).to(tl.int64)
-    pieces = tl.arange(0, 256)
-    PIECE: tl.constexpr = HEADS.KEY_DIM * HEADS.VALUE_DIM // 8
-    prefetch(
-        states + source * state_stride + pieces // 32 * PIECE,
-        tl.where((source >= 0) & (pieces % 32 == 0), PIECE, 0),
-    )
 
 
 @triton.jit
@@ -184,7 +164,8 @@ def _delta_step_kernel(
     lanes = tl.arange(0, 1024)
     first, last = range_of_sequences(lanes, starts, accepted_counts, num_sequences, 1, longest)
     if PREFETCH:
-        _warm_l2(states, state_stride, sources, first + tl.program_id(1), last, HEADS)
+        own_first, size = first + tl.program_id(1), HEADS.KEY_DIM * HEADS.VALUE_DIM
+        prefetch_state(tl.arange(0, 256), states, state_stride, sources, own_first, last, size)
     wait_for_previous_kernel(PDL)
 
     for sequence in range(first + tl.program_id(1), last, tl.num_programs(1)):

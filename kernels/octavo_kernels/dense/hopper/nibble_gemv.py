@@ -27,6 +27,7 @@ from octavo_kernels.tma import sync_warps
 
 _SPAN, _PIECE = gl.constexpr(1024), gl.constexpr(128)
 _LINE = gl.constexpr(64)  # the token's values in one row of shared memory
+_LONG_TOKEN = 4096
 
 
 class Plan(NamedTuple):
@@ -62,7 +63,8 @@ def project(
         rows, rows // (1 + epilogue.gated), width, launching.ceil_div(x.size(1), width),
     )  # fmt: skip
     num_tiles, at_once = len(codes) // rows, gpu.num_sms * (2048 // (registers * num_warps))
-    rounds = launching.ceil_div(num_tiles, at_once)
+    # A long token costs enough to read that programs take several tiles, in equal rounds.
+    rounds = launching.ceil_div(num_tiles, at_once) if x.size(1) > _LONG_TOKEN else 1
     gain, eps, shift, centered = norm or (None, 0.0, None, False)
     launching.launch(
         _nibble_gemv_kernel, gpu, (launching.ceil_div(num_tiles, rounds),),
@@ -82,7 +84,7 @@ def _choose_tile(out_width: int, in_width: int) -> tuple[int, int, int, int]:
         return (2, 2, 2, 168) if spans <= 20 else (2, 2, 4, 128)
     if spans <= 2:
         return 4, 4, 1, 96
-    if spans <= 5 and out_width > in_width:
+    if spans <= 4 and out_width > in_width:
         return 4, 4, 1, 168
     return 2, 8, 1, 96 if spans <= 4 else 128
 
@@ -202,7 +204,6 @@ def _nibble_gemv_kernel(
     ACTIVATION: gl.constexpr, GATED: gl.constexpr, LIMIT: gl.constexpr, ACCUMULATE: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes tiles in turn, so that it reads and norms the token only once."""
     let_next_kernel_start(PDL)
     WARPS: gl.constexpr = gl.num_warps()
     FLAT: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [1, WARPS], [1, 0])

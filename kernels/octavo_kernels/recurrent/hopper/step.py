@@ -13,6 +13,7 @@ from octavo_kernels.language import let_next_kernel_start, wait_for_previous_ker
 from octavo_kernels.recurrent.batch import (
     BATCH_ARGUMENTS,
     count_of,
+    prefetch_state,
     range_of_sequences,
     source_and_target,
     stepped_tokens,
@@ -128,9 +129,11 @@ def hopper_delta_step_kernel(
     if HAS_PROMPTS:
         lanes = gl.arange(0, 1024, FLAT)
         first, last = range_of_sequences(lanes, starts, accepted_counts, num_sequences, 1, longest)
+    own_first, threads = first + gl.program_id(1), gl.arange(0, 32 * WARPS, FLAT)
+    prefetch_state(threads, states, state_stride, sources, own_first, last, _DIM * _DIM)
     wait_for_previous_kernel(PDL)
 
-    for sequence in range(first + gl.program_id(1), last, gl.num_programs(1)):
+    for sequence in range(own_first, last, gl.num_programs(1)):
         start, length = stepped_tokens(starts, sequence, longest)
         source, target = source_and_target(sources, targets, None, sequence)
         accepted, num_drafts = count_of(accepted_counts, sequence), count_of(draft_counts, sequence)
