@@ -72,6 +72,11 @@ def row_class(num_tokens: int) -> int:
     return next((count for count in _ROW_CLASSES if num_tokens <= count), _MANY_ROWS)
 
 
+def gemv_beats_matmul(shape: tuple[int, ...]) -> bool:
+    """For one token and interleaved weights. A decoder layer 8,192 wide is 3% slower by GEMV."""
+    return min(shape) < 8192
+
+
 def beats_cublas(num_tokens: int, tile: Tile, shape: tuple[int, ...], gated: bool) -> bool:
     """Measured on an H100. Our kernel saves a launch and a pass, but is slower on long sums."""
     out_width, in_width = shape

@@ -15,6 +15,7 @@ from octavo_kernels.dense.fp8_inputs import prepare_inputs, wants_fp8_inputs
 from octavo_kernels.dense.hopper_tiles import (
     beats_cublas,
     choose_tile,
+    gemv_beats_matmul,
     operands_of,
     row_class,
     suits_hopper,
@@ -75,8 +76,8 @@ def linear(
         gemv.project(x, weight, norm, epilogue, out := output(), gpu)
         return out
     on_hopper = suits_hopper(x, weight, gated, gpu)
-    if on_hopper and gemv.suits_token(x):  # Its weights are interleaved.
-        from octavo_kernels.dense.hopper import nibble_gemv
+    if on_hopper and gemv.suits_token(x) and gemv_beats_matmul(weight.shape):
+        from octavo_kernels.dense.hopper import nibble_gemv  # `gemv` took all other weights.
 
         nibble_gemv.project(x, weight, norm, epilogue, out := output(), gpu)
         return out
