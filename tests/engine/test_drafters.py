@@ -27,7 +27,8 @@ DRAFTERS = [
     *(f"mtp-{name}" for name in HEADS),
     *(f"eagle3-{name}" for name in tiny_drafters.EAGLES),
     *(f"dflash-{name}" for name in tiny_drafters.DFLASHES),
-    *("assistant-plain", "assistant-clustered", "draft_model-gpt2", "draft_model-gemma2"),
+    *(f"assistant-{name}" for name in ("plain", "clustered", "experts")),
+    *("draft_model-gpt2", "draft_model-gemma2"),
 ]
 
 
@@ -44,7 +45,8 @@ def save_pair(name, folder):
     if method == "mtp":
         return target, {}, tiny_drafters.add_mtp_head(kind, save_tiny_model(kind, target))
     if method == "assistant":
-        save_tiny_model("gemma4_text", target)
+        experts = {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
+        save_tiny_model("gemma4_text", target, enable_moe_block=kind == "experts", **experts)
         oracle = tiny_drafters.save_assistant(target, drafter, kind == "clustered")
     elif method == "draft_model":
         save_tiny_model("qwen3_5_text", target)

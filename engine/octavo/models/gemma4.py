@@ -183,7 +183,7 @@ class Gemma4(Gemma, kw_only=True):
 
     def with_experts(
         self, weights: Weights, name: str, plain: SandwichLayer, sizes: ExpertSizes
-    ) -> "LayerWithExperts":
+    ) -> SandwichLayer:
         count, top_k, width, _ = sizes
         activation = activation_named(self.hidden_activation)
         gain = weights.declare(
@@ -196,12 +196,12 @@ class Gemma4(Gemma, kw_only=True):
             Experts.named(weights, f"{name}.experts", sizes, activation),
         )
         return LayerWithExperts(
-            plain,
-            self.norm(weights, f"{name}.post_feedforward_layernorm_1"),
-            Norm(gain, self.rms_norm_eps),
-            self.norm(weights, f"{name}.pre_feedforward_layernorm_2"),
-            moe,
-            self.norm(weights, f"{name}.post_feedforward_layernorm_2"),
+            **vars(plain),
+            after_mlp=self.norm(weights, f"{name}.post_feedforward_layernorm_1"),
+            before_router=Norm(gain, self.rms_norm_eps),
+            before_experts=self.norm(weights, f"{name}.pre_feedforward_layernorm_2"),
+            moe=moe,
+            after_experts=self.norm(weights, f"{name}.post_feedforward_layernorm_2"),
         )
 
 
@@ -217,10 +217,9 @@ class Gemma4Unified(Gemma4, kw_only=True):
 
 
 @dataclass
-class LayerWithExperts:
-    """A `SandwichLayer` with experts beside its MLP. Each of the two has a norm after it."""
+class LayerWithExperts(SandwichLayer):
+    """It has experts beside its MLP, and each of the two has a norm after it."""
 
-    plain: SandwichLayer
     after_mlp: Norm
     before_router: Norm
     before_experts: Norm
@@ -228,11 +227,11 @@ class LayerWithExperts:
     after_experts: Norm
 
     def __call__(self, hidden: Tensor, batch: Batch, scale: Tensor | None = None) -> None:
-        self.plain.attend(hidden, batch)
-        before, after = self.plain.mlp_norms
+        self.attend(hidden, batch)
+        before, after = self.mlp_norms
         # In this order, the small kernels run while a projection after them fetches its weights.
         chosen = self.moe.choose(hidden, self.before_router)
-        dense = self.plain.mlp(hidden, norm=before)
+        dense = self.mlp(hidden, norm=before)
         routed = self.moe.experts(hidden, *chosen, norm=self.before_experts)
         add_branches((dense, self.after_mlp), (routed, self.after_experts), after, hidden, scale)
 
@@ -274,7 +273,7 @@ class InputGate:
 
 @dataclass
 class Gemma4Layer:
-    sandwich: SandwichLayer | LayerWithExperts
+    sandwich: SandwichLayer
     input_gate: InputGate | None
     scale: Tensor
 

@@ -59,9 +59,7 @@ def advance_by_tokens(
     if aligned and _suits_hopper(heads, room, longest, gpu):
         from octavo_kernels.recurrent.hopper.step import hopper_delta_step_kernel
 
-        if (
-            batch.decode_only
-        ):  # Few of its sequences are empty, and short programs keep memory busy.
+        if batch.decode_only:  # Few of these are empty, and short programs keep memory busy.
             grid = heads.VALUE_HEADS, len(batch.sources)
         launching.launch(
             hopper_delta_step_kernel, gpu, grid, *arguments,
