@@ -2,9 +2,12 @@
 
 import asyncio
 import random
+import time
+from types import SimpleNamespace
 
 import pytest
 
+from octavo_server.cluster import link as link_module
 from octavo_server.cluster import outboxes
 from octavo_server.cluster.client_answer import ClientAnswer
 from octavo_server.cluster.link import HttpRequest, Link, ReplicaLost
@@ -128,6 +131,28 @@ def test_only_a_request_that_a_lost_replica_never_had_may_be_sent_again(failure)
 
     replica = Replica()
     assert asyncio.run(run()) == [False, failure is ConnectionError]
+
+
+def test_requests_last_as_long_as_their_ingress_is_heard(monkeypatch):
+    async def run():
+        asking = asyncio.ensure_future(ask(Link(replica.submit, replica.answers), "a…"))
+        await until(lambda: replica.running)
+        for _ in range(3):
+            clock.now += outboxes.SILENT_S * 0.9
+            replica.submitted.clear()
+            await until(lambda: replica.submitted)
+        assert replica.running
+        monkeypatch.setattr(replica.outboxes, "submit", lambda *_: None)
+        clock.now += outboxes.SILENT_S
+        with pytest.raises(ReplicaLost):
+            await asking
+        await until(lambda: not replica.running)
+        assert not replica.outboxes._by_link
+
+    replica, clock = Replica(), SimpleNamespace(now=time.monotonic(), monotonic=lambda: clock.now)
+    monkeypatch.setattr(outboxes, "time", clock)
+    monkeypatch.setattr(link_module, "HEARTBEAT_S", 0.001)
+    asyncio.run(run())
 
 
 @pytest.mark.parametrize(

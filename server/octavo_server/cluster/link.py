@@ -5,6 +5,7 @@ requests that arrived during its last call, and one stream brings back all their
 """
 
 import asyncio
+import contextlib
 import contextvars
 import itertools
 import time
@@ -16,6 +17,9 @@ from typing import Any
 from starlette.types import Message, Send
 
 from octavo.logs import logger
+
+# Ray does not cancel a dead ingress's calls, so a replica must hear from a live one this often.
+HEARTBEAT_S = 5
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,10 @@ class Link:
 
     async def _keep_sending(self) -> None:
         delay_s = 0.0
-        while await self._has_unsent.wait():
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_S):
+                    await self._has_unsent.wait()
             self._has_unsent.clear()
             requests, self._unsent = self._unsent, {}
             sent_at = time.monotonic()

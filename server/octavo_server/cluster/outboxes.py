@@ -1,6 +1,7 @@
 """The replica's end of its links: runs their requests through the app, and gathers the answers."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from octavo_server.cluster.link import HttpRequest, Parts, Submission
 # Serve stops a replica once it has no call of Serve's own, so a stream must not outlast its work
 # by much.
 IDLE_S = 1
+SILENT_S = 60  # An ingress that submits nothing for this long, not even a heartbeat, is dead.
 
 
 @dataclass
@@ -22,6 +24,7 @@ class _Outbox:
     running: dict[int, asyncio.Task[None]] = field(default_factory=dict)
     parts: Parts = field(default_factory=list)
     has_parts: asyncio.Event = field(default_factory=asyncio.Event)
+    heard_at: float = field(default_factory=time.monotonic)
 
     def put(self, number: int, messages: list[Message] | None) -> None:
         self.parts.append((number, messages))
@@ -42,6 +45,8 @@ class Outboxes:
         return sum(len(outbox.running) for outbox in self._by_link.values())
 
     def submit(self, link: str, requests: Submission) -> None:
+        if link in self._by_link:
+            self._by_link[link].heard_at = time.monotonic()
         for number, request in requests.items():
             if request:
                 outbox = self._by_link[link]
@@ -52,10 +57,10 @@ class Outboxes:
                 self._by_link[link].running[number].cancel()
 
     async def answers(self, link: str) -> AsyncGenerator[Parts, None]:
-        """Ends once the link is idle. Cancelling it aborts the link's jobs."""
+        """Ends once the link is idle. Its jobs are aborted if this is cancelled or fails."""
         outbox = self._by_link[link]
         try:
-            while True:
+            while time.monotonic() < outbox.heard_at + SILENT_S:
                 try:
                     await asyncio.wait_for(outbox.has_parts.wait(), IDLE_S)
                 except TimeoutError:
@@ -65,6 +70,7 @@ class Outboxes:
                     outbox.has_parts.clear()
                     parts, outbox.parts = outbox.parts, []
                     yield parts
+            raise TimeoutError("The ingress is silent, so its requests are dropped.")
         finally:
             del self._by_link[link]
             for task in outbox.running.values():
