@@ -104,6 +104,14 @@ def test_bounds_are_exact(kind):
             assert list(filter(Language(schema).accepts, points)) == expected, schema
 
 
+@pytest.mark.parametrize("kind", ["integer", "number"])
+def test_bounds_past_the_largest_float(kind):
+    huge = 10**400
+    assert Language({"type": kind, "exclusiveMinimum": -huge, "exclusiveMaximum": huge}).allows(-4)
+    with pytest.raises(SchemaError, match="no value satisfies"):
+        Language({"type": kind, "exclusiveMinimum": huge})
+
+
 @pytest.mark.parametrize("high", [0.25, 1, 1.5, 100])
 def test_multiples_between_exclusive_bounds(high):
     schema = {"type": "number", "multipleOf": 0.05, "exclusiveMinimum": 0, "exclusiveMaximum": high}
@@ -150,6 +158,8 @@ def test_patterns_are_exact():
         (r"^\012[\101-\103]$", "\nB", "\n1"),
         (r"^[]a]+[\s\S]$", "]a\u00a0", "b "),
         (r"^(a|b)\1$", "bb", "ab"),
+        (r"(?i)^(a|b)\1$", "bB", "aB"),
+        (r"^(a|b\n)(?i:\1)$", "b\nB\n", "AA"),
         (r"\bcat\b", "a cat.", "concat"),
         (r"(?<!a)b", "cb", "ab"),
         (r"^((?!ab).)*$", "ba", "cab"),

@@ -72,6 +72,7 @@ class Anchor:
 class Backreference:
     number: int
     group: Group
+    ignores_case: bool = False
 
 
 Node = Characters | Group | Repeat | Lookaround | Anchor | Backreference
@@ -98,8 +99,8 @@ def python_source(node: Node) -> str:
             return f"(?{operator}{python_source(group)})"
         case Anchor(symbol):
             return {"^": r"\A", "$": r"\Z"}.get(symbol, rf"(?a:\{symbol})")
-        case Backreference(number):
-            return rf"\g<{number}>"
+        case Backreference(number, ignores_case=ignores_case):
+            return rf"(?i:\g<{number}>)" if ignores_case else rf"\g<{number}>"
 
 
 def quantifier(least: int, most: int | None) -> str:
@@ -172,7 +173,7 @@ class _Parser:
     def _reference(self, name: str) -> Backreference:
         if name not in self._references:
             raise self._error(f"no group {name} comes before its reference")
-        return self._references[name]
+        return replace(self._references[name], ignores_case="i" in self._flags)
 
     def _group(self) -> Node:
         outer_flags = self._flags

@@ -6,7 +6,7 @@ they are spelled alike, and Lark's `&` and `~` on spellings are the same as on t
 
 import json
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import takewhile
 
 from octavo.schemas import patterns
@@ -105,17 +105,19 @@ class PatternWriter:
                 return name(f"{rest} & ~{ahead}") if ahead else rest
         raise AssertionError(node)
 
-    def _regex(self, node: Node, reading: Reading) -> str:
+    def _regex(self, node: Node, reading: Reading, ignores_case: bool = False) -> str:
+        write = partial(self._regex, reading=reading, ignores_case=ignores_case)
         match node:
             case patterns.Characters():
-                return _spelled(node.source(reading), node.ignores_case)
+                return _spelled(node.source(reading), node.ignores_case or ignores_case)
             case patterns.Group(alternatives):
-                options = ("".join(self._regex(n, reading) for n in each) for each in alternatives)
-                return f"(?:{'|'.join(options)})"
+                return f"(?:{'|'.join(''.join(map(write, each)) for each in alternatives)})"
             case patterns.Repeat(inner, least, most):
-                return f"(?:{self._regex(inner, reading)}){patterns.quantifier(least, most)}"
+                return f"(?:{write(inner)}){patterns.quantifier(least, most)}"
         self.is_exact = False
-        return self._regex(node.group, reading) if isinstance(node, patterns.Backreference) else ""
+        if isinstance(node, patterns.Backreference):
+            return write(node.group, ignores_case=node.ignores_case or ignores_case)
+        return ""
 
 
 def _has_no_width(node: Node) -> bool:
