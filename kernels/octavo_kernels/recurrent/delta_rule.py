@@ -109,8 +109,7 @@ def _check(
     if gated_norm:
         norm, gate = gated_norm
         norm.check("gated_norm", value_dim, qkv)
-        if norm.centered or norm.bias is not None:
-            raise ValueError("gated_norm must be an RMS norm without bias")
+        norm.check_plain("gated_norm")
         shape = num_tokens, value_heads * value_dim
         check_tensor("gated_norm's gate", gate, shape, dtype, device, strided_dims=1)
     return Heads.of(key_heads, value_heads, key_dim, value_dim)

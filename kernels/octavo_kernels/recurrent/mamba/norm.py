@@ -20,8 +20,7 @@ def gated_group_norm(x: Tensor, gate: Tensor, norm: Norm, groups: int) -> Tensor
     num_tokens, width = x.shape
     check_tensor("gate", gate, x.shape, x.dtype, x.device, strided_dims=1)
     norm.check("norm", width, x)
-    if norm.centered or norm.bias is not None:
-        raise ValueError("norm must be an RMS norm without bias")
+    norm.check_plain("norm")
     if groups < 1 or width % groups:
         raise ValueError(f"groups must divide the {width} channels, not be {groups}")
     gpu, size = launching.gpu_of(x.device), width // groups
