@@ -108,6 +108,8 @@ def test_bounds_are_exact(kind):
 def test_bounds_past_the_largest_float(kind):
     huge = 10**400
     assert Language({"type": kind, "exclusiveMinimum": -huge, "exclusiveMaximum": huge}).allows(-4)
+    assert not Language({"type": kind, "maximum": huge}).accepts(str(huge + 1))
+    assert not Language({"type": kind, "exclusiveMaximum": huge}).accepts(str(huge))
     with pytest.raises(SchemaError, match="no value satisfies"):
         Language({"type": kind, "exclusiveMinimum": huge})
 

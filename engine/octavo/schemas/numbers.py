@@ -94,9 +94,9 @@ class Numbers:
 
 
 def _inclusive(lower_bound: float, is_exclusive: bool, is_whole: bool) -> float:
-    if abs(lower_bound) > sys.float_info.max:  # No answer is that large.
-        return math.inf if lower_bound > 0 else -math.inf
-    if is_whole:
+    if abs(lower_bound) == math.inf:
+        return lower_bound
+    if is_whole or abs(lower_bound) > sys.float_info.max:  # Such a bound has no next float.
         return math.floor(lower_bound) + 1 if is_exclusive else math.ceil(lower_bound)
     # A client reads a float, and would round anything nearer to the bound itself.
     return math.nextafter(lower_bound, math.inf) if is_exclusive else lower_bound
