@@ -136,10 +136,14 @@ class Device:
 
     def move_state(self, each, before, after):
         moves = self.scheduled.state_moves
-        source, target = moves[each.req_index]
-        assert sum(target in move for move in moves.values()) == 1  # they all run at once
-        assert (() if source < 0 else self.states[source]) == before
-        self.states[target] = after
+        source, target, defers, pending = moves[each.req_index]
+        assert sum(target in move.indexes for move in moves.values()) == 1  # they all run at once
+        state, records = ((), ()) if source < 0 else self.states[source]
+        assert state + records[:pending] == before
+        if defers:
+            assert source == target and len(after) == len(before) + 1
+            assert pending < self.layout.max_deferred
+        self.states[target] = (state, after[len(state) :]) if defers else (after, ())
 
 
 class RandomDrafts(DraftPolicy):
@@ -167,8 +171,9 @@ def start(
     host_blocks=0,
 ):
     layout = CacheLayout(
-        BLOCK_SIZE, windows, max_num_tokens, longrope_threshold, max_drafts, max_drafts
-    )
+        BLOCK_SIZE, windows, max_num_tokens, longrope_threshold,
+        max_drafts, lookahead=max_drafts, max_deferred=0 if max_drafts else 3,
+    )  # fmt: skip
     if host_blocks and caching:
         sizes = host_blocks, num_states and max(host_blocks // 4, 1)
         host = HostTier(sizes, [UNIT_BYTES] * 2, lambda: device.arrived_bytes)

@@ -34,7 +34,7 @@ from octavo_kernels.lora.shrink import lora_shrink
 from octavo_kernels.lora.weights import LoraWeights
 from octavo_kernels.positions.frequencies import Frequencies, alibi_slopes
 from octavo_kernels.positions.rope import RaggedPositions, apply_rope
-from octavo_kernels.recurrent.batch import Drafts, StateBatch
+from octavo_kernels.recurrent.batch import DeferredWrites, Drafts, StateBatch
 from octavo_kernels.recurrent.convolution import short_convolution
 from octavo_kernels.recurrent.delta_rule import draft_updates_shape, gated_delta_rule
 from octavo_kernels.recurrent.fused_convolution import biased_convolution, gated_convolution
@@ -85,6 +85,7 @@ from octavo_kernels.sampling.settings import StepTokens as StepTokens
 __all__ = [
     "NO_ADAPTER",
     "Chunk",
+    "DeferredWrites",
     "DeltaGates",
     "Drafts",
     "Format",

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from driving import run, start_engine
 from octavo.errors import StartupError
+from octavo.kv_cache.storage import CacheConfig
 from octavo.loading.checkpoint import Checkpoint
 from octavo.messages import EngineRequest, Sampling
 from octavo.models import read_family
@@ -87,10 +88,13 @@ def test_fp8_with_the_small_projections_left_alone(tmp_path):
     assert_like(model, spec, run(start_engine(tmp_path), [spec])[0])
 
 
-def test_a_second_turn_resumes_from_saved_state(tmp_path):
+@pytest.mark.parametrize("max_deferred", [0, 3], ids=["as on a CPU", "as on a GPU"])
+def test_a_second_turn_resumes_from_saved_state(max_deferred, tmp_path, monkeypatch):
+    monkeypatch.setattr(CacheConfig, "max_deferred", max_deferred)
     model, engine = save_as_published("qwen3_5", tmp_path), start_engine(tmp_path)
     first = request(words(300), max_tokens=30)
-    chat = first.prompt + run(engine, [first])[0].tokens
+    assert_like(model, first, answer := run(engine, [first])[0])
+    chat = first.prompt + answer.tokens
     # Some templates repeat the answer as it was made, and some change how it begins.
     for history, num_cached in ((chat, 320), (first.prompt[:-3], 256)):
         second = request(history + words(20))

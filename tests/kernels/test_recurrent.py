@@ -1,6 +1,6 @@
 """The short convolution and the gated delta rule against float64, one token at a time."""
 
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 
 import pytest
 import torch
@@ -20,6 +20,7 @@ from kernel_checks import (
     reference_norm,
 )
 from octavo_kernels import (
+    DeferredWrites,
     DeltaGates,
     Drafts,
     Norm,
@@ -322,6 +323,76 @@ def test_any_drafts(steps):
     check_drafts(SMALL, torch.float32, steps)
 
 
+def check_deferred_writes(sizes, dtype, steps, room=3, exact=False):
+    """Each step has each sequence's tokens, or DEFER. It must give what plain steps give."""
+    count, shape = len(steps[0]), draft_updates_shape(room, *sizes[1:])
+    states, records = randn(2 * count, *sizes[1:]), randn(2 * count, *shape).fill_(torch.nan)
+    plain, sources, pending = states[:count].clone(), list(range(count)), [0] * count
+
+    def compare(actual, expected):
+        assert_near(actual, expected.double(), dtype)
+        assert not exact or torch.equal(actual, expected)
+
+    for step in [*steps, [1] * count]:
+        defers = [each == DEFER and n < room for each, n in zip(step, pending, strict=True)]
+        lengths = [abs(each) for each in step]
+        # Every other sequence moves to a new index when it is written, as if to be saved.
+        targets = [
+            (i + count) % (2 * count) if step[i % count] > 0 and i % 2 else i for i in sources
+        ]
+        qkv, gates, gated_norm = delta_inputs(lengths, sizes, dtype)
+        starts, in_place, before = (
+            ints([0, *accumulate(lengths)]),
+            ints(range(count)),
+            states.clone(),
+        )
+        batch = StateBatch(starts, ints(sources), ints(targets), max(lengths) <= 1)
+        deferred = DeferredWrites(ints(defers), ints(pending))
+        with overlapped_launches():
+            actual = gated_delta_rule(
+                qkv, gates, states, batch,
+                gated_norm=gated_norm, draft_updates=records, deferred=deferred,
+            )  # fmt: skip
+        batch = batch._replace(sources=in_place, targets=in_place)
+        expected = gated_delta_rule(qkv, gates, plain, batch, gated_norm=gated_norm)
+        compare(actual[:-PADDING], expected[:-PADDING])
+        unwritten = list(compress(sources, defers))
+        assert torch.equal(states[unwritten], before[unwritten])
+        sources, pending = targets, [(n + 1) * d for n, d in zip(pending, defers, strict=True)]
+    compare(states[sources], plain)
+
+
+DEFER = -1
+# Records fill their room, and are followed by a written token, by a prompt and by no token.
+DEFERRING_STEPS = [
+    [DEFER, DEFER, DEFER, DEFER],
+    [DEFER, DEFER, 0, 1],
+    [DEFER, 19, DEFER, DEFER],
+    [DEFER, DEFER, 2, DEFER],
+]
+
+
+@each_kernel
+def test_deferred_writes(sizes):
+    check_deferred_writes(sizes, torch.float32 if sizes == SMALL else HALF, DEFERRING_STEPS)
+
+
+@pytest.mark.gpu
+def test_batch_invariant_bits_do_not_depend_on_deferred_writes():
+    with batch_invariant():
+        check_deferred_writes(REAL, HALF, DEFERRING_STEPS, exact=True)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="too slow")
+@settings(max_examples=20)
+@given(
+    st.lists(st.tuples(*[st.just(DEFER) | st.integers(0, 5)] * 3).filter(any), min_size=1),
+    st.integers(1, 4),
+)
+def test_any_deferred_writes(steps, room):
+    check_deferred_writes(SMALL, torch.float32, steps, room)
+
+
 @pytest.mark.gpu
 def test_slots_past_int32():
     check_convolution([1, 9], 8192, 4, torch.bfloat16, gap=2**30)
@@ -349,6 +420,9 @@ def test_refusals_name_the_argument():
         "batch.starts": lambda: gated_delta_rule(
             qkv, gates, states, batch._replace(starts=ints([0]))
         ),
+        "deferred": lambda: gated_delta_rule(
+            qkv, gates, states, batch, deferred=DeferredWrites(ints([0]), ints([0]))
+        ),
         "histories": lambda: short_convolution(qkv, randn(4, 64), randn(2, 4, 64), batch),
         "gate": lambda: sigmoid_gate(qkv, gate),
     }.items():
@@ -366,6 +440,11 @@ def test_compiles_within_shared_memory(gpu, monkeypatch):
         for each in (batch, batch._replace(decode_only=True)):
             short_convolution(qkv, qkv.new_empty(4, 8192), qkv.new_empty(2, 3, 8192), each)
         gated_delta_rule(qkv, gates, states, batch, gated_norm=gated_norm)
+        gated_delta_rule(
+            qkv, gates, states, batch._replace(decode_only=True), gated_norm=gated_norm,
+            draft_updates=states.new_empty(2, *draft_updates_shape(3, *REAL[1:])),
+            deferred=DeferredWrites(ints([0]), ints([0])),
+        )  # fmt: skip
         sigmoid_gate(qkv, qkv)
-    assert len(compiled) == 8
+    assert len(compiled) == 9
     assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_KIB[gpu.architecture] << 10

@@ -23,6 +23,12 @@ class StateMove(NamedTuple):
 
     source: int
     target: int
+    defers: bool = False  # see `octavo_kernels.DeferredWrites` for these two
+    pending: int = 0
+
+    @property
+    def indexes(self) -> tuple[int, int]:
+        return self.source, self.target
 
 
 class Copy(NamedTuple):
@@ -59,6 +65,7 @@ class CacheLayout:
     longrope_threshold: int = 0
     max_drafts: int = 0  # that a request verifies in one step
     lookahead: int = 0  # slots after a request's computed tokens, which its drafter writes
+    max_deferred: int = 0  # steps in a row that may leave a request's state unwritten
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)

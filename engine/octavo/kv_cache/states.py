@@ -2,6 +2,9 @@
 
 Saving copies nothing. A step that starts on a block boundary writes its state to a new index, and
 leaves the old one in the cache. Chunks are cut so that steps start where a hit is likely.
+
+Decoding may write a state only every few tokens. The end of a block is always one of those, so a
+saved state has no pending records.
 """
 
 from dataclasses import dataclass
@@ -20,6 +23,7 @@ class _Holding:
     target: int
     cuts: list[int]  # the positions at which a chunk should end, ascending
     latest_in_answer: bytes | None = None  # only the last state saved in an answer is kept
+    pending: int = 0  # tokens since the state was last written
 
 
 class RecurrentStates:
@@ -28,6 +32,8 @@ class RecurrentStates:
         self._size, self._prefix_caching = layout.block_size, prefix_caching
         # With drafts the host cannot tell which step of an answer starts on a boundary.
         self._saves_in_answers = not layout.max_drafts
+        self._write_period = 1 + layout.max_deferred
+        assert self._size % self._write_period == 0
         self._held: dict[Request, _Holding] = {}
         # The step being scheduled reads these, so they are released only after it.
         self._read_now: list[int] = []
@@ -71,7 +77,9 @@ class RecurrentStates:
                 self._save(request, held, start)
             if end % self._size == 0 and end < request.num_tokens:
                 self._coming.add(self._hash(request, end // self._size))
-        move = StateMove(held.source, held.target)
+        defers = held.source == held.target and end == start + 1 and end % self._write_period > 0
+        move = StateMove(held.source, held.target, defers, held.pending)
+        held.pending = held.pending + 1 if defers else 0
         if held.source not in (held.target, NO_STATE):
             self._read_now.append(held.source)
         held.source = held.target

@@ -19,6 +19,7 @@ from octavo_kernels import PagedAttention, PagedGeometry
 
 # A geometry, and whether its layers can read a shared prefix once for many queries.
 AttentionKind = tuple[PagedGeometry, bool]
+_MAX_DEFERRED = 3  # Seven were 1% quicker, and would take 7% more memory for each state.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,14 @@ class CacheConfig:
     @property
     def max_blocks(self) -> int:
         return -(-self.max_length // self.block_size)
+
+    @property
+    def max_deferred(self) -> int:
+        """Steps in a row that may leave a state unwritten, which saves a GPU bandwidth.
+
+        Their records take the place of those of drafts.
+        """
+        return _MAX_DEFERRED if self.device.type == "cuda" and not self.max_drafts else 0
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from octavo.layers.images import StepImages
-from octavo_kernels import Drafts, PagedAttention, PagedBatch, StateBatch
+from octavo_kernels import DeferredWrites, Drafts, PagedAttention, PagedBatch, StateBatch
 
 
 class Batch(NamedTuple):
@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     state_sources: Tensor  # [sequences]: the state index to read; -1 is a fresh sequence
     state_targets: Tensor  # [sequences]: the one to write; if it differs, the source is untouched
     drafts: Drafts | None = None  # for those states, if the engine speculates
+    deferred: DeferredWrites | None = None  # for layers that can leave them unwritten
     images: StepImages | None = None  # Such a step runs without a CUDA graph.
 
     @property

@@ -71,7 +71,8 @@ class GatedDeltaNet:
         max_drafts = cache.config.max_drafts
         self.history = cache.state(taps - 1 + max_drafts, channels.held, dtype=cache.config.dtype)
         self.state = cache.state(heads.held, key_dim, value_dim, dtype=torch.float32)
-        shape = draft_updates_shape(max_drafts, heads.held, key_dim, value_dim)
+        num_records = max_drafts or cache.config.max_deferred
+        shape = draft_updates_shape(num_records, heads.held, key_dim, value_dim)
         self.draft_updates = cache.state(*shape, dtype=torch.float32)
 
     def __call__(
@@ -91,7 +92,8 @@ class GatedDeltaNet:
             self.state.pool,
             sequences,
             gated_norm=(self.norm, z),
-            draft_updates=self.draft_updates.pool if batch.drafts else None,
+            draft_updates=self.draft_updates.pool if batch.drafts or batch.deferred else None,
+            deferred=batch.deferred,
         )
         return self.out_proj(mixed, residual=residual)
 

@@ -22,6 +22,7 @@ from octavo.scheduling.output import SchedulerOutput
 from octavo_kernels import (
     NUM_INPUT_FIELDS,
     NUM_OUTLINE_FIELDS,
+    DeferredWrites,
     Drafts,
     PagedBatch,
     StepTokens,
@@ -30,6 +31,7 @@ from octavo_kernels import (
 )
 
 Array = TypeVar("Array", np.ndarray, Tensor)
+_SEQUENCE_FIELDS = 6  # the rows of `_Parts.by_sequence`
 
 
 class BatchShape(NamedTuple):
@@ -78,7 +80,7 @@ class _Parts(NamedTuple, Generic[Array]):
     """A step's buffer, on either side of the copy."""
 
     outline: Array  # as `prepare_inputs` takes it
-    by_sequence: Array  # query starts, state sources, state targets, numbers of drafts
+    by_sequence: Array  # query starts, the fields of `StateMove`, numbers of drafts
     plans: list[Array]  # for each attention op
 
 
@@ -109,11 +111,11 @@ class Inputs:
             outline[3, first_token : first_token + len(shifts)] = shifts
         if self._cache.states:
             requests = arranged.decodes + arranged.prefills
-            starts, moves = by_sequence[0], by_sequence[1:3, : len(requests)]
+            starts, moves = by_sequence[0], by_sequence[1:-1, : len(requests)]
             starts[1:] = arranged.num_tokens
             starts[1 : len(requests) + 1] = np.cumsum([each.num_tokens for each in requests])
             moves.T[:] = [scheduled.state_moves[each.req_index] for each in requests]
-            by_sequence[3, : len(arranged.decodes)] = shape.num_drafts
+            by_sequence[-1, : len(arranged.decodes)] = shape.num_drafts
         for room, (op, shares) in zip(plans, self._ops, strict=False):
             prefixes = arranged.prefixes if shares else []
             plan = op.plan([*prefixes, *arranged.chunks], shape.num_tokens)
@@ -130,7 +132,8 @@ class Inputs:
         return self.batch(shape)
 
     def batch(self, shape: BatchShape) -> Batch:
-        outline, (starts, sources, targets, counts), plans = self._split(self._buffer, shape)
+        outline, by_sequence, plans = self._split(self._buffer, shape)
+        starts, sources, targets, defers, pending, counts = by_sequence
         config, (num_tokens, planned, num_drafts) = self._cache.config, shape
         fields, block_tables = self._fields_of(shape)[:, :num_tokens], self._tables.blocks.unbind()
         input_ids, _, positions, lengths, rows, accepted, *slot_mappings = fields
@@ -139,6 +142,7 @@ class Inputs:
         decodes = lengths[:num_decodes], rows[:num_decodes]
         plan_of = {op: plan for plan, (op, _) in zip(plans, self._ops, strict=False)}
         drafts = Drafts(counts[:num_seqs], accepted[:num_seqs], num_drafts)
+        deferred = DeferredWrites(defers[:num_seqs], pending[:num_seqs])
         return Batch(
             input_ids=input_ids,
             positions=positions,
@@ -156,6 +160,7 @@ class Inputs:
             state_sources=sources[:num_seqs],
             state_targets=targets[:num_seqs],
             drafts=drafts if config.max_drafts else None,
+            deferred=deferred if config.max_deferred else None,
         )
 
     def tokens(self, shape: BatchShape) -> StepTokens:
@@ -189,7 +194,7 @@ class Inputs:
         num_starts = min(num_tokens, max_num_seqs) + 1 if self._cache.states else 0
         return [
             NUM_OUTLINE_FIELDS * aligned(num_tokens),
-            4 * aligned(num_starts),
+            _SEQUENCE_FIELDS * aligned(num_starts),
             *(op.max_plan_size(num_tokens) for op, _ in self._ops if shape.planned),
         ]
 
@@ -199,7 +204,7 @@ class Inputs:
         outline, by_sequence = parts[:2]
         return _Parts(
             outline.reshape(NUM_OUTLINE_FIELDS, -1),
-            by_sequence.reshape(4, len(by_sequence) // 4),
+            by_sequence.reshape(_SEQUENCE_FIELDS, len(by_sequence) // _SEQUENCE_FIELDS),
             parts[2:],
         )
 

@@ -67,7 +67,7 @@ class Offloader:
             self._last.clear()
             return
         blocks = chain.from_iterable(write.blocks for write in scheduled.table_writes)
-        states = chain.from_iterable(scheduled.state_moves.values())
+        states = chain.from_iterable(move.indexes for move in scheduled.state_moves.values())
         self._wait_for((False, BLOCKS, block) for block in blocks)
         self._wait_for((False, STATES, state) for state in states)
 

@@ -152,8 +152,9 @@ def _start(
     vision = runner.vision
     threshold = family.longrope_threshold(longest)
     layout = CacheLayout(
-        block_size, cache.windows, max_num_tokens, threshold, max_drafts, lookahead
-    )
+        block_size, cache.windows, max_num_tokens, threshold,
+        max_drafts, lookahead, cache_config.max_deferred,
+    )  # fmt: skip
     num_blocks, num_states = ranks.minimum(*memory.size_pools(room, options, cache, layout))
     cache.allocate(num_blocks, num_states)
     parts = _parts_of(runner, partial(backend.read_tensors, dtype) if backend else None)

@@ -183,8 +183,7 @@ def _convolve_edges_kernel(
     sequence = tl.program_id(0)
     start = tl.load(starts + sequence).to(tl.int64)
     length = tl.load(starts + sequence + 1) - start
-    source = tl.load(sources + sequence).to(tl.int64)
-    target = tl.load(targets + sequence).to(tl.int64)
+    source, target = source_and_target(sources, targets, None, sequence)
     accepted = count_of(accepted_counts, sequence)
     num_kept = KEPT + count_of(draft_counts, sequence)
     rows = tl.arange(0, ROWS)[:, None]

@@ -9,7 +9,7 @@ from octavo_kernels import launching
 from octavo_kernels.checks import check_activations, check_tensor
 from octavo_kernels.dense.norm import Norm
 from octavo_kernels.recurrent import twin
-from octavo_kernels.recurrent.batch import ANY_LENGTH, StateBatch
+from octavo_kernels.recurrent.batch import ANY_LENGTH, DeferredWrites, Drafts, StateBatch
 from octavo_kernels.recurrent.chunks import advance_by_chunks
 from octavo_kernels.recurrent.gating import norm_and_gate, norm_and_gate_twin
 from octavo_kernels.recurrent.heads import DECAY_WIDTH, DeltaGates, Heads
@@ -28,6 +28,7 @@ def gated_delta_rule(
     *,
     gated_norm: tuple[Norm, Tensor] | None = None,
     draft_updates: Tensor | None = None,
+    deferred: DeferredWrites | None = None,
 ) -> Tensor:
     """Advance each sequence's state by its tokens, and return [tokens, value heads * value_dim].
 
@@ -41,25 +42,28 @@ def gated_delta_rule(
     SiLU then multiplies it.
 
     With `batch.drafts`, `draft_updates` is fp32 [states, *draft_updates_shape(...)]. It records
-    what each draft would do to the state.
+    what each draft would do to the state. A batch without drafts may keep the records of
+    `deferred` there instead.
 
     Under `batch_invariant`, prompts too go token by token. That is slower, and on a GPU gives the
     same bits however a sequence is cut and batched.
     """
     heads = _check(qkv, gates, states, gated_norm)
-    batch.check(qkv.device, check_draft_updates(draft_updates, states, batch))
+    batch.check(qkv.device, room := check_draft_updates(draft_updates, states, batch))
+    if defers := deferred is not None:
+        batch = _as_drafts(deferred, batch, room)
     gpu = launching.gpu_of(qkv.device)
     if gpu is None or not len(qkv) or not len(batch.sources):
-        out = twin.advance(qkv, gates, states, draft_updates, batch, heads)
+        out = twin.advance(qkv, gates, states, draft_updates, batch, heads, defers)
         return norm_and_gate_twin(out, *gated_norm) if gated_norm else out.flatten(1).to(qkv.dtype)
 
     out = qkv.new_empty(len(qkv), heads.VALUE_HEADS * heads.VALUE_DIM)
     pools = states, draft_updates if batch.drafts else None
     if (invariant := launching.is_batch_invariant()) or batch.decode_only:
         longest = ANY_LENGTH if invariant else batch.decode_length
-        advance_by_tokens(qkv, gates, pools, batch, heads, out, gpu, gated_norm, longest)
+        advance_by_tokens(qkv, gates, pools, batch, heads, out, gpu, gated_norm, longest, defers)
         return out
-    advance_by_tokens(qkv, gates, pools, batch, heads, out, gpu, None, batch.decode_length)
+    advance_by_tokens(qkv, gates, pools, batch, heads, out, gpu, None, batch.decode_length, defers)
     advance_by_chunks(qkv, gates, states, batch, heads, out, gpu)
     if gated_norm:
         norm_and_gate(out, *gated_norm, gpu)
@@ -86,6 +90,16 @@ def check_draft_updates(draft_updates: Tensor | None, states: Tensor, batch: Sta
         "draft_updates", draft_updates, shape, torch.float32, states.device, strided_dims=1
     )
     return draft_updates.size(2)
+
+
+def _as_drafts(deferred: DeferredWrites, batch: StateBatch, room: int) -> StateBatch:
+    """To the kernels, a deferred token is a draft that is sure to be accepted."""
+    if batch.drafts or not room:
+        raise ValueError("deferred needs room in draft_updates, and a batch without drafts")
+    for name, counts in zip(deferred._fields, deferred, strict=True):
+        shape, device = batch.sources.shape, batch.sources.device
+        check_tensor(f"deferred.{name}", counts, shape, torch.int32, device)
+    return batch._replace(drafts=Drafts(*deferred, most=0))
 
 
 def _check(

@@ -41,8 +41,12 @@ def advance_by_tokens(
     gpu: launching.Gpu,
     gated_norm: tuple[Norm, Tensor] | None,
     longest: int,
+    defers: bool,
 ) -> None:
-    """Of a sequence with more than `longest` tokens, this only replays the accepted drafts."""
+    """Of a sequence with more than `longest` tokens, this only replays the accepted drafts.
+
+    If it `defers`, the batch's drafts stand for `DeferredWrites`.
+    """
     states, records = pools
     recording = (None, 0, 0) if records is None else (records, *records.stride()[:2])
     epilogue: tuple[Tensor | float | None, ...] = None, 0.0, None, 0
@@ -63,7 +67,7 @@ def advance_by_tokens(
             grid = heads.VALUE_HEADS, len(batch.sources)
         launching.launch(
             hopper_delta_step_kernel, gpu, grid, *arguments,
-            ROOM=room, HAS_PROMPTS=not batch.decode_only, num_warps=4, maxnreg=248,
+            ROOM=room, DEFERS=defers, HAS_PROMPTS=not batch.decode_only, num_warps=4, maxnreg=248,
         )  # fmt: skip
         return
     # Few tokens wait for latency, which more warps and an early fetch hide. Many are bound by
@@ -73,7 +77,7 @@ def advance_by_tokens(
     launching.launch(
         _delta_step_kernel, gpu, grid, *arguments,
         PREFETCH=few and gpu.architecture >= 90 and aligned,
-        SINGLE=longest == 1 and records is None,
+        SINGLE=longest == 1 and records is None, DEFERS=defers,
         num_warps=num_warps, num_stages=1, maxnreg=128 if few else 248,
     )  # fmt: skip
 
@@ -146,7 +150,8 @@ def _delta_step_kernel(
     starts: tl.tensor, sources: tl.tensor, targets: tl.tensor,
     draft_counts: tl.tensor, accepted_counts: tl.tensor,
     num_sequences: tl.tensor, longest: tl.tensor,
-    HEADS: Heads, PREFETCH: tl.constexpr, SINGLE: tl.constexpr, PDL: tl.constexpr,
+    HEADS: Heads, PREFETCH: tl.constexpr, SINGLE: tl.constexpr, DEFERS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """`SINGLE` says that `longest` is 1 and there are no drafts."""
     let_next_kernel_start(PDL)
@@ -180,10 +185,13 @@ def _delta_step_kernel(
             for offset in range(1 if SINGLE else length - num_drafts):
                 state = _advance(state, start + offset, inputs, out, norm, gate, None, HEADS)
             inside = (keys < HEADS.KEY_DIM) & is_value[None, :]
-            tl.store(states + target * state_stride + cells, state, inside)
+            if not DEFERS or num_drafts == 0:
+                tl.store(states + target * state_stride + cells, state, inside)
             if records is not None:
                 tl.debug_barrier()  # The new records may replace those that other threads read.
                 recorded = records + target * record_stride + head * record_head_stride
+                if DEFERS:
+                    recorded += accepted * RECORD
                 for draft in range(num_drafts):
                     token, record = start + length - num_drafts + draft, recorded + draft * RECORD
                     state = _advance(state, token, inputs, out, norm, gate, record, HEADS)

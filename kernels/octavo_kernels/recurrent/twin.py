@@ -20,6 +20,7 @@ def advance(
     draft_updates: Tensor | None,
     batch: StateBatch,
     heads: Heads,
+    defers: bool,
 ) -> Tensor:
     """Return fp32 [tokens, value heads, value_dim]."""
     queries_and_keys, v = qkv.float().tensor_split([2 * heads.KEY_HEADS * heads.KEY_DIM], 1)
@@ -38,8 +39,9 @@ def advance(
         return q, k, *others
 
     records = states[:, :, :0] if draft_updates is None else draft_updates
-    for span in batch.spans(len(qkv), records.size(2)):
-        state = span.starting_state(states)
+    for span in batch.spans(len(qkv), records.size(2), defers):
+        is_deferred = defers and span.first_draft < span.end
+        state = states[span.source].clone() if is_deferred else span.starting_state(states)
         for draft in range(span.accepted):
             _replay(state, records[span.source, :, draft, None])
         for start in range(span.start, span.first_draft, _CHUNK):
@@ -48,7 +50,7 @@ def advance(
             out_by_head[:, start:end] = rule(state, *inputs_of(start, end))
         for draft, token in enumerate(range(span.first_draft, span.end)):
             state = state if draft else state.clone()
-            record = records[span.target, :, draft, None]
+            record = records[span.target, :, span.accepted if is_deferred else draft, None]
             q, k, v, log_decay, strength = inputs_of(token, token + 1)
             out_by_head[:, token, None] = _one_token(state, q, k, v, log_decay, strength, record)
     return out.mul_(heads.KEY_DIM**-0.5)

@@ -105,18 +105,20 @@ def hopper_delta_step_kernel(
     starts: gl.tensor, sources: gl.tensor, targets: gl.tensor,
     draft_counts: gl.tensor, accepted_counts: gl.tensor,
     num_sequences: gl.tensor, longest: gl.tensor,
-    HEADS: Heads, ROOM: gl.constexpr, HAS_PROMPTS: gl.constexpr, PDL: gl.constexpr,
+    HEADS: Heads, ROOM: gl.constexpr, DEFERS: gl.constexpr, HAS_PROMPTS: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    """A state has `ROOM` for up to 7 drafts. `HAS_PROMPTS` is the opposite of `decode_only`."""
+    """A state has `ROOM` for up to 7 records. `HAS_PROMPTS` is the opposite of `decode_only`."""
     let_next_kernel_start(PDL)
     WARPS: gl.constexpr = gl.num_warps()
+    TOKENS: gl.constexpr = 1 if DEFERS else 1 + ROOM
     STATE: gl.constexpr = gl.BlockedLayout([4, 4], [WARPS, 32 // WARPS], [1, WARPS], [1, 0])
     PARTS: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [WARPS, 1], [1, 0])
     FLAT: gl.constexpr = gl.BlockedLayout([1], [32], [WARPS], [0])
     SHARED: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     KEYS: gl.constexpr = gl.SliceLayout(1, STATE)
     VALUES: gl.constexpr = gl.SliceLayout(0, STATE)
-    token_rows = gl.allocate_shared_memory(gl.float32, [1 + ROOM, 4 * _DIM], SHARED)
+    token_rows = gl.allocate_shared_memory(gl.float32, [TOKENS, 4 * _DIM], SHARED)
     if ROOM:
         record_rows = gl.allocate_shared_memory(gl.float32, [ROOM, 2 * _DIM], SHARED)
     head, offsets = gl.program_id(0), gl.arange(0, 8 if ROOM else 1, FLAT)
@@ -140,7 +142,7 @@ def hopper_delta_step_kernel(
         # The second part always holds. It makes those two loads early, with no trips of their own.
         if (length + accepted > 0) & ((target >= 0) | (source != target)):
             tokens, replays = (), ()  # type: gl.tuple, gl.tuple
-            for each in gl.static_range(1 + ROOM):
+            for each in gl.static_range(TOKENS):
                 row = qkv + (start + each) * qkv_stride
                 if gate is None:
                     tokens += (_load_token(row, None, each < length, HEADS, PARTS),)
@@ -159,7 +161,7 @@ def hopper_delta_step_kernel(
 
             for each in gl.static_range(ROOM):
                 record_rows.index(each).store(replays[each])
-            for each in gl.static_range(1 + ROOM):
+            for each in gl.static_range(TOKENS):
                 token_rows.index(each).store(_with_unit_lengths(tokens[each]))
             log_decays, strengths = log_decay_and_strength(
                 a_values, b_values, head_a_log, head_dt_bias
@@ -173,10 +175,13 @@ def hopper_delta_step_kernel(
             own = out + (start * HEADS.VALUE_HEADS + head) * _DIM
             for offset in range(length - num_drafts if ROOM else 1):
                 state = _advance(state, staged, offset, own, norm, None, gate is not None, HEADS)
-            gl.store(states + target * state_stride + cells, state)
+            if not DEFERS or num_drafts == 0:
+                gl.store(states + target * state_stride + cells, state)
             if ROOM:
                 # The new records may replace the old, which every warp has read by now.
                 recorded = records + target * record_stride + head * record_head_stride
+                if DEFERS:
+                    recorded += accepted * _RECORD
                 for draft in range(num_drafts):
                     place, record = length - num_drafts + draft, recorded + draft * _RECORD
                     state = _advance(
