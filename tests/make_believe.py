@@ -136,13 +136,13 @@ class Device:
 
     def move_state(self, each, before, after):
         moves = self.scheduled.state_moves
-        source, target, defers, pending = moves[each.req_index]
+        source, target, defers, num_records = moves[each.req_index]
         assert sum(target in move.indexes for move in moves.values()) == 1  # they all run at once
         state, records = ((), ()) if source < 0 else self.states[source]
-        assert state + records[:pending] == before
+        assert state + records[:num_records] == before
         if defers:
             assert source == target and len(after) == len(before) + 1
-            assert pending < self.layout.max_deferred
+            assert num_records < self.layout.max_deferred
         self.states[target] = (state, after[len(state) :]) if defers else (after, ())
 
 

@@ -8,6 +8,7 @@ import pytest
 from compiling import HOPPER, pretend
 from driving import start_engine
 from octavo.kv_cache.layout import NO_STATE, StateMove
+from octavo.kv_cache.storage import CacheConfig
 from octavo.messages import EngineRequest
 from octavo.scheduling.output import NewRequest, ScheduledRequest, SchedulerOutput
 from octavo.startup.warmup import WarmUp
@@ -23,6 +24,8 @@ DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}
 def forms(monkeypatch):
     """The forms that are called from here on. None is compiled."""
     pretend(HOPPER, monkeypatch)
+    as_on_a_gpu = property(lambda config: 0 if config.max_drafts else 3)
+    monkeypatch.setattr(CacheConfig, "max_deferred", as_on_a_gpu)
     found = set()
 
     def note(kernel, args, constants):

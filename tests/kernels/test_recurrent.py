@@ -439,12 +439,12 @@ def test_compiles_within_shared_memory(gpu, monkeypatch):
     with overlapped_launches():
         for each in (batch, batch._replace(decode_only=True)):
             short_convolution(qkv, qkv.new_empty(4, 8192), qkv.new_empty(2, 3, 8192), each)
+            gated_delta_rule(
+                qkv, gates, states, each, gated_norm=gated_norm,
+                draft_updates=states.new_empty(2, *draft_updates_shape(3, *REAL[1:])),
+                deferred=DeferredWrites(ints([0]), ints([0])),
+            )  # fmt: skip
         gated_delta_rule(qkv, gates, states, batch, gated_norm=gated_norm)
-        gated_delta_rule(
-            qkv, gates, states, batch._replace(decode_only=True), gated_norm=gated_norm,
-            draft_updates=states.new_empty(2, *draft_updates_shape(3, *REAL[1:])),
-            deferred=DeferredWrites(ints([0]), ints([0])),
-        )  # fmt: skip
         sigmoid_gate(qkv, qkv)
-    assert len(compiled) == 9
+    assert len(compiled) == 13
     assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_KIB[gpu.architecture] << 10

@@ -24,7 +24,7 @@ class StateMove(NamedTuple):
     source: int
     target: int
     defers: bool = False  # see `octavo_kernels.DeferredWrites` for these two
-    pending: int = 0
+    num_records: int = 0
 
     @property
     def indexes(self) -> tuple[int, int]:

@@ -4,7 +4,7 @@ Saving copies nothing. A step that starts on a block boundary writes its state t
 leaves the old one in the cache. Chunks are cut so that steps start where a hit is likely.
 
 Decoding may write a state only every few tokens. The end of a block is always one of those, so a
-saved state has no pending records.
+saved state has no records to replay.
 """
 
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class _Holding:
     target: int
     cuts: list[int]  # the positions at which a chunk should end, ascending
     latest_in_answer: bytes | None = None  # only the last state saved in an answer is kept
-    pending: int = 0  # tokens since the state was last written
+    num_records: int = 0  # tokens since the state was last written
 
 
 class RecurrentStates:
@@ -78,8 +78,8 @@ class RecurrentStates:
             if end % self._size == 0 and end < request.num_tokens:
                 self._coming.add(self._hash(request, end // self._size))
         defers = held.source == held.target and end == start + 1 and end % self._write_period > 0
-        move = StateMove(held.source, held.target, defers, held.pending)
-        held.pending = held.pending + 1 if defers else 0
+        move = StateMove(held.source, held.target, defers, held.num_records)
+        held.num_records = held.num_records + 1 if defers else 0
         if held.source not in (held.target, NO_STATE):
             self._read_now.append(held.source)
         held.source = held.target

@@ -19,7 +19,7 @@ from octavo_kernels import PagedAttention, PagedGeometry
 
 # A geometry, and whether its layers can read a shared prefix once for many queries.
 AttentionKind = tuple[PagedGeometry, bool]
-_MAX_DEFERRED = 3  # Seven were 1% quicker, and would take 7% more memory for each state.
+_MAX_DEFERRED = 3  # On an H100, 7 made the kernel 1% quicker and each state 6% larger.
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class CacheConfig:
 
     @property
     def max_deferred(self) -> int:
-        """Steps in a row that may leave a state unwritten, which saves a GPU bandwidth.
+        """Steps in a row that may leave a state unwritten, which saves bandwidth on a GPU.
 
-        Their records take the place of those of drafts.
+        Their records use the room that drafts would, so it is 0 with drafts.
         """
         return _MAX_DEFERRED if self.device.type == "cuda" and not self.max_drafts else 0
 

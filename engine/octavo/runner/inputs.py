@@ -133,7 +133,7 @@ class Inputs:
 
     def batch(self, shape: BatchShape) -> Batch:
         outline, by_sequence, plans = self._split(self._buffer, shape)
-        starts, sources, targets, defers, pending, counts = by_sequence
+        starts, sources, targets, defers, num_records, counts = by_sequence
         config, (num_tokens, planned, num_drafts) = self._cache.config, shape
         fields, block_tables = self._fields_of(shape)[:, :num_tokens], self._tables.blocks.unbind()
         input_ids, _, positions, lengths, rows, accepted, *slot_mappings = fields
@@ -142,7 +142,7 @@ class Inputs:
         decodes = lengths[:num_decodes], rows[:num_decodes]
         plan_of = {op: plan for plan, (op, _) in zip(plans, self._ops, strict=False)}
         drafts = Drafts(counts[:num_seqs], accepted[:num_seqs], num_drafts)
-        deferred = DeferredWrites(defers[:num_seqs], pending[:num_seqs])
+        deferred = DeferredWrites(defers[:num_seqs], num_records[:num_seqs])
         return Batch(
             input_ids=input_ids,
             positions=positions,

@@ -41,15 +41,15 @@ class Drafts(NamedTuple):
 
 
 class DeferredWrites(NamedTuple):
-    """Spares decoding most writes of its state. The tensors are int32 [sequences].
+    """Lets decoding skip most writes of a state. The tensors are int32 [sequences].
 
-    Sequence i starts from its source's state and the first `pending[i]` records beside it. If
+    Sequence i starts from its source's state and the first `num_records[i]` records beside it. If
     `defers[i]` is 1, it adds one more record and leaves the state as it is. It must then have one
     token, its source as its target, and room for the record. Otherwise its target gets the state.
     """
 
     defers: Tensor
-    pending: Tensor
+    num_records: Tensor
 
 
 class StateSpan(NamedTuple):
@@ -102,8 +102,8 @@ class StateBatch(NamedTuple):
         if self.drafts:
             self.drafts.check("batch.drafts", len(self.sources), device, room)
 
-    def spans(self, num_tokens: int, room: int, defers: bool = False) -> Iterator[StateSpan]:
-        """The sequences that touch a state. If it `defers`, the drafts are `DeferredWrites`."""
+    def spans(self, num_tokens: int, room: int, has_deferred: bool = False) -> Iterator[StateSpan]:
+        """The sequences that touch a state. With `has_deferred`, the drafts are deferred tokens."""
         starts, sources, targets, counts, accepted_counts = (
             [0] * len(self.sources) if each is None else each.tolist() for each in self.arguments()
         )
@@ -114,13 +114,13 @@ class StateBatch(NamedTuple):
             length = end - start
             if self.decode_only and length > self.decode_length:
                 raise ValueError(f"batch.decode_only is set for a sequence of {length} tokens")
-            if count and defers:
+            if count and has_deferred:
                 if not (count == length == 1 and source == target and accepted < room):
                     raise ValueError("deferred.defers is set for a sequence that must be written")
             elif count and not 0 < count < length <= self.decode_length:
                 raise ValueError(f"batch.drafts.counts holds {count} for {length} tokens")
             if not 0 <= accepted <= (0 if source < 0 else room):
-                name = "deferred.pending" if defers else "batch.drafts.accepted"
+                name = "deferred.num_records" if has_deferred else "batch.drafts.accepted"
                 raise ValueError(f"{name} holds {accepted} for the source {source}")
             if length or accepted:
                 yield StateSpan(start, end - count, end, source, target, accepted)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -49,21 +51,22 @@ def gated_delta_rule(
     same bits however a sequence is cut and batched.
     """
     heads = _check(qkv, gates, states, gated_norm)
-    batch.check(qkv.device, room := check_draft_updates(draft_updates, states, batch))
-    if defers := deferred is not None:
+    room, has_deferred = check_draft_updates(draft_updates, states, batch), deferred is not None
+    batch.check(qkv.device, room)
+    if deferred is not None:
         batch = _as_drafts(deferred, batch, room)
     gpu = launching.gpu_of(qkv.device)
     if gpu is None or not len(qkv) or not len(batch.sources):
-        out = twin.advance(qkv, gates, states, draft_updates, batch, heads, defers)
+        out = twin.advance(qkv, gates, states, draft_updates, batch, heads, has_deferred)
         return norm_and_gate_twin(out, *gated_norm) if gated_norm else out.flatten(1).to(qkv.dtype)
 
     out = qkv.new_empty(len(qkv), heads.VALUE_HEADS * heads.VALUE_DIM)
     pools = states, draft_updates if batch.drafts else None
+    by_tokens = partial(advance_by_tokens, qkv, gates, pools, batch, has_deferred, heads, out, gpu)
     if (invariant := launching.is_batch_invariant()) or batch.decode_only:
-        longest = ANY_LENGTH if invariant else batch.decode_length
-        advance_by_tokens(qkv, gates, pools, batch, heads, out, gpu, gated_norm, longest, defers)
+        by_tokens(gated_norm, ANY_LENGTH if invariant else batch.decode_length)
         return out
-    advance_by_tokens(qkv, gates, pools, batch, heads, out, gpu, None, batch.decode_length, defers)
+    by_tokens(None, batch.decode_length)
     advance_by_chunks(qkv, gates, states, batch, heads, out, gpu)
     if gated_norm:
         norm_and_gate(out, *gated_norm, gpu)

@@ -36,16 +36,16 @@ def advance_by_tokens(
     gates: DeltaGates,
     pools: tuple[Tensor, Tensor | None],
     batch: StateBatch,
+    has_deferred: bool,
     heads: Heads,
     out: Tensor,
     gpu: launching.Gpu,
     gated_norm: tuple[Norm, Tensor] | None,
     longest: int,
-    defers: bool,
 ) -> None:
     """Of a sequence with more than `longest` tokens, this only replays the accepted drafts.
 
-    If it `defers`, the batch's drafts stand for `DeferredWrites`.
+    With `has_deferred`, the batch's drafts are deferred tokens.
     """
     states, records = pools
     recording = (None, 0, 0) if records is None else (records, *records.stride()[:2])
@@ -67,7 +67,8 @@ def advance_by_tokens(
             grid = heads.VALUE_HEADS, len(batch.sources)
         launching.launch(
             hopper_delta_step_kernel, gpu, grid, *arguments,
-            ROOM=room, DEFERS=defers, HAS_PROMPTS=not batch.decode_only, num_warps=4, maxnreg=248,
+            ROOM=room, DEFERS=has_deferred, HAS_PROMPTS=not batch.decode_only,
+            num_warps=4, maxnreg=248,
         )  # fmt: skip
         return
     # Few tokens wait for latency, which more warps and an early fetch hide. Many are bound by
@@ -77,7 +78,7 @@ def advance_by_tokens(
     launching.launch(
         _delta_step_kernel, gpu, grid, *arguments,
         PREFETCH=few and gpu.architecture >= 90 and aligned,
-        SINGLE=longest == 1 and records is None, DEFERS=defers,
+        SINGLE=longest == 1 and records is None, DEFERS=has_deferred,
         num_warps=num_warps, num_stages=1, maxnreg=128 if few else 248,
     )  # fmt: skip
 

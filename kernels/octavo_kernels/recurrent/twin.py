@@ -20,7 +20,7 @@ def advance(
     draft_updates: Tensor | None,
     batch: StateBatch,
     heads: Heads,
-    defers: bool,
+    has_deferred: bool,
 ) -> Tensor:
     """Return fp32 [tokens, value heads, value_dim]."""
     queries_and_keys, v = qkv.float().tensor_split([2 * heads.KEY_HEADS * heads.KEY_DIM], 1)
@@ -39,8 +39,8 @@ def advance(
         return q, k, *others
 
     records = states[:, :, :0] if draft_updates is None else draft_updates
-    for span in batch.spans(len(qkv), records.size(2), defers):
-        is_deferred = defers and span.first_draft < span.end
+    for span in batch.spans(len(qkv), records.size(2), has_deferred):
+        is_deferred = has_deferred and span.first_draft < span.end
         state = states[span.source].clone() if is_deferred else span.starting_state(states)
         for draft in range(span.accepted):
             _replay(state, records[span.source, :, draft, None])
