@@ -384,13 +384,14 @@ def test_grouped_projection(quantized, num_tokens, rank, inputs):
     ("num_tokens", "n", "width", "dtype"),
     [(2, 3, 200, torch.float32), (1, 4, 1100, HALF), pytest.param(70, 4, 4096, HALF, marks=on_gpu)],
 )
-def test_hyper_connections(num_tokens, n, width, dtype):
+@pytest.mark.parametrize("eps", [1e-2, 0.0])
+def test_hyper_connections(num_tokens, n, width, dtype, eps):
     streams, output = (
         randn(num_tokens, n, width, dtype=dtype),
         randn(num_tokens, width, dtype=dtype),
     )
     projection = randn(n * (n + 2), n * width, scale=(n * width) ** -0.5)
-    base, scales, eps = randn(n * (n + 2)), randn(3) + 2, 1e-2
+    base, scales = randn(n * (n + 2)), randn(3) + 2
     connection = HyperConnection(projection, base, scales, 0.1, eps, 5)
     exact = streams.double()
     normed = reference_norm(exact.flatten(1), Norm(torch.tensor(1.0), 0.1))

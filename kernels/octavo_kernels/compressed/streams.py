@@ -182,7 +182,8 @@ def _gather_kernel(
         cells, inside = old * N + new, (old < N) & (new < N)
         matrix = tl.where(inside, _pick(logits, 2 * N + cells), -1e30)
         matrix = tl.exp(matrix - tl.max(matrix, 1, keep_dims=True))
-        matrix = tl.where(inside, matrix / tl.sum(matrix, 1, keep_dims=True) + eps, 0.0)
+        padding = tl.where((old >= N) & (new >= N), 1.0, 0.0)  # so that no sum is zero
+        matrix = tl.where(inside, matrix / tl.sum(matrix, 1, keep_dims=True) + eps, padding)
         matrix /= tl.sum(matrix, 0, keep_dims=True) + eps
         for _ in range(ITERATIONS - 1):
             matrix /= tl.sum(matrix, 1, keep_dims=True) + eps
