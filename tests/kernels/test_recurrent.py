@@ -1,6 +1,6 @@
 """The short convolution and the gated delta rule against float64, one token at a time."""
 
-from itertools import accumulate, compress, pairwise
+from itertools import accumulate, pairwise
 
 import pytest
 import torch
@@ -21,9 +21,6 @@ from kernel_checks import (
 )
 from octavo_kernels import (
     DeferredWrites,
-    DeltaGates,
-    Drafts,
-    Norm,
     StateBatch,
     batch_invariant,
     draft_updates_shape,
@@ -32,10 +29,9 @@ from octavo_kernels import (
     short_convolution,
     sigmoid_gate,
 )
+from recurrent_inputs import PADDING, REAL, SMALL, delta_inputs, each_kernel, padded_tokens
 
-# Key heads, value heads, and the width of each.
-SMALL, AWKWARD, REAL = (1, 2, 16, 16), (2, 6, 24, 72), (16, 32, 128, 128)
-PADDING = 3
+AWKWARD = 2, 6, 24, 72
 MIXED, DECODING = [1, 1, 70, 2, 0, 1, 33, 0], [1, 1, 1, 0]
 if INTERPRETED:  # it is slow
     AWKWARD, MIXED = (1, 2, 24, 20), [1, 33, 2, 0]
@@ -52,13 +48,6 @@ def batch_and_pool(lengths, shape, dtype, gap=16):
         pool[source] = randn(*shape, dtype=dtype)
     starts = ints([0, *accumulate(lengths)])
     return StateBatch(starts, ints(sources), ints(targets), max(lengths) <= 1), pool
-
-
-def padded_tokens(lengths, width, dtype):
-    """Rows that lie apart, like a part of a projection's output."""
-    x = randn(sum(lengths) + PADDING, width + 16, dtype=dtype)[:, 16:]
-    x[-PADDING:] = torch.nan
-    return x
 
 
 def token_by_token(batch, pool, advance):
@@ -87,18 +76,6 @@ def check_convolution(lengths, width, taps, dtype, gap=16):
         actual = short_convolution(x, weight, histories, batch)
     assert_near(actual[:-PADDING], expected, dtype)
     torch.testing.assert_close(histories.double(), after, rtol=0, atol=0, equal_nan=True)
-
-
-def delta_inputs(lengths, sizes, dtype):
-    key_heads, value_heads, key_dim, value_dim = sizes
-    qkv = padded_tokens(lengths, 2 * key_heads * key_dim + value_heads * value_dim, dtype)
-    a, b = (padded_tokens(lengths, value_heads, dtype) for _ in "ab")
-    # From heads that remember hundreds of tokens to heads that forget at once.
-    a_log = torch.linspace(-5, 2, value_heads, device=DEVICE)
-    # Both are bounded, as they multiply the rounding error of an output that may itself be small.
-    gate = padded_tokens(lengths, value_heads * value_dim, dtype).tanh()
-    norm = Norm(randn(value_dim, dtype=dtype).tanh(), 1e-3)
-    return qkv, DeltaGates(a, b, a_log, randn(value_heads)), (norm, gate)
 
 
 def check_delta_rule(lengths, sizes, dtype, normed=True, change=None, gap=16):
@@ -159,13 +136,6 @@ def test_more_sequences_than_lanes():
     check_delta_rule([1, 2] + [0] * 1100 + [1, 2], SMALL, torch.float32, normed=False)
 
 
-# Heads of 64 and 128 have kernels of their own on Hopper.
-each_kernel = pytest.mark.parametrize(
-    "sizes",
-    [SMALL, *(pytest.param(each, marks=pytest.mark.gpu) for each in (REAL, (1, 3, 64, 64)))],
-)
-
-
 @each_kernel
 def test_one_key_written_again_and_again(sizes):
     """The chunk's matrix is then as far from the identity as it can be."""
@@ -220,177 +190,6 @@ def test_batch_invariant_bits_do_not_depend_on_the_cuts():
 
     with batch_invariant():
         assert torch.equal(*outputs(100), torch.cat([*outputs(7, 8, 9, 11, 80, 100)]))
-
-
-def check_drafts(sizes, dtype, steps, exact=False):
-    """Each step is the most drafts, and each sequence's tokens, drafts and those later accepted.
-
-    The result must be that of steps without drafts, whose rejected tokens run on a spare state.
-    """
-    room, count, width = max(most for most, _ in steps), len(steps[0][1]), 2 * sizes[0] * sizes[2]
-    width += sizes[1] * sizes[3]
-    weight = randn(4, width, dtype=dtype)
-    plain = randn(count + 1, 3, width, dtype=dtype), randn(count + 1, *sizes[1:]), None
-    speculating = [
-        torch.full((2 * count, *shape), torch.nan, dtype=kind, device=DEVICE)
-        for shape, kind in (
-            ((3 + room, width), dtype),
-            (sizes[1:], torch.float32),
-            (draft_updates_shape(room, *sizes[1:]), torch.float32),
-        )
-    ]
-    speculating[0][:count, :3], speculating[1][:count] = plain[0][:count], plain[1][:count]
-    lengths = [length for _, sequences in steps for length, _, _ in sequences]
-    qkv, gates, (norm, gate) = delta_inputs(lengths, sizes, dtype)
-
-    def run(pools, start, lengths, sources, targets, drafts=None):
-        cut = slice(start, start + sum(lengths))
-        short = max(lengths) <= 1 + (drafts.most if drafts else 0)
-        batch = StateBatch(
-            ints([0, *accumulate(lengths)]), ints(sources), ints(targets), short, drafts
-        )
-        own_gates = gates._replace(a=gates.a[cut], b=gates.b[cut])
-        with overlapped_launches():
-            mixed = short_convolution(qkv[cut], weight, pools[0], batch)
-            return gated_delta_rule(
-                mixed,
-                own_gates,
-                pools[1],
-                batch,
-                gated_norm=(norm, gate[cut]),
-                draft_updates=pools[2],
-            )
-
-    def compare(actual, expected):
-        assert_near(actual, expected.double(), dtype)
-        assert not exact or torch.equal(actual, expected)
-
-    start, sources, accepted = 0, list(range(count)), [0] * count
-    for most, sequences in steps:
-        lengths, counts, kept = zip(*sequences, strict=True)
-        # Every other sequence moves to a new index, as it does when its state is saved.
-        targets = [
-            (i + count) % (2 * count) if lengths[i % count] and i % 2 else i for i in sources
-        ]
-        drafts = Drafts(ints(counts), ints(accepted), most)
-        outputs = run(speculating, start, lengths, sources, targets, drafts).split(lengths)
-        for i, (length, num_drafts, num_accepted) in enumerate(sequences):
-            if length:
-                compare(outputs[i], run(plain, start, [length], [i], [count]))
-                run(plain, start, [length - num_drafts + num_accepted], [i], [i])
-            start += length
-        sources, accepted = targets, kept
-    assert not any(accepted)
-    assert torch.equal(speculating[0][sources, :3], plain[0][:count])
-    compare(speculating[1][sources], plain[1][:count])
-
-
-# Accepted drafts are followed by more drafts, by fewer, by a prompt, and by no token at all.
-DRAFT_STEPS = [
-    (3, [(4, 3, 3), (4, 3, 0), (4, 3, 1), (3, 0, 0)]),
-    (1, [(2, 1, 1), (2, 1, 1), (19, 0, 0), (2, 1, 0)]),
-    (0, [(1, 0, 0), (0, 0, 0), (1, 0, 0), (0, 0, 0)]),
-]
-
-
-@each_kernel
-def test_drafts(sizes):
-    check_drafts(sizes, torch.float32 if sizes == SMALL else HALF, DRAFT_STEPS)
-
-
-@pytest.mark.gpu
-def test_batch_invariant_bits_do_not_depend_on_drafts():
-    with batch_invariant():
-        check_drafts(REAL, HALF, [(15, [(16, 15, 9)] * 4), *DRAFT_STEPS], exact=True)
-
-
-@st.composite
-def draft_steps(draw):
-    def sequence(most):
-        if draw(st.booleans()):
-            return most + 1, most, draw(st.integers(0, most))
-        return draw(st.integers(0, 20)), 0, 0
-
-    mosts = draw(st.lists(st.integers(0, 5), min_size=1, max_size=4))
-    steps = [(most, [sequence(most), sequence(most), (1, 0, 0)]) for most in mosts]
-    return [*steps, (0, [(1, 0, 0)] * 3)]
-
-
-@pytest.mark.skipif(INTERPRETED, reason="too slow")
-@settings(max_examples=20)
-@given(draft_steps())
-def test_any_drafts(steps):
-    check_drafts(SMALL, torch.float32, steps)
-
-
-def check_deferred_writes(sizes, dtype, steps, room=3, exact=False):
-    """Each step has each sequence's tokens, or DEFER. It must give what plain steps give."""
-    count, shape = len(steps[0]), draft_updates_shape(room, *sizes[1:])
-    states, records = randn(2 * count, *sizes[1:]), randn(2 * count, *shape).fill_(torch.nan)
-    plain, sources, pending = states[:count].clone(), list(range(count)), [0] * count
-
-    def compare(actual, expected):
-        assert_near(actual, expected.double(), dtype)
-        assert not exact or torch.equal(actual, expected)
-
-    for step in [*steps, [1] * count]:
-        defers = [each == DEFER and n < room for each, n in zip(step, pending, strict=True)]
-        lengths = [abs(each) for each in step]
-        # Every other sequence moves to a new index when it is written, as if to be saved.
-        targets = [
-            (i + count) % (2 * count) if step[i % count] > 0 and i % 2 else i for i in sources
-        ]
-        qkv, gates, gated_norm = delta_inputs(lengths, sizes, dtype)
-        starts, in_place, before = (
-            ints([0, *accumulate(lengths)]),
-            ints(range(count)),
-            states.clone(),
-        )
-        batch = StateBatch(starts, ints(sources), ints(targets), max(lengths) <= 1)
-        deferred = DeferredWrites(ints(defers), ints(pending))
-        with overlapped_launches():
-            actual = gated_delta_rule(
-                qkv, gates, states, batch,
-                gated_norm=gated_norm, draft_updates=records, deferred=deferred,
-            )  # fmt: skip
-        batch = batch._replace(sources=in_place, targets=in_place)
-        expected = gated_delta_rule(qkv, gates, plain, batch, gated_norm=gated_norm)
-        compare(actual[:-PADDING], expected[:-PADDING])
-        unwritten = list(compress(sources, defers))
-        assert torch.equal(states[unwritten], before[unwritten])
-        sources, pending = targets, [(n + 1) * d for n, d in zip(pending, defers, strict=True)]
-    compare(states[sources], plain)
-
-
-DEFER = -1
-# Records fill their room, and are followed by a written token, by a prompt and by no token.
-DEFERRING_STEPS = [
-    [DEFER, DEFER, DEFER, DEFER],
-    [DEFER, DEFER, 0, 1],
-    [DEFER, 19, DEFER, DEFER],
-    [DEFER, DEFER, 2, DEFER],
-]
-
-
-@each_kernel
-def test_deferred_writes(sizes):
-    check_deferred_writes(sizes, torch.float32 if sizes == SMALL else HALF, DEFERRING_STEPS)
-
-
-@pytest.mark.gpu
-def test_batch_invariant_bits_do_not_depend_on_deferred_writes():
-    with batch_invariant():
-        check_deferred_writes(REAL, HALF, DEFERRING_STEPS, exact=True)
-
-
-@pytest.mark.skipif(INTERPRETED, reason="too slow")
-@settings(max_examples=20)
-@given(
-    st.lists(st.tuples(*[st.just(DEFER) | st.integers(0, 5)] * 3).filter(any), min_size=1),
-    st.integers(1, 4),
-)
-def test_any_deferred_writes(steps, room):
-    check_deferred_writes(SMALL, torch.float32, steps, room)
 
 
 @pytest.mark.gpu
