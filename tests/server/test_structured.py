@@ -100,9 +100,11 @@ def test_slow_grammars_delay_no_other_and_end_with_their_clients(server):
         return [child for child in psutil.Process(server.process.pid).children() if child != engine]
 
     def hold_trials():
-        for trial in trials():
+        # The server waits for a new child's `exec`, so one that stopped before it would stop both.
+        started = server._children("trial.py")
+        for trial in started:
             trial.suspend()
-        return len(trials()) == len(connections)
+        return len(started) == len(connections)
 
     engine = server.engine
     assert ask("cached") == "cached"
