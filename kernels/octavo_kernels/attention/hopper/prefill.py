@@ -254,8 +254,11 @@ def hopper_prefill_kernel(
     SHAPE: gl.constexpr, TILING: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: gl.constexpr = gl.float16 if TILING.fp8_stages else k_pool.dtype
-    rings = new_rings(DTYPE, TILING.stages, TILING.consumers // TILING.slices, TILING)
-    copied = new_rings(k_pool.dtype, TILING.fp8_stages, 1, TILING) if TILING.fp8_stages else rings
+    READERS: gl.constexpr = TILING.consumers // TILING.slices
+    rings = new_rings(DTYPE, TILING.key_stages, TILING.value_stages, READERS, TILING)
+    copied = rings
+    if TILING.fp8_stages:
+        copied = new_rings(k_pool.dtype, TILING.fp8_stages, TILING.fp8_stages, 1, TILING)
     if TILING.slices > 1:
         swapped = gl.allocate_shared_memory(gl.float32, [2, ROWS, TILING.keys], _SWAPPED_LOGITS)
         rings = rings[0], rings[1], new_ring(swapped, 2, 1, 1)
@@ -275,7 +278,7 @@ def hopper_prefill_kernel(
                 (widen, (copied, rings, work, SHAPE, TILING)),
                 (produce, (pools, copied, table, table_stride, work, SHAPE, TILING)),
             ],
-            [4, 2, 1], [224, 56, 56],
+            [4, TILING.fp8_warps, 1], [224, 40, 24] if TILING.fp8_warps == 4 else [224, 56, 56],
         )  # fmt: skip
     elif TILING.consumers == 3:
         gl.warp_specialize(

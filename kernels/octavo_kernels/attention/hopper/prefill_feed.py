@@ -18,13 +18,15 @@ from octavo_kernels.tma import claim, copy_to_shared, give_back, new_ring, sync_
 
 @gluon.jit
 def new_rings(
-    DTYPE: gl.constexpr, STAGES: gl.constexpr, READERS: gl.constexpr, TILING: gl.constexpr
-) -> gl.tuple:
+    DTYPE: gl.constexpr, KEYS: gl.constexpr, VALUES: gl.constexpr, READERS: gl.constexpr,
+    TILING: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """With so many stages of keys and of values."""
     BITS: gl.constexpr = DTYPE.primitive_bitwidth
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(min(TILING.channels * BITS // 8, 128), BITS, 3)
-    keys = gl.allocate_shared_memory(DTYPE, [STAGES, 1, TILING.keys, TILING.channels], LAYOUT)
-    values = gl.allocate_shared_memory(DTYPE, [STAGES, 1, TILING.keys, TILING.channels], LAYOUT)
-    return new_ring(keys, STAGES, 1, READERS), new_ring(values, STAGES, 1, READERS)
+    keys = gl.allocate_shared_memory(DTYPE, [KEYS, 1, TILING.keys, TILING.channels], LAYOUT)
+    values = gl.allocate_shared_memory(DTYPE, [VALUES, 1, TILING.keys, TILING.channels], LAYOUT)
+    return new_ring(keys, KEYS, 1, READERS), new_ring(values, VALUES, 1, READERS)
 
 
 @gluon.jit
@@ -107,7 +109,9 @@ def produce(
 @gluon.jit
 def _widen_stage(narrow: gl.tuple, wide: gl.tuple, step: gl.tensor) -> None:
     LANES: gl.constexpr = min(wide[0].shape[3] // 8, 16)
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [32 // LANES, LANES], [2, 1], [1, 0])
+    LAYOUT: gl.constexpr = gl.BlockedLayout(
+        [1, 8], [32 // LANES, LANES], [gl.num_warps(), 1], [1, 0]
+    )
     source = take_matrix(narrow, step)
     stage = _wait_until_empty(wide, step)
     target = _matrix(wide, stage)
