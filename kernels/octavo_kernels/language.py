@@ -19,7 +19,14 @@ except ModuleNotFoundError:
     )
     tl = SimpleNamespace(constexpr=lambda value: value)
 
-__all__ = ["let_next_kernel_start", "prefetch", "tl", "triton", "wait_for_previous_kernel"]
+__all__ = [
+    "let_next_kernel_start",
+    "prefetch",
+    "prefetch_lines",
+    "tl",
+    "triton",
+    "wait_for_previous_kernel",
+]
 
 
 @triton.jit
@@ -55,3 +62,11 @@ def prefetch(starts: tl.tensor, sizes: tl.tensor) -> None:
         @live cp.async.bulk.prefetch.L2.global [$1], $2; }""",
         "=r,l,r", [starts, num_bytes], tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
+
+
+@triton.jit
+def prefetch_lines(addresses: tl.tensor) -> None:
+    """The same for the cache line of each address, which need not be aligned."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1
+    )

@@ -43,6 +43,17 @@ def tensor_descriptor(
 
 
 @gluon.jit
+def new_buffers(source: gl.tensor, STAGES: gl.constexpr) -> gl.tensor:
+    """For boxes of the descriptor `source`, which has two or four dimensions."""
+    BOX: gl.constexpr = source.block_type.shape
+    if len(BOX) == 2:
+        shape: gl.constexpr = [STAGES, BOX[0], BOX[1]]
+    else:
+        shape: gl.constexpr = [STAGES, BOX[0], BOX[1], BOX[2], BOX[3]]  # type: ignore[no-redef]
+    return gl.allocate_shared_memory(source.dtype, shape, source.layout)
+
+
+@gluon.jit
 def _new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):

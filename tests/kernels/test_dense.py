@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from compiling import HOPPER, SHARED_KIB, compile_for
 from dense_references import (
@@ -212,7 +214,7 @@ NIBBLES = {name: format for name, format in FORMATS.items() if format.codes_per_
     "int4-256": Format("int4", 256),
 }
 # Rows that end inside a group, a span and a pass, and matrices with several tiles for a program.
-ONE_TOKEN_SHAPES = {
+NIBBLE_SHAPES = {
     "plain": (16, 32),
     "layer-norm": (20000, 1056),
     "qkv": (7168, 5120),
@@ -224,25 +226,66 @@ ONE_TOKEN_SHAPES = {
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("fusion", ONE_TOKEN_SHAPES)
+@pytest.mark.parametrize("fusion", NIBBLE_SHAPES)
 @pytest.mark.parametrize("name", NIBBLES)
-def test_one_token_with_4_bit_weights(name, fusion):
+@pytest.mark.parametrize("counts", [[1], [2, 5, 8]], ids=["one", "few"])
+def test_few_tokens_with_4_bit_weights(counts, name, fusion):
     dtype = torch.float16 if name == "awq" else torch.bfloat16
-    check_linear(1, *ONE_TOKEN_SHAPES[fusion], dtype, NIBBLES[name], **FUSIONS[fusion])
+    for rows in counts:
+        check_linear(rows, *NIBBLE_SHAPES[fusion], dtype, NIBBLES[name], **FUSIONS[fusion])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["int4", "int4-zeros"])
+@pytest.mark.parametrize("shape", [(28672, 4096), (6144, 4096), (4096, 4096), (8192, 8192)])
+def test_few_tokens_at_real_widths_repeat_their_bits(shape, name):
+    weight, values = random_matrix(NIBBLES[name], *shape, dtype=HALF)
+    weight, x = in_quickest_order(weight, HALF), randn(8, shape[1], dtype=HALF)
+    first, *others = (linear(x, weight) for _ in range(100))
+    assert_near(first, x.double() @ values.T, HALF)
+    assert all(torch.equal(first, other) for other in others)
+    assert_near(linear(x[:1].clone(), weight), x[:1].double() @ values.T, HALF)
+
+
+@pytest.mark.gpu
+def test_few_tokens_in_rows_that_are_not_aligned_and_lie_before_nan():
+    weight, values = random_matrix(NIBBLES["int4"], 208, 320, dtype=HALF)
+    weight = in_quickest_order(weight, HALF)
+    for start in (0, 1):
+        x = torch.full((8, 328), torch.nan, dtype=HALF, device=DEVICE)[:3, start : start + 320]
+        x.copy_(randn(3, 320, dtype=HALF))
+        assert_near(linear(x, weight), x.double() @ values.T, HALF)
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize(("name", "fusion"), list(zip(NIBBLES, ONE_TOKEN_SHAPES, strict=True)))
-def test_one_token_with_4_bit_weights_is_one_kernel_on_hopper(name, fusion, monkeypatch):
+@pytest.mark.parametrize(("name", "fusion"), list(zip(NIBBLES, NIBBLE_SHAPES, strict=True)))
+def test_few_tokens_with_4_bit_weights_have_their_own_kernels_on_hopper(name, fusion, monkeypatch):
     compiled = compile_for(HOPPER, monkeypatch)
-    (out_width, in_width), options = ONE_TOKEN_SHAPES[fusion], FUSIONS[fusion]
-    x = torch.empty(1, in_width, dtype=torch.bfloat16, device="meta")
+    (out_width, in_width), options = NIBBLE_SHAPES[fusion], FUSIONS[fusion]
+    x = torch.empty(8, in_width, dtype=torch.bfloat16, device="meta")
     format = replace(NIBBLES[name], interleaved=True)
     weight = Quantized.empty(format, (out_width, in_width), x.device)
     gating = {key: options[key] for key in options.keys() & {"activation", "gated"}}
-    linear(x, weight, norm=Norm(x[0], 1e-5), **gating)
-    assert [kernel.name for kernel in compiled] == ["_nibble_gemv_kernel"]
-    assert compiled[0].metadata.shared <= SHARED_KIB[90] << 10
+    for rows in (1, 8):
+        linear(x[:rows], weight, norm=Norm(x[0], 1e-5), **gating)
+    names = [kernel.name for kernel in compiled]
+    assert names == ["_nibble_gemv_kernel", "_normalize_kernel", "_nibble_matmul_kernel"]
+    assert all(kernel.metadata.shared <= SHARED_KIB[90] << 10 for kernel in compiled)
+    # Both fetchers need it, and a race without it is too rare for a run to show.
+    assert compiled[-1].asm["ptx"].count("fence.proxy.async") >= 2
+
+
+@given(
+    st.integers(1, 20000), st.integers(1, 2000), st.booleans(),
+    st.sampled_from(list(NIBBLES.values())), st.integers(16, 144),
+)  # fmt: skip
+def test_any_4_bit_matrix_has_a_plan_for_few_tokens(tiles, runs, gated, format, num_sms):
+    pytest.importorskip("triton")
+    from octavo_kernels.dense.hopper.nibble_tiles import choose_plan
+
+    plan, _ = choose_plan((16 * tiles, 32 * runs), gated, format, num_sms)
+    assert plan.blocks * plan.rows <= 16 * tiles  # or the last program would start before row 0
+    assert min(2, plan.passes) <= plan.stages <= plan.passes
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "int4-zeros"])

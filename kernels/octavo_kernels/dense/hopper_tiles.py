@@ -15,6 +15,7 @@ from octavo_kernels.dense.codes import unpack
 from octavo_kernels.dense.epilogue import GATED_RUN
 from octavo_kernels.dense.quantized import Matrix, is_interleaved
 
+MAX_NIBBLE_TOKENS = 8  # of `hopper/nibble_matmul.py`: the columns of one instruction
 _ROW_CLASSES, _MANY_ROWS = (1, 8, 16, 32, 64, 128, 256, 512, 2048), 8192
 _RING_BYTES = 200 << 10
 _COLUMNS = 64  # the weight rows of one tensor core instruction
@@ -73,7 +74,7 @@ def row_class(num_tokens: int) -> int:
 
 
 def gemv_beats_matmul(shape: tuple[int, ...]) -> bool:
-    """For one token and interleaved weights. A decoder layer 8,192 wide is 3% slower by GEMV."""
+    """For one token and interleaved weights. A decoder layer 8,192 wide is slower by GEMV."""
     return min(shape) < 8192
 
 

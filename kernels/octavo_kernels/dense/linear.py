@@ -13,6 +13,7 @@ from octavo_kernels.dense.activation import activate, activated_width
 from octavo_kernels.dense.epilogue import Epilogue
 from octavo_kernels.dense.fp8_inputs import prepare_inputs, wants_fp8_inputs
 from octavo_kernels.dense.hopper_tiles import (
+    MAX_NIBBLE_TOKENS,
     beats_cublas,
     choose_tile,
     gemv_beats_matmul,
@@ -21,7 +22,13 @@ from octavo_kernels.dense.hopper_tiles import (
     suits_hopper,
 )
 from octavo_kernels.dense.norm import Norm, normalize, normalize_twin
-from octavo_kernels.dense.quantized import Matrix, Quantized, check_matrix, dequantized
+from octavo_kernels.dense.quantized import (
+    Matrix,
+    Quantized,
+    check_matrix,
+    dequantized,
+    is_interleaved,
+)
 
 # Calling `linear` with each of these token counts compiles all it can need.
 FUSED_ROW_COUNTS = (1, 8, 16, 32, 64, 128, 256, 384, 512, 640, 768, 2304)
@@ -76,10 +83,9 @@ def linear(
         gemv.project(x, weight, norm, epilogue, out := output(), gpu)
         return out
     on_hopper = suits_hopper(x, weight, gated, gpu)
-    if on_hopper and gemv.suits_token(x) and gemv_beats_matmul(weight.shape):
-        from octavo_kernels.dense.hopper import nibble_gemv  # `gemv` took all other weights.
-
-        nibble_gemv.project(x, weight, norm, epilogue, out := output(), gpu)
+    is_few = num_tokens <= MAX_NIBBLE_TOKENS and not is_invariant
+    if on_hopper and is_few and is_interleaved(weight):
+        _project_nibbles(x, weight, norm, epilogue, out := output(), gpu)
         return out
     for_cublas = weight if isinstance(weight, Tensor) and not is_invariant else None
     if on_hopper:
@@ -121,6 +127,22 @@ def _check(
         check_tensor("residual", residual, (num_tokens, out_width), x.dtype, x.device)
     if out_dtype not in (None, x.dtype) and (out_dtype != torch.float32 or residual is not None):
         raise ValueError(f"out_dtype must be x's, or float32 without a residual, not {out_dtype}")
+
+
+def _project_nibbles(
+    x: Tensor,
+    weight: Matrix,
+    norm: Norm | None,
+    epilogue: Epilogue,
+    out: Tensor,
+    gpu: launching.Gpu,
+) -> None:
+    from octavo_kernels.dense.hopper import nibble_gemv, nibble_matmul
+
+    if gemv.suits_token(x) and gemv_beats_matmul(weight.shape):
+        nibble_gemv.project(x, weight, norm, epilogue, out, gpu)
+    else:  # A fused norm would be repeated in every program, and gains nothing here.
+        nibble_matmul.project(x if norm is None else normalize(x, norm), weight, epilogue, out, gpu)
 
 
 def _with_cublas(

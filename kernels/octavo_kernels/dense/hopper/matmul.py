@@ -19,12 +19,13 @@ from octavo_kernels.dense.epilogue import GATED_RUN, finished, load_row_terms, w
 from octavo_kernels.dense.formats import Format
 from octavo_kernels.dense.hopper.products import sum_fp8_blocks, sum_plain, sum_widened
 from octavo_kernels.dense.tiled import place_of_tile
-from octavo_kernels.language import let_next_kernel_start, wait_for_previous_kernel
+from octavo_kernels.language import let_next_kernel_start, prefetch_lines, wait_for_previous_kernel
 from octavo_kernels.tma import (
     claim,
     copy_rows_to_shared,
     copy_to_shared,
     give_back,
+    new_buffers,
     new_ring,
 )
 
@@ -89,10 +90,7 @@ def _prefetch_rows(table: gl.tensor, rows: gl.tensor, PER_ROW: gl.constexpr) -> 
     """Have L2 fetch these rows of `table`, which consumers read only a step ahead."""
     LINE: gl.constexpr = 512 // table.dtype.element_ty.primitive_bitwidth
     for offset in range(0, PER_ROW + LINE - 1, LINE):
-        addresses = table + (rows.to(gl.int64) * PER_ROW + gl.minimum(offset, PER_ROW - 1))
-        gl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1];", "=r,l", [addresses], gl.int32, False, 1
-        )
+        prefetch_lines(table + (rows.to(gl.int64) * PER_ROW + gl.minimum(offset, PER_ROW - 1)))
 
 
 @gluon.jit
@@ -297,16 +295,6 @@ def _unfolded(sums: gl.tensor, FOLD: gl.constexpr) -> gl.tensor:
     return gl.sum(gl.sum(sums, 3), 1)
 
 
-@gluon.jit
-def _new_buffers(source: gl.tensor, STAGES: gl.constexpr) -> gl.tensor:
-    BOX: gl.constexpr = source.block_type.shape
-    if len(BOX) == 2:
-        shape: gl.constexpr = [STAGES, BOX[0], BOX[1]]
-    else:
-        shape: gl.constexpr = [STAGES, BOX[0], BOX[1], BOX[2], BOX[3]]  # type: ignore[no-redef]
-    return gl.allocate_shared_memory(source.dtype, shape, source.layout)
-
-
 @gluon.jit(do_not_specialize=["num_rows"])
 def hopper_matmul_kernel(
     x: gl.tensor, token_scales: gl.tensor, weight: gl.tensor, scaling: Scaling, bias: gl.tensor,
@@ -315,12 +303,12 @@ def hopper_matmul_kernel(
 ) -> None:  # fmt: skip
     """`x` is a pointer if there are `tokens` to gather, and otherwise a descriptor."""
     STAGES: gl.constexpr = TILE.num_stages
-    weights: gl.tuple = (_new_buffers(weight, STAGES),)
+    weights: gl.tuple = (new_buffers(weight, STAGES),)
     if TILE.consumers == 2:
-        weights += (_new_buffers(weight, STAGES),)
+        weights += (new_buffers(weight, STAGES),)
     work, tensors = Work(num_rows, tiles, num_tiles, tokens), (token_scales, scaling, bias, out)
     if tokens is None:
-        ring = new_ring((weights, _new_buffers(x, STAGES)), STAGES, 2, TILE.consumers)
+        ring = new_ring((weights, new_buffers(x, STAGES)), STAGES, 2, TILE.consumers)
     else:
         DTYPE: gl.constexpr = x.dtype.element_ty if token_scales is None else gl.float8e4nv
         LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, DTYPE.primitive_bitwidth)

@@ -87,17 +87,21 @@ def _as_unit(scales: gl.tensor, FORMAT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def terms_layout(num_rows: int, num_groups: int, num_warps: int) -> gl.DistributedLinearLayout:
+def doublings(start: int, end: int) -> list[int]:
+    return [start << bit for bit in range((end // start).bit_length() - 1)]
+
+
+@gluon.constexpr_function
+def terms_layout(
+    num_rows: int, num_groups: int, row_warps: int, group_warps: int = 1
+) -> gl.DistributedLinearLayout:
     """Of [rows, groups]. A thread has the rows that it multiplies, and neighbouring groups."""
-
-    def doublings(start: int, end: int) -> list[int]:
-        return [start << bit for bit in range((end // start).bit_length() - 1)]
-
-    own_rows = [8, *doublings(16 * num_warps, num_rows)]
+    own_rows, own_groups = [8, *doublings(16 * row_warps, num_rows)], num_groups // group_warps
     return gl.DistributedLinearLayout(
-        [[0, group] for group in doublings(1, num_groups)] + [[row, 0] for row in own_rows],
+        [[0, group] for group in doublings(1, own_groups)] + [[row, 0] for row in own_rows],
         [[0, 0], [0, 0], [1, 0], [2, 0], [4, 0]],
-        [[row, 0] for row in doublings(16, 16 * num_warps)],
+        [[0, group] for group in doublings(own_groups, num_groups)]
+        + [[row, 0] for row in doublings(16, 16 * row_warps)],
         [],
         [num_rows, num_groups],
     )
