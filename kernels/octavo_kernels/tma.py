@@ -42,15 +42,16 @@ def tensor_descriptor(
     return TensorDescriptor(base, shape, strides, box, layout)
 
 
+@gluon.constexpr_function
+def _stacked(count: int, shape: list[int]) -> list[int]:
+    return [count, *shape]
+
+
 @gluon.jit
 def new_buffers(source: gl.tensor, STAGES: gl.constexpr) -> gl.tensor:
-    """For boxes of the descriptor `source`, which has two or four dimensions."""
-    BOX: gl.constexpr = source.block_type.shape
-    if len(BOX) == 2:
-        shape: gl.constexpr = [STAGES, BOX[0], BOX[1]]
-    else:
-        shape: gl.constexpr = [STAGES, BOX[0], BOX[1], BOX[2], BOX[3]]  # type: ignore[no-redef]
-    return gl.allocate_shared_memory(source.dtype, shape, source.layout)
+    """For boxes of the descriptor `source`."""
+    SHAPE: gl.constexpr = _stacked(STAGES, source.block_type.shape)
+    return gl.allocate_shared_memory(source.dtype, SHAPE, source.layout)
 
 
 @gluon.jit

@@ -24,6 +24,7 @@ from octavo_kernels.tma import (
     claim,
     copy_to_shared,
     give_back,
+    new_buffers,
     new_ring,
     take,
 )
@@ -86,12 +87,6 @@ def _warm_l2(
         if not SHAPE.tail:
             prefetch(memory[1] + offsets, sizes)
         room -= gl.maximum(end - low, 0)
-
-
-@gluon.jit
-def _new_buffers(pool: gl.tensor, STAGES: gl.constexpr) -> gl.tensor:
-    WIDTH: gl.constexpr = pool.block_type.shape[2]
-    return gl.allocate_shared_memory(pool.dtype, [STAGES, 1, SLOTS, WIDTH], pool.layout)
 
 
 @gluon.jit
@@ -314,7 +309,7 @@ def hopper_decode_kernel(
     seqs = gl.arange(0, SEQS, gl.BlockedLayout([(SEQS + 127) // 128], [32], [4], [0]))
     decodes = lengths, num_queries
     cursor, interval = find_interval(decodes, merges, seqs, num_seqs, SHAPE, SLOTS)
-    ring = new_ring((_new_buffers(k_pool, STAGES), _new_buffers(v_pool, STAGES)), STAGES, 1, 1)
+    ring = new_ring((new_buffers(k_pool, STAGES), new_buffers(v_pool, STAGES)), STAGES, 1, 1)
     work, results = (ring, cursor, interval, decodes), (out, parts, part_lse, split_seqs)
     if PDL and not BESIDE_PREFILL:
         memory = k_memory, v_memory  # the pools again, as plain pointers

@@ -19,7 +19,7 @@ from octavo_kernels.dense.codes import Scaling, group_of, load_group_terms, scal
 from octavo_kernels.dense.epilogue import Epilogue, finished, load_row_terms
 from octavo_kernels.dense.formats import Format
 from octavo_kernels.dense.gemv import normed
-from octavo_kernels.dense.hopper.nibbles import FP4_SHORTFALL, widened
+from octavo_kernels.dense.hopper.nibbles import FP4_SHORTFALL, scales_late, widened
 from octavo_kernels.dense.norm import Norm
 from octavo_kernels.dense.quantized import Matrix
 from octavo_kernels.language import let_next_kernel_start, wait_for_previous_kernel
@@ -165,8 +165,7 @@ def _add_pass(
     right = gl.convert_layout(right, gl.DotOperandLayout(1, SUMS, 2), True)
 
     FORMAT: gl.constexpr = PLAN.format
-    # Where a piece has one scale, scaling its sum is less work than scaling its weights.
-    LATE: gl.constexpr = FORMAT.element == "int4" and FORMAT.group_size >= _PIECE
+    LATE: gl.constexpr = scales_late(FORMAT, _PIECE)
     codes, scales, zeros = held[0], held[1][0], held[1][1]
     words = gl.join(codes.to(gl.int16), (codes >> 16).to(gl.int16))
     words = words.reshape(PLAN.rows, PLAN.width // 4)

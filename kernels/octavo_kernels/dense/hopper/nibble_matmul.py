@@ -30,7 +30,7 @@ from octavo_kernels.dense.hopper.nibble_tiles import (
     like_totals,
     load_tokens,
 )
-from octavo_kernels.dense.hopper.nibbles import FP4_SHORTFALL, widened
+from octavo_kernels.dense.hopper.nibbles import FP4_SHORTFALL, scales_late, widened
 from octavo_kernels.dense.hopper.products import terms_layout
 from octavo_kernels.dense.quantized import Matrix
 from octavo_kernels.language import let_next_kernel_start, prefetch_lines, wait_for_previous_kernel
@@ -167,8 +167,7 @@ def _add_block(
     sums: gl.tensor, codes: gl.tensor, terms: gl.tuple, tokens: gl.tensor, PLAN: gl.constexpr
 ) -> gl.tensor:
     FORMAT: gl.constexpr = PLAN.format
-    # Where a piece has one scale, scaling its sum is less work than scaling its weights.
-    LATE: gl.constexpr = FORMAT.element == "int4" and FORMAT.group_size >= PIECE
+    LATE: gl.constexpr = scales_late(FORMAT, PIECE)
     like = _by_group(tokens.dtype, PLAN)
     scales, zeros = terms
     if FORMAT.group_size:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from octavo_kernels.dense.formats import Format
 from octavo_kernels.fp8 import from_fp8
 
 # Those bits are worth 2^-126 of their code in bfloat16. The scale makes up 2^62 of that, and the
@@ -56,6 +57,12 @@ def _on_pairs(operation: str, dtype: gl.dtype) -> str:
 def _apply(OPERATION: gl.constexpr, values: gl.tensor, terms: gl.tensor) -> gl.tensor:
     ASM: gl.constexpr = _on_pairs(OPERATION, values.dtype)
     return gl.inline_asm_elementwise(ASM, "=r,r,r", [values, terms], values.dtype, True, 2)
+
+
+@gluon.constexpr_function
+def scales_late(format: Format, piece: int) -> bool:
+    """Where `piece` channels have one scale, it is less work to scale their sum than each."""
+    return format.element == "int4" and format.group_size >= piece
 
 
 @gluon.jit

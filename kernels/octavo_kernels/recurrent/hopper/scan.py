@@ -32,6 +32,7 @@ from octavo_kernels.tma import (
     claim,
     copy_to_shared,
     give_back,
+    new_buffers,
     new_ring,
     sync_warps,
     take,
@@ -51,17 +52,6 @@ def describe_inputs(qkv: Tensor, matrices: Tensor, factors: Tensor, heads: Heads
         tensor_descriptor(matrices, [matrices.numel() // size, size], [size, 1], [size, size]),
         TensorDescriptor(factors, [factors.numel()], [1], [size], layout),
     ]
-
-
-@gluon.constexpr_function
-def _stages_of(shape: list[int]) -> list[int]:
-    return [_STAGES.value, *shape]
-
-
-@gluon.jit
-def _new_buffers(source: gl.tensor) -> gl.tensor:
-    SHAPE: gl.constexpr = _stages_of(source.block_type.shape)
-    return gl.allocate_shared_memory(source.dtype, SHAPE, source.layout)
 
 
 @gluon.jit
@@ -214,7 +204,7 @@ def hopper_delta_scan_kernel(
     first, last = range_of_sequences(lanes, starts, None, num_sequences, longest + 1, _ANY_LENGTH)
     span = first, last, longest
     copied = keys, keys, values, matrices, matrices, vectors, vectors, vectors
-    ring = new_ring([_new_buffers(each) for each in copied], _STAGES, 1, 1)
+    ring = new_ring([new_buffers(each, _STAGES) for each in copied], _STAGES, 1, 1)
     wait_for_previous_kernel(PDL)
     batch = starts, sources, targets
     gl.warp_specialize(
