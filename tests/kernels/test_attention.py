@@ -263,6 +263,9 @@ def test_fp8_pools(shape, dtype):
         ((5, 1, 64), None, 64, ""),
         ((16, 2, 64), None, 63, "slopes"),
         ((6, 2, 64), FP8, 1000, "kv_scales"),
+        ((16, 2, 64), FP8, 0, "kv_scales sinks"),
+        ((16, 2, 64), FP8, 128, "kv_scales sinks"),
+        ((16, 2, 64), FP8, 63, "kv_scales slopes"),
         ((7, 1, 128), None, 333, "soft_cap kv_scales"),
         ((8, 2, 128), FP8, 0, "kv_scales"),
         ((16, 2, 256), None, 0, ""),
@@ -346,6 +349,7 @@ def test_a_query_gets_the_same_bits_decoded_or_in_any_chunk(shape, names):
     [
         (AMPERE, geometry(SHAPES[0], HALF, pool_dtype=FP8), False),
         (HOPPER, geometry(SHAPES[0], HALF, pool_dtype=FP8), False),
+        (HOPPER, geometry((16, 2, 64, 64, 64), HALF, pool_dtype=FP8), False),
         (ADA, replace(LATENT, num_heads=128), False),
         (HOPPER, replace(LATENT, num_heads=16), False),
         (HOPPER, replace(LATENT, num_heads=16, head_dim=640), False),

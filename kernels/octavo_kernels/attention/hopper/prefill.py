@@ -1,6 +1,6 @@
 """Prefill attention in which one warpgroup's softmax overlaps the other's matmuls.
 
-One program stays on each SM. A producer warp streams keys and values to two or three consumer
+One program stays on each SM. A producer streams keys and values to two or three consumer
 warpgroups, which own 64 query rows each. A consumer starts this step's scores and the last step's
 values together, and computes its softmax while another one multiplies.
 
@@ -24,7 +24,6 @@ from octavo_kernels.attention.hopper.prefill_feed import (
     new_rings,
     produce,
     take_matrix,
-    widen,
 )
 from octavo_kernels.attention.hopper.prefill_tiling import ROWS, find_item, step_starts
 from octavo_kernels.attention.prefill import load_tile
@@ -268,17 +267,29 @@ def hopper_prefill_kernel(
     if gl.program_id(0) >= work[1] * (SHAPE.heads // SHAPE.group):
         return
 
+    shared = q, scale, out, parts, part_lse, rings, work
+    keys, values = (k_pool, copied[0], rings[0]), (v_pool, copied[1], rings[1])
     # Each list of roles is followed by the warps and the registers of all but the first.
-    shared, pools = (q, scale, out, parts, part_lse, rings, work), (k_pool, v_pool)
-    if TILING.fp8_stages:
+    if TILING.fp8_stages and TILING.consumers == 3:
         gl.warp_specialize(
             [
                 (_consume, (shared, sinks, kv_scales, SHAPE, TILING, gl.constexpr(0))),
                 (_consume, (shared, sinks, kv_scales, SHAPE, TILING, gl.constexpr(1))),
-                (widen, (copied, rings, work, SHAPE, TILING)),
-                (produce, (pools, copied, table, table_stride, work, SHAPE, TILING)),
+                (_consume, (shared, sinks, kv_scales, SHAPE, TILING, gl.constexpr(2))),
+                (produce, ((keys,), table, table_stride, work, SHAPE, TILING)),
+                (produce, ((values,), table, table_stride, work, SHAPE, TILING)),
             ],
-            [4, TILING.fp8_warps, 1], [224, 40, 24] if TILING.fp8_warps == 4 else [224, 56, 56],
+            [4, 4, 2, 2], [160, 160, 32, 32],
+        )  # fmt: skip
+    elif TILING.fp8_stages:
+        gl.warp_specialize(
+            [
+                (_consume, (shared, sinks, kv_scales, SHAPE, TILING, gl.constexpr(0))),
+                (_consume, (shared, sinks, kv_scales, SHAPE, TILING, gl.constexpr(1))),
+                (produce, ((keys,), table, table_stride, work, SHAPE, TILING)),
+                (produce, ((values,), table, table_stride, work, SHAPE, TILING)),
+            ],
+            [4, 2, 2], [224, 56, 56],
         )  # fmt: skip
     elif TILING.consumers == 3:
         gl.warp_specialize(
@@ -286,7 +297,7 @@ def hopper_prefill_kernel(
                 (_consume, (shared, sinks, kv_scales, SHAPE, TILING, gl.constexpr(0))),
                 (_consume, (shared, sinks, kv_scales, SHAPE, TILING, gl.constexpr(1))),
                 (_consume, (shared, sinks, kv_scales, SHAPE, TILING, gl.constexpr(2))),
-                (produce, (pools, copied, table, table_stride, work, SHAPE, TILING)),
+                (produce, ((keys, values), table, table_stride, work, SHAPE, TILING)),
             ],
             [4, 4, 1], [160, 160, 32],
         )  # fmt: skip
@@ -295,7 +306,7 @@ def hopper_prefill_kernel(
             [
                 (_consume, (shared, sinks, kv_scales, SHAPE, TILING, gl.constexpr(0))),
                 (_consume, (shared, sinks, kv_scales, SHAPE, TILING, gl.constexpr(1))),
-                (produce, (pools, copied, table, table_stride, work, SHAPE, TILING)),
+                (produce, ((keys, values), table, table_stride, work, SHAPE, TILING)),
             ],
             [4, 1], [240, 24],
         )  # fmt: skip

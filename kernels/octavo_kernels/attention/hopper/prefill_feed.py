@@ -2,6 +2,9 @@
 
 Keys and values have a ring each, whose stages hold one slice of one step. A step's values are
 needed together with the next step's keys, so they are sent after those.
+
+A feed is a pool, the ring that TMA fills from it, and the ring that the consumers read. The two
+rings differ only for FP8. Widening it is a chain of waits, so there each feed has its own producer.
 """
 
 from __future__ import annotations
@@ -68,10 +71,32 @@ def add_other_slice(logits: gl.tensor, ring: gl.tuple, index: gl.tensor) -> gl.t
 
 
 @gluon.jit
-def _fill(
-    ring: gl.tuple, step: gl.tensor, pool: gl.tensor, runs: gl.tuple, TILING: gl.constexpr
-) -> None:
+def _widen(feed: gl.tuple, step: gl.tensor, TILING: gl.constexpr) -> None:
+    """Turns FP8 into float16 once for all consumers, so that queries and weights stay precise."""
+    _, narrow, wide = feed
+    LANES: gl.constexpr = min(TILING.channels // 8, 16)
+    LAYOUT: gl.constexpr = gl.BlockedLayout(
+        [1, 8], [32 // LANES, LANES], [gl.num_warps(), 1], [1, 0]
+    )
+    source = take_matrix(narrow, step)
+    stage = _wait_until_empty(wide, step)
+    target = _matrix(wide, stage)
+    ROWS: gl.constexpr = TILING.keys // 2  # The registers hold no more at once.
+    for first in gl.static_range(0, TILING.keys, ROWS):
+        codes = source.slice(first, ROWS).load(LAYOUT)
+        target.slice(first, ROWS).store(codes.to(gl.float8e4nv, bitcast=True).to(gl.float16))
+    fence_async_shared()
+    _hand_over(wide, stage)
+    give_back(narrow, step)
+
+
+@gluon.jit
+def _fill(feed: gl.tuple, step: gl.tensor, runs: gl.tuple, TILING: gl.constexpr) -> None:
+    """FP8 is widened only when its stage is needed again, by when its copy has had time to land."""
+    pool, ring, _ = feed
     RUNS: gl.constexpr = TILING.keys // SLOTS
+    if TILING.fp8_stages and step >= TILING.fp8_stages:
+        _widen(feed, step - TILING.fp8_stages, TILING)
     for part in gl.static_range(TILING.slices):
         stage, arrival = claim(ring, step * TILING.slices + part, RUNS * pool.block_type.nbytes)
         for run in gl.static_range(RUNS):
@@ -81,9 +106,10 @@ def _fill(
 
 @gluon.jit
 def produce(
-    pools: gl.tuple, rings: gl.tuple, table: gl.tensor, table_stride: gl.tensor, work: gl.tuple,
+    feeds: gl.tuple, table: gl.tensor, table_stride: gl.tensor, work: gl.tuple,
     SHAPE: gl.constexpr, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
+    """Runs both feeds, or one of FP8."""
     round_index, step = 0, 0
     kv_head, tile, exists = find_item(round_index, work, SHAPE)
     previous = (step, step), (step, step)
@@ -96,49 +122,15 @@ def produce(
                 locate(pages, kv_head, start, keys, SHAPE),
                 locate(pages, kv_head, start + TILING.keys - SLOTS, keys, SHAPE),
             )
-            _fill(rings[0], step, pools[0], runs, TILING)
-            if step > 0:
-                _fill(rings[1], step - 1, pools[1], previous, TILING)
+            _fill(feeds[0], step, runs, TILING)
+            if not TILING.fp8_stages and step > 0:
+                _fill(feeds[1], step - 1, previous, TILING)
             previous = runs
             step += 1
         round_index += 1
         kv_head, tile, exists = find_item(round_index, work, SHAPE)
-    _fill(rings[1], step - 1, pools[1], previous, TILING)
-
-
-@gluon.jit
-def _widen_stage(narrow: gl.tuple, wide: gl.tuple, step: gl.tensor) -> None:
-    LANES: gl.constexpr = min(wide[0].shape[3] // 8, 16)
-    LAYOUT: gl.constexpr = gl.BlockedLayout(
-        [1, 8], [32 // LANES, LANES], [gl.num_warps(), 1], [1, 0]
-    )
-    source = take_matrix(narrow, step)
-    stage = _wait_until_empty(wide, step)
-    target = _matrix(wide, stage)
-    ROWS: gl.constexpr = source.shape[0] // 2  # The registers hold no more at once.
-    for first in gl.static_range(0, 2 * ROWS, ROWS):
-        codes = source.slice(first, ROWS).load(LAYOUT)
-        target.slice(first, ROWS).store(codes.to(gl.float8e4nv, bitcast=True).to(gl.float16))
-    fence_async_shared()
-    _hand_over(wide, stage)
-    give_back(narrow, step)
-
-
-@gluon.jit
-def widen(
-    narrow: gl.tuple, wide: gl.tuple, work: gl.tuple, SHAPE: gl.constexpr, TILING: gl.constexpr
-) -> None:
-    """Turns FP8 into float16 once for all consumers, so that queries and weights stay precise."""
-    round_index, step = 0, 0
-    _, tile, exists = find_item(round_index, work, SHAPE)
-    while exists:
-        fields = load_tile(tile, 0, SHAPE)
-        highest, lowest = step_starts(fields[4], fields[5], TILING.keys)
-        for _start in range(lowest, highest + 1, TILING.keys):
-            _widen_stage(narrow[0], wide[0], step)
-            if step > 0:
-                _widen_stage(narrow[1], wide[1], step - 1)
-            step += 1
-        round_index += 1
-        _, tile, exists = find_item(round_index, work, SHAPE)
-    _widen_stage(narrow[1], wide[1], step - 1)
+    if TILING.fp8_stages:
+        for late in range(gl.maximum(step - TILING.fp8_stages, 0), step):
+            _widen(feeds[0], late, TILING)
+    else:
+        _fill(feeds[1], step - 1, previous, TILING)

@@ -30,8 +30,7 @@ class Tiling(NamedTuple):
     keys: int  # in a step
     key_stages: int
     value_stages: int
-    fp8_stages: int = 0  # that wait to be widened
-    fp8_warps: int = 0  # that widen them
+    fp8_stages: int  # that wait to be widened
 
     @property
     def rows(self) -> int:
@@ -40,7 +39,7 @@ class Tiling(NamedTuple):
     @property
     def registers(self) -> int:
         """Of each thread at the launch, when all warpgroups have equal shares."""
-        return 512 // (self.consumers + 1 + self.fp8_warps // 4) // 8 * 8
+        return 512 // (self.consumers + 1) // 8 * 8
 
     def constants(self) -> Tiling:
         return Tiling(*map(gl.constexpr, self))
@@ -56,10 +55,9 @@ def choose_tiling(sizes: PagedGeometry, window: int = 0) -> Tiling:
     short_steps = channels == _MAX_CHANNELS or 0 < window <= _SHORT_WINDOW
     keys = RUN_SLOTS if short_steps else 2 * RUN_SLOTS
     if sizes.stored_dtype == FP8:
-        # Four warps gain up to 7%, but a fourth warpgroup leaves the widest too few registers.
-        fp8_warps = 2 if channels == _MAX_CHANNELS else 4
-        return Tiling(2, slices, channels, keys, 2, 2, _MAX_CHANNELS // channels, fp8_warps)
-    stages = {64: (4, 4), 128: (3, 3), 256: (3, 2), 512: (2, 2)}[sizes.head_dim]
+        stages = 2, 2, 1 if channels == _MAX_CHANNELS else 2
+    else:
+        stages = {64: (4, 4, 0), 128: (3, 3, 0), 256: (3, 2, 0), 512: (2, 2, 0)}[sizes.head_dim]
     return Tiling(3 if channels == 64 else 2, slices, channels, keys, *stages)
 
 
